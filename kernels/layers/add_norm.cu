@@ -1,0 +1,23 @@
+// sum = residual + branch;  out = rms(sum) * weight, or LayerNorm with a bias if CENTER.
+// A block takes one row. The branch, and then the sum, may be absent.
+#include "layers/row.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+add_norm(Matrix<T> out, Matrix<float> sum, Matrix<float> residual, Matrix<T> branch, Vector<float> weight, Vector<float> bias,
+         float eps) {
+    i64 row = blockIdx.x;
+    Row gain = Row::from(weight.data), shift = Row::from(bias.data, CENTER);
+    wait_for_inputs();
+
+    Row x = Row::from(residual[row]), added = Row::from(branch[row], bool(branch));
+    if (branch) {
+        each([&](int i) { x[i] += added[i]; });
+        x.to(sum[row]);
+    }
+    if constexpr (CENTER) center(x);
+    normalize(x, eps);
+    each([&](int i) { x[i] = fmaf(x[i], gain[i], shift[i]); });
+    x.to(out[row]);
+}
+
+LAUNCH(THREADS, 0)

@@ -1,0 +1,30 @@
+// d_sum = d_later + the norm's gradient, written in f32 for the residual and in T for the branch.
+// A block takes `share` rows, and leaves its part of the weight's and bias's gradients in `partials`.
+#include "layers/row.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+add_norm_backward(Matrix<float> d_sum, Matrix<T> d_branch, Matrix<float> partials, Matrix<T> d_out, Matrix<float> d_later,
+                  Matrix<float> sum, Vector<float> weight, float eps, int rows, int share) {
+    Row gain = Row::from(weight.data), d_gain, d_shift;
+    wait_for_inputs();
+
+    for (int row = blockIdx.x * share; row < smaller(rows, (blockIdx.x + 1) * share); row++) {
+        Row x = Row::from(sum[row]), d = Row::from(d_out[row]), later = Row::from(d_later[row], bool(d_later));
+        if constexpr (CENTER) center(x);
+        float scale = normalize(x, eps);
+        each([&](int i) {
+            d_gain[i] = fmaf(d[i], x[i], d_gain[i]);
+            d_shift[i] += d[i];
+            d[i] *= gain[i];
+        });
+        normalize_backward(d, x, scale);
+        if constexpr (CENTER) center(d);
+        each([&](int i) { d[i] += later[i]; });
+        d.to(d_sum[row]);
+        d.to(d_branch[row]);
+    }
+    d_gain.to(partials[blockIdx.x]);
+    if constexpr (CENTER) d_shift.to(partials[blockIdx.x] + WIDTH);
+}
+
+LAUNCH(THREADS, 0)

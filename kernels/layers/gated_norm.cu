@@ -1,0 +1,18 @@
+// out = rms(y * silu(z)) * weight if GATE_FIRST, else rms(y) * weight * silu(z).
+// A block takes one group of WIDTH channels of one row.
+#include "layers/row.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+gated_norm(Matrix<T> out, Matrix<T> y, Matrix<T> z, Vector<float> weight, float eps, int groups) {
+    int row = blockIdx.x / groups, first = blockIdx.x % groups * WIDTH;
+    Row gain = Row::from(weight + first);
+    wait_for_inputs();
+
+    Row x = Row::from(y[row] + first), gate = Row::from(z[row] + first);
+    if constexpr (GATE_FIRST) each([&](int i) { x[i] *= silu(gate[i]); });
+    normalize(x, eps);
+    each([&](int i) { x[i] *= GATE_FIRST ? gain[i] : gain[i] * silu(gate[i]); });
+    x.to(out[row] + first);
+}
+
+LAUNCH(THREADS, 0)

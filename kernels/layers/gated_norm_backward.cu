@@ -1,0 +1,37 @@
+// A block takes one group of `share` rows, and leaves its part of the weight's gradient in `partials`.
+#include "layers/row.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+gated_norm_backward(Matrix<T> dy, Matrix<T> dz, Matrix<float> partials, Matrix<T> d_out, Matrix<T> y, Matrix<T> z,
+                    Vector<float> weight, float eps, int groups, int rows, int share) {
+    int part = blockIdx.x / groups, first = blockIdx.x % groups * WIDTH;
+    Row gain = Row::from(weight + first), d_gain;
+    wait_for_inputs();
+
+    for (int row = part * share; row < smaller(rows, (part + 1) * share); row++) {
+        Row value = Row::from(y[row] + first), gate = Row::from(z[row] + first), d = Row::from(d_out[row] + first);
+        Row unit, d_gate;
+        each([&](int i) { unit[i] = GATE_FIRST ? value[i] * silu(gate[i]) : value[i]; });
+        float scale = normalize(unit, eps);
+        each([&](int i) {
+            if constexpr (!GATE_FIRST) {
+                d_gate[i] = d[i] * unit[i] * gain[i] * silu_slope(gate[i]);
+                d[i] *= silu(gate[i]);
+            }
+            d_gain[i] = fmaf(d[i], unit[i], d_gain[i]);
+            d[i] *= gain[i];
+        });
+        normalize_backward(d, unit, scale);
+        if constexpr (GATE_FIRST) {
+            each([&](int i) {
+                d_gate[i] = d[i] * value[i] * silu_slope(gate[i]);
+                d[i] *= silu(gate[i]);
+            });
+        }
+        d.to(dy[row] + first);
+        d_gate.to(dz[row] + first);
+    }
+    d_gain.to(partials[part] + first);
+}
+
+LAUNCH(THREADS, 0)

@@ -1,0 +1,85 @@
+// The machine instructions that portable kernels use, for sm_80 and later.
+// tests/emulator/lib/ptx.cuh is this file's twin for the CPU: keep the two in step.
+#pragma once
+#include "lib/types.cuh"
+
+// Ends a kernel file: tells the host the block size and the dynamic shared memory to launch with.
+#define LAUNCH(threads, shared_bytes) \
+    extern "C" { __device__ int launch_shape[2] = {threads, shared_bytes}; }
+
+template <class Layout> inline Layout& shared_memory() {
+    extern __shared__ __align__(1024) unsigned char bytes[];
+    return *reinterpret_cast<Layout*>(bytes);
+}
+
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// On Hopper a kernel starts while earlier ones still run. Every kernel calls this before it
+// touches anything but weights, which no program writes before it reads them.
+inline void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+inline void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+inline float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+inline float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Two floats rounded to 16 bits each, `low` in the low half; and one half back as a float.
+template <class Half> inline u32 pack(float low, float high) {
+    u32 word;
+    if constexpr (is_same<Half, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+}
+
+template <class Half> inline float unpack(u32 word, int half) {
+    if constexpr (is_same<Half, bf16>) return __uint_as_float(half ? word & 0xffff0000u : word << 16);
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(half ? word >> 16 : word)));
+    return value;
+}
+
+template <class V> inline V shuffle(V value, int lane) { return __shfl_sync(~0u, value, lane); }
+
+// Starts copying `bytes` (0 to 16) to shared memory, and zeros for the rest of the 16.
+inline void copy_async(void* shared, const void* global, int bytes = 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
+                 : "memory");
+}
+
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most PENDING of this thread's committed groups are unfinished.
+template <int PENDING> inline void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Four 8 x 8 matrices of 16-bit values; lane l names row l % 8 of matrix l / 8.
+template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) {
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+}
+
+// c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
+template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) {
+#define MMA(type)                                                                                   \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                            \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (is_same<Half, bf16>) MMA("bf16");
+    else MMA("f16");
+#undef MMA
+}

@@ -1,0 +1,283 @@
+// 64 x 64 tiles, worked on by a warpgroup (four warps of 16 rows each). Needs T and ALIGNED.
+//
+//   Window   part of a matrix in global memory, at most 64 x 64
+//   Shared   values of type T in shared memory; the right-hand side of a product
+//   Left     values of type T in registers; the left-hand side
+//   Tile     f32 accumulators in registers
+//
+// A product absorbs K in ascending order: with wgmma on sm_90a, mma.sync elsewhere, and one
+// fused multiply-add at a time when T is f32.
+#pragma once
+#include "lib/common.cuh"
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "lib/hopper.cuh"
+#endif
+
+constexpr int TILE = 64;
+constexpr int WARPGROUP = 128;
+constexpr int PER_COPY = 16 / sizeof(T);  // elements in one 16-byte copy
+
+// ALIGNED promises that every row of every window starts on 16 bytes.
+template <class E> struct Window {
+    E* data;
+    i64 stride;
+    int rows, cols;  // either may exceed the tile
+
+    E* at(int row, int col) const { return data + row * stride + col; }
+    bool holds(int row, int col) const { return row < rows && col < cols; }
+};
+
+template <class E> inline Window<E> window(Matrix<E> matrix, i64 row, i64 col, int rows, int cols) {
+    return {matrix[row] + col, matrix.stride, rows, cols};
+}
+
+struct alignas(1024) Shared {
+    T items[TILE * TILE];
+
+    // Swizzled, so that the same 16 bytes of eight rows fall in different banks.
+    T* at(int row, int col) { return items + row * TILE + (col ^ row % 8 * PER_COPY); }
+};
+
+// One of the 32 places that a thread holds in a Tile or a Left: two rows by 16 columns.
+struct Place {
+    int index, row, col;
+
+    int which_row() const { return index / 2 % 2; }
+    int which_col() const { return index / 4 * 2 + index % 2; }
+};
+
+inline int first_row() { return warp_id() % 4 * 16; }
+
+inline Place place(int index) {
+    return {index, first_row() + lane_id() / 4 + index / 2 % 2 * 8, index / 4 * 8 + lane_id() % 4 * 2 + index % 2};
+}
+
+template <class Visit> inline void each(Visit visit) {
+    UNROLL for (int index = 0; index < 32; index++) visit(place(index));
+}
+
+struct Tile {
+    float values[32];
+
+    float& operator[](Place at) { return values[at.index]; }
+    float operator[](Place at) const { return values[at.index]; }
+};
+
+struct Left {
+    u32 words[8 * sizeof(T)];
+
+    float operator[](Place at) const {
+        if constexpr (sizeof(T) == 4) return __uint_as_float(words[at.index]);
+        else return unpack<T>(words[at.index / 2], at.index % 2);
+    }
+};
+
+// Rounds value(place) to T at every place.
+template <class Value> inline Left make_left(Value value) {
+    Left left;
+    UNROLL for (int i = 0; i < 8 * sizeof(T); i++) {
+        if constexpr (sizeof(T) == 4) left.words[i] = __float_as_uint(value(place(i)));
+        else left.words[i] = pack<T>(value(place(2 * i)), value(place(2 * i + 1)));
+    }
+    return left;
+}
+
+inline Left to_left(const Tile& tile) {
+    return make_left([&](Place at) { return tile[at]; });
+}
+
+// ---- global memory to shared ----
+
+// Starts loading a window, with zeros beyond its edges. All THREADS of the block take part.
+template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
+    constexpr int ACROSS = TILE / PER_COPY, DOWN = THREADS / ACROSS;
+    int top = threadIdx.x / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    int count = larger(0, smaller(from.cols - col, PER_COPY));
+    UNROLL for (int step = 0; step < TILE; step += DOWN) {
+        int row = top + step;
+        T* target = to.at(top, col) + step * TILE;
+        if constexpr (ALIGNED) {
+            bool inside = from.holds(row, col);
+            copy_async(target, inside ? from.at(row, col) : from.data, inside ? count * sizeof(T) : 0);
+        } else {
+            NO_UNROLL for (int i = 0; i < PER_COPY; i++) target[i] = from.holds(row, col + i) ? *from.at(row, col + i) : T{};
+        }
+    }
+}
+
+// The same for a whole structure.
+template <int THREADS, class Record> inline void load_async(Record& to, const Record* from) {
+    static_assert(sizeof(Record) % 16 == 0 && sizeof(Record) <= 16 * THREADS);
+    int offset = threadIdx.x * 16;
+    if (offset < sizeof(Record)) copy_async((char*)&to + offset, (const char*)from + offset);
+}
+
+// Waits for all but the last PENDING committed loads, and for the whole block.
+template <int PENDING = 0> inline void tiles_ready() {
+    wait_copies<PENDING>();
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    fence_shared();
+#endif
+    __syncthreads();
+}
+
+// Calls use(i, stage) for each i < count, while fetch(i, stage) loads up to STAGES - 1 items ahead.
+template <int STAGES, class Fetch, class Use> inline void pipeline(int count, Fetch fetch, Use use) {
+    auto start = [&](int i) {
+        if (i < count) fetch(i, i % STAGES);
+        commit_copies();
+    };
+    NO_UNROLL for (int i = 0; i < STAGES - 1; i++) start(i);
+    NO_UNROLL for (int i = 0; i < count; i++) {
+        if constexpr (STAGES == 1) {
+            __syncthreads();
+            start(i);
+            tiles_ready();
+        } else {
+            tiles_ready<STAGES - 2>();  // also: everyone has left the stage that is refilled next
+            start(i + STAGES - 1);
+        }
+        use(i, i % STAGES);
+    }
+}
+
+// ---- shared memory and registers ----
+
+template <bool TRANSPOSE = false> inline Left load_left(Shared& from) {
+    if constexpr (sizeof(T) == 4) {
+        return make_left([&](Place at) { return widen(TRANSPOSE ? *from.at(at.col, at.row) : *from.at(at.row, at.col)); });
+    } else {
+        Left left;
+        int line = lane_id() % 8, row = first_row() + lane_id() / 8 % 2 * 8;
+        UNROLL for (int k = 0; k < 4; k++) {
+            int col = 16 * k + lane_id() / 16 * 8;
+            load_matrices<TRANSPOSE>(left.words + 4 * k, TRANSPOSE ? from.at(col + line, row) : from.at(row + line, col));
+        }
+        return left;
+    }
+}
+
+inline void store(Shared& to, const Tile& tile) {
+    each([&](Place at) {
+        if (at.index % 2 == 0) store<2>(to.at(at.row, at.col), {tile[at], tile.values[at.index + 1]});
+    });
+}
+
+// ---- products ----
+
+// c += a b, or c += a b^T if TRANSPOSE.
+template <bool TRANSPOSE = false> inline void multiply(Tile& c, const Left& a, Shared& b) {
+    if constexpr (sizeof(T) == 4) {
+        // The four lanes that share a pair of rows take turns to hand out their columns of a.
+        UNROLL for (int eighth = 0; eighth < 8; eighth++) {
+            NO_UNROLL for (int owner = 0; owner < 4; owner++) {
+                UNROLL for (int odd = 0; odd < 2; odd++) {
+                    int k = 8 * eighth + 2 * owner + odd, lane = lane_id() / 4 * 4 + owner;
+                    float column[2] = {shuffle(a[place(4 * eighth + odd)], lane),
+                                       shuffle(a[place(4 * eighth + 2 + odd)], lane)};
+                    each([&](Place at) {
+                        c[at] = fmaf(column[at.which_row()], widen(TRANSPOSE ? *b.at(at.col, k) : *b.at(k, at.col)), c[at]);
+                    });
+                }
+            }
+        }
+    } else {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+        pin(c.values);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < 4; k++) wgmma<T, TRANSPOSE>(c.values, a.words + 4 * k, describe<TRANSPOSE>(&b, k));
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(c.values);
+#else
+        int line = lane_id() % 8;
+        UNROLL for (int k = 0; k < 4; k++) {
+            UNROLL for (int n = 0; n < 4; n++) {
+                int inner = 16 * k + lane_id() / 8 % 2 * 8, col = 16 * n + lane_id() / 16 * 8;
+                u32 right[4];
+                load_matrices<!TRANSPOSE>(right, TRANSPOSE ? b.at(col + line, inner) : b.at(inner + line, col));
+                mma_16x8x16<T>(c.values + 8 * n, a.words + 4 * k, right);
+                mma_16x8x16<T>(c.values + 8 * n + 4, a.words + 4 * k, right + 2);
+            }
+        }
+#endif
+    }
+}
+
+inline void add_ab(Tile& c, const Left& a, Shared& b) { multiply<false>(c, a, b); }
+inline void add_abt(Tile& c, const Left& a, Shared& b) { multiply<true>(c, a, b); }
+
+// ---- sums ----
+
+// A thread's running sums for its two rows.
+struct RowSums {
+    float values[2] = {};
+
+    void add(Place at, float a, float b = 1.f) { values[at.which_row()] = fmaf(a, b, values[at.which_row()]); }
+
+    // Writes each row's total to to[row].
+    void store(float* to) const {
+        UNROLL for (int i = 0; i < 2; i++) {
+            float total = warp_sum<4>(values[i]);
+            if (lane_id() % 4 == 0) to[place(2 * i).row] = total;
+        }
+    }
+};
+
+// A thread's running sums for its 16 columns.
+struct ColumnSums {
+    float values[16] = {};
+
+    void add(Place at, float a) { values[at.which_col()] += a; }
+
+    // Writes each column's total over this warp's rows to to[col]. In every round a lane hands
+    // half of its columns to a partner, so that it ends with two whole sums.
+    void store(float* to) {
+        UNROLL for (int kept = 8; kept >= 2; kept /= 2) {
+            bool upper = lane_id() & 2 * kept;
+            UNROLL for (int i = 0; i < 8; i++) {
+                if (i >= kept) continue;
+                float given = shuffle(upper ? values[i] : values[i + kept], lane_id() ^ 2 * kept);
+                values[i] = (upper ? values[i + kept] : values[i]) + given;
+            }
+        }
+        ::store<2>(to + 2 * lane_id(), {values[0], values[1]});
+    }
+};
+
+// ---- registers and global memory ----
+
+template <class E> inline void add(Tile& tile, Window<E> from) {
+    each([&](Place at) {
+        if (from.holds(at.row, at.col)) tile[at] += widen(*from.at(at.row, at.col));
+    });
+}
+
+template <class E> inline void store(Window<E> to, const Tile& tile) {
+    if constexpr (ALIGNED && sizeof(E) == 2) {
+        if (to.cols >= TILE) {
+            // The four lanes of a row trade pairs until each holds 16 contiguous bytes.
+            int quarter = lane_id() % 4;
+            UNROLL for (int part = 0; part < 4; part++) {
+                Place first = place(part / 2 * 16 + part % 2 * 2);
+                Packed<E, 8> out;
+                UNROLL for (int i = 0; i < 4; i++)
+                    out.words[i] = pack<E>(tile.values[first.index + 4 * i], tile.values[first.index + 4 * i + 1]);
+                UNROLL for (int bit = 1; bit <= 2; bit++) {
+                    UNROLL for (int i = 0; i < 4; i++) {
+                        if (i & bit) continue;
+                        u32 &low = out.words[i], &high = out.words[i + bit];
+                        u32 given = shuffle(quarter & bit ? low : high, lane_id() ^ bit);
+                        low = quarter & bit ? given : low;
+                        high = quarter & bit ? high : given;
+                    }
+                }
+                if (first.row < to.rows) *(Packed<E, 8>*)to.at(first.row, part / 2 * 32 + quarter * 8) = out;
+            }
+            return;
+        }
+    }
+    each([&](Place at) {
+        if (to.holds(at.row, at.col)) *to.at(at.row, at.col) = narrow<E>(tile[at]);
+    });
+}

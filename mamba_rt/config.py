@@ -1,0 +1,140 @@
+"""What defines a model. Names follow mamba-ssm's where it has one; docs/config.md describes each."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from mamba_rt.errors import MambaError
+from mamba_rt.schema import Count, Fraction, Natural, Positive, Rule, Share
+
+LayerKind = Literal["mamba1", "mamba2", "mamba3", "attention"]
+Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
+Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Mamba1Config:
+    d_state: Count = 16
+    d_conv: Taps = 4
+    expand: Count = 2
+    dt_rank: Count | None = None  # None: d_model / 16, rounded up
+    bias: bool = False
+    conv_bias: bool = True
+    mixer_rms_eps: Positive | None = None  # Falcon-Mamba's norms on dt, B and C
+
+    def check(self, d_model: int) -> None:
+        """Every width works."""
+
+
+@dataclass(frozen=True)
+class Mamba2Config:
+    d_state: Count = 128
+    d_conv: Taps = 4
+    expand: Count = 2
+    headdim: Count = 64
+    ngroups: Count = 1
+    dt_limit: Limits = (0.0, math.inf)
+    rmsnorm: bool = True
+    norm_before_gate: bool = False
+    bias: bool = False
+    conv_bias: bool = True
+
+    def check(self, d_model: int) -> None:
+        _check_heads("model.mamba2", self.expand * d_model, self.headdim, self.ngroups)
+
+
+@dataclass(frozen=True)
+class Mamba3Config:
+    d_state: Count = 128
+    expand: Count = 2
+    headdim: Count = 64
+    ngroups: Count = 1
+    rope_fraction: Share = 0.5
+    is_mimo: bool = False
+    mimo_rank: Count = 4
+    is_outproj_norm: bool = False
+    A_floor: Positive = 1e-4
+    A_activation: Literal["heavy_tail", "softplus"] = "heavy_tail"
+
+    def check(self, d_model: int) -> None:
+        _check_heads("model.mamba3", self.expand * d_model, self.headdim, self.ngroups)
+        if self.d_state % 2 or self.d_state * self.rope_fraction < 2:
+            raise MambaError(f"'model.mamba3.d_state' must be even and leave a pair to rotate, not {self.d_state}")
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    num_heads: Count | None = None  # None: d_model / 64, rounded up
+    num_heads_kv: Count | None = None  # None: num_heads
+    head_dim: Count | None = None  # None: d_model / num_heads
+    rotary_emb_dim: Natural = 0
+    rotary_emb_base: Positive = 10000.0
+    softmax_scale: Positive | None = None  # None: head_dim ** -0.5
+    d_conv: Taps | None = None
+    qkv_proj_bias: bool = True
+    out_proj_bias: bool = True
+
+    def sizes(self, d_model: int) -> tuple[int, int, int]:
+        """Query heads, key heads and the width of each."""
+        heads = self.num_heads or math.ceil(d_model / 64)
+        return heads, self.num_heads_kv or heads, self.head_dim or d_model // heads
+
+    def check(self, d_model: int) -> None:
+        heads, key_heads, width = self.sizes(d_model)
+        if self.head_dim is None:
+            _check_divides("model.attention.num_heads", heads, d_model, "channels")
+        _check_divides("model.attention.num_heads_kv", key_heads, heads, "heads")
+        if self.rotary_emb_dim % 2 or self.rotary_emb_dim > width:
+            wanted = f"even and at most the head's {width} channels"
+            raise MambaError(f"'model.attention.rotary_emb_dim' must be {wanted}, not {self.rotary_emb_dim}")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    d_model: Count
+    n_layer: Count
+    vocab_size: Count = 256
+    layers: Annotated[tuple[LayerKind, ...], Rule("at least one kind", bool)] = ("mamba2",)  # repeats to fill n_layer
+    d_intermediate: Natural = 0
+    rms_norm: bool = True
+    norm_eps: Positive = 1e-5
+    pad_vocab_size_multiple: Count = 16
+    tie_embeddings: bool = True
+    dropout: Fraction = 0.0
+    mamba1: Mamba1Config = Mamba1Config()
+    mamba2: Mamba2Config = Mamba2Config()
+    mamba3: Mamba3Config = Mamba3Config()
+    attention: AttentionConfig = AttentionConfig()
+
+    def __post_init__(self) -> None:
+        if len(self.layers) > self.n_layer:
+            raise MambaError(f"'model.layers' lists {len(self.layers)} kinds, but 'model.n_layer' is {self.n_layer}")
+        for kind in self.layers:
+            getattr(self, kind).check(self.d_model)
+
+    @property
+    def layer_kinds(self) -> list[LayerKind]:
+        return [self.layers[index % len(self.layers)] for index in range(self.n_layer)]
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return round_up(self.vocab_size, self.pad_vocab_size_multiple)
+
+    @property
+    def branches(self) -> int:
+        """How many times the model adds to its residual stream."""
+        return self.n_layer * (2 if self.d_intermediate else 1)
+
+
+def _check_heads(section: str, channels: int, headdim: int, groups: int) -> None:
+    _check_divides(f"{section}.headdim", headdim, channels, "channels")
+    _check_divides(f"{section}.ngroups", groups, channels // headdim, "heads")
+
+
+def _check_divides(key: str, value: int, whole: int, of_what: str) -> None:
+    if whole % value:
+        raise MambaError(f"{key!r} must divide the {whole} {of_what}, and {value} does not")

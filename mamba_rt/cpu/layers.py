@@ -1,0 +1,166 @@
+"""The layers that every family shares, in NumPy."""
+
+import numpy as np
+
+from mamba_rt.cpu import maths
+from mamba_rt.cpu.random import random_bits
+from mamba_rt.cpu.runtime import CpuRuntime
+from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
+
+
+class Layers(CpuRuntime):
+    def embed(self, tokens: Tensor, table: Parameter) -> Tensor:
+        return table.value[tokens]
+
+    def embed_backward(self, d_out: Tensor, tokens: Tensor, order: Tensor, table: Parameter) -> None:
+        ids, starts = np.unique(tokens[order], return_index=True)
+        table.grad[ids] += np.add.reduceat(d_out[order], starts)
+
+    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        y = x @ weight.value.T
+        return y + bias.value if bias else y
+
+    def linear_backward(
+        self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor = None
+    ) -> Tensor:
+        weight.grad += dy.T @ x
+        if bias:
+            bias.grad += dy.sum(axis=0)
+        return np.matmul(dy, weight.value, out=dx)
+
+    def add_norm(
+        self, residual: Tensor, branch: Tensor, weight: Parameter, bias: Parameter | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = residual if branch is None else residual + branch
+        out = maths.normalize(maths.center(total) if bias else total, eps)[0] * weight.value
+        return out + bias.value if bias else out, total
+
+    def add_norm_backward(
+        self, d_out: Tensor, d_total: Tensor, total: Tensor, weight: Parameter, bias: Parameter | None, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        unit, scale = maths.normalize(maths.center(total) if bias else total, eps)
+        weight.grad += maths.column_dots(d_out, unit)
+        d = maths.normalize_backward(d_out * weight.value, unit, scale)
+        if bias:
+            bias.grad += d_out.sum(axis=0)
+            d = maths.center(d)
+        if d_total is not None:
+            d += d_total
+        return d, d
+
+    def conv(
+        self, x: Tensor, weight: Parameter, bias: Parameter | None, batch: Batch, state: Carry, silu: bool = True
+    ) -> Tensor:
+        conv = _Convolution(x, weight, batch, state)
+        out = conv.outputs(bias).reshape(x.shape)
+        if state.final is not None:
+            state.final[...] = conv.inputs[conv.last].reshape(state.final.shape)
+        return maths.silu(out) if silu else out
+
+    def conv_backward(
+        self,
+        dx: Tensor,
+        d_out: Tensor,
+        x: Tensor,
+        weight: Parameter,
+        bias: Parameter | None,
+        batch: Batch,
+        state: Carry,
+        d_state: Carry,
+        silu: bool = True,
+    ) -> None:
+        conv = _Convolution(x, weight, batch, state)
+        d = d_out.reshape(batch.sequences, batch.length, -1)
+        if silu:
+            d = d * maths.silu_slope(conv.outputs(bias))
+        if bias:
+            bias.grad += d.sum(axis=(0, 1))
+        d_inputs = np.zeros_like(conv.inputs)
+        if d_state.final is not None:
+            d_inputs[conv.last] = d_state.final.reshape(batch.sequences, conv.past, x.shape[1])
+        for tap in range(conv.past + 1):
+            seen = conv.hide(d.copy(), tap)
+            weight.grad[:, tap] += maths.column_dots(seen, conv.inputs[:, tap : tap + batch.length])
+            seen *= conv.taps[tap]
+            d_inputs[:, tap : tap + batch.length] += seen
+        dx[...] = d_inputs[:, conv.past :].reshape(dx.shape)
+        if d_state.initial is not None:
+            d_state.initial[...] = d_inputs[:, : conv.past].reshape(d_state.initial.shape)
+
+    def gate(self, y: Tensor, z: Tensor) -> Tensor:
+        return y * maths.silu(z)
+
+    def gate_backward(self, dy: Tensor, dz: Tensor, d_out: Tensor, y: Tensor, z: Tensor) -> None:
+        np.multiply(d_out * y, maths.silu_slope(z), out=dz)
+        np.multiply(d_out, maths.silu(z), out=dy)
+
+    def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
+        x = self.gate(y, z) if gate_first else y
+        out = maths.normalize(x.reshape(len(x), groups, -1), eps)[0].reshape(x.shape) * weight.value
+        return out if gate_first else self.gate(out, z)
+
+    def gated_norm_backward(
+        self,
+        dy: Tensor,
+        dz: Tensor,
+        d_out: Tensor,
+        y: Tensor,
+        z: Tensor,
+        weight: Parameter,
+        eps: float,
+        groups: int,
+        gate_first: bool,
+    ) -> None:
+        x = self.gate(y, z) if gate_first else y
+        unit, scale = maths.normalize(x.reshape(len(x), groups, -1), eps)
+        if not gate_first:
+            self.gate_backward(dy, dz, d_out, unit.reshape(x.shape) * weight.value, z)
+            d_out = dy
+        weight.grad += maths.column_dots(d_out, unit.reshape(x.shape))
+        dx = maths.normalize_backward((d_out * weight.value).reshape(unit.shape), unit, scale).reshape(x.shape)
+        if gate_first:
+            self.gate_backward(dy, dz, dx, y, z)
+        else:
+            dy[...] = dx
+
+    def dropout(self, x: Tensor, rate: float, seed: Tensor, site: int) -> Tensor:
+        bits = random_bits(random_bits(seed, site), np.arange(x.size)).reshape(x.shape) >> 32
+        return np.where(bits < int(rate * 2**32), 0, x * (1 / (1 - rate)))
+
+    def cross_entropy(
+        self, losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None
+    ) -> None:
+        counted, chosen = targets >= 0, (np.arange(len(targets)), targets)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        shares = maths.decay(shifted)
+        totals = shares.sum(axis=1)
+        losses[...] = np.where(counted, np.log(totals) - shifted[chosen], 0)
+        if weight is not None:
+            shares[chosen] -= totals
+            np.multiply(shares, (counted * weight * loss_scale / totals)[:, None], out=logits)
+
+
+class _Convolution:
+    """The inputs of a convolution as (sequences, past + length, channels), with the state in front."""
+
+    def __init__(self, x: Tensor, weight: Parameter, batch: Batch, state: Carry) -> None:
+        self.batch, self.taps = batch, np.ascontiguousarray(weight.value.T)
+        self.past = len(self.taps) - 1
+        shape = batch.sequences, self.past, x.shape[1]
+        earlier = np.zeros(shape, x.dtype) if state.initial is None else state.initial.reshape(shape)
+        self.inputs = np.concatenate([earlier, x.reshape(batch.sequences, batch.length, -1)], axis=1)
+        unpadded = np.count_nonzero(batch.positions >= 0, axis=1)
+        self.last = np.arange(batch.sequences)[:, None], unpadded[:, None] + np.arange(self.past)
+
+    def hide(self, terms: np.ndarray, tap: int) -> np.ndarray:
+        """Zeroes the tokens for which this tap reaches back beyond their document."""
+        terms[self.batch.positions < self.past - tap] = 0
+        return terms
+
+    def outputs(self, bias: Parameter | None) -> np.ndarray:
+        out = self.inputs[:, self.past :] * self.taps[-1]
+        for tap in range(self.past):
+            out += self.hide(self.inputs[:, tap : tap + self.batch.length] * self.taps[tap], tap)
+        if bias:
+            out += bias.value
+        return out

@@ -1,0 +1,35 @@
+"""Mamba-2's scan in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.cpu import maths
+from mamba_rt.cpu.runtime import CpuRuntime
+from mamba_rt.cpu.ssd import ChunkedScan
+from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs
+from mamba_rt.ops.runtime import Batch, Carry, Tensor
+
+
+class Mamba2(CpuRuntime):
+    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        dt = np.clip(maths.softplus(inputs.raw_dt + scan.dt_bias.value), *scan.dt_limit)
+        dt[batch.positions.ravel() < 0] = 0
+        chunks = ChunkedScan(scan.shape, batch, -dt * np.exp(scan.a_log.value), dt)
+        y = chunks.forward(inputs.x, inputs.b, inputs.c, state)
+        return y + inputs.x * scan.skip.value.repeat(scan.shape.head_dim), (inputs, dt, chunks)
+
+    def mamba2_scan_backward(
+        self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        inputs, dt, chunks = saved
+        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(dy, d_state)
+        np.add(dx, dy * scan.skip.value.repeat(scan.shape.head_dim), out=d_inputs.x)
+        scan.skip.grad += maths.column_dots(dy, inputs.x).reshape(scan.shape.heads, -1).sum(axis=1)
+
+        rate = -np.exp(scan.a_log.value)
+        scan.a_log.grad += maths.column_dots(d_log_decay, dt) * rate
+        moves = (dt > scan.dt_limit[0]) & (dt < scan.dt_limit[1])
+        d_biased = (d_log_decay * rate + d_weight) * maths.sigmoid(inputs.raw_dt + scan.dt_bias.value)
+        d_inputs.raw_dt[...] = np.where(moves, d_biased, 0)
+        scan.dt_bias.grad += d_inputs.raw_dt.sum(axis=0)

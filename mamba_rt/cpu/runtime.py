@@ -1,0 +1,43 @@
+"""Tensors and programs on the CPU, where every op runs when it is called."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mamba_rt.ops.runtime import Result
+
+
+class CpuRuntime:
+    description = "cpu"
+    asynchronous = False
+
+    def __init__(self, dtype: DTypeLike = np.float32) -> None:
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.wide: np.dtype = self.dtype
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.zeros(shape, dtype)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def write(self, tensor: np.ndarray, values: np.ndarray) -> None:
+        tensor[...] = values.reshape(tensor.shape)
+
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        self.write(target, source)
+
+    def fetch(self, tensor: np.ndarray) -> Callable[[], np.ndarray]:
+        values = self.read(tensor)
+        return lambda: values
+
+    def read(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor.copy()
+
+    def compile(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        # As on the GPU, an overflow gives infinity in silence, and the optimizer reports it.
+        return np.errstate(over="ignore", invalid="ignore")(function)
+
+    def reserve(self, advice: str) -> None:
+        """The operating system hands out memory as it is touched."""

@@ -1,0 +1,61 @@
+"""The program that takes one batch to its loss and, when learning, to gradients."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mamba_rt.config import round_up
+from mamba_rt.models.lm import LanguageModel, Lesson
+from mamba_rt.models.stack import Pass
+from mamba_rt.ops.runtime import Batch, Carry, Tensor
+
+SCALARS = 4  # int32 words ahead of the tokens: the dropout seed and the loss's weight
+
+
+class LossProgram:
+    """For batches of one shape. Given a `loss_scale`, it also adds to the gradients, with dropout if asked."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        shape: tuple[int, int],
+        loss_scale: Tensor = None,
+        dropout: bool = False,
+        recompute: bool = False,
+        state: Carry = Carry(),
+        d_state: Carry = Carry(),
+        capacity: int = 0,
+    ) -> None:
+        self.ops, self.shape, self.learning = model.ops, shape, loss_scale is not None
+        # Everything that a batch brings lies in one buffer, so that it takes one copy.
+        self._inputs = self.ops.zeros((SCALARS + 4 * round_up(shape[0] * shape[1], 4),), np.int32)
+        seed, weight, tokens, targets, order, positions = self._parts(self._inputs)
+        lesson = Lesson(tokens, targets, order, weight, loss_scale)
+        batch = Batch(positions.reshape(*shape), backward=self.learning)
+        run = Pass(batch, state, d_state, capacity, seed if dropout else None, recompute)
+        self.program = self.ops.compile(lambda: model.losses(lesson, run))
+
+    def __call__(
+        self,
+        tokens: np.ndarray,
+        targets: np.ndarray,
+        positions: np.ndarray | None = None,
+        weight: float = 1.0,
+        seed: int = 0,
+    ) -> Callable[[], np.ndarray]:
+        """Starts the batch. Calling the result waits for each token's loss.
+
+        The gradient is that of `weight` times their sum. Without `positions`, each row is one document.
+        """
+        packed = np.zeros(self._inputs.shape, np.int32)
+        positions = np.broadcast_to(np.arange(self.shape[1]), self.shape) if positions is None else positions
+        order = np.argsort(tokens, axis=None, kind="stable") if self.learning else 0
+        for part, values in zip(self._parts(packed), (seed, weight, tokens, targets, order, positions), strict=True):
+            part[...] = np.ravel(values)
+        self.ops.write(self._inputs, packed)
+        return self.ops.fetch(self.program())
+
+    def _parts(self, packed: Tensor) -> list[Tensor]:
+        rows = packed[SCALARS:].reshape(4, (packed.shape[0] - SCALARS) // 4)
+        scalars = [packed[:2].view(np.uint64), packed[2:4].view(self.ops.wide)[:1]]
+        return scalars + [rows[index][: self.shape[0] * self.shape[1]] for index in range(4)]

@@ -1,0 +1,57 @@
+"""The language model: an embedding, the stack and a head."""
+
+from dataclasses import dataclass
+
+from mamba_rt.config import ModelConfig
+from mamba_rt.models import init
+from mamba_rt.models.stack import Pass, Stack
+from mamba_rt.ops import Backend
+from mamba_rt.ops.runtime import Tensor
+from mamba_rt.parameters import Parameters, Role, Scope
+
+LOSS_BLOCK = 8192  # tokens whose logits exist at one time
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The tensors that a loss is computed from. The first three hold an int32 for each token."""
+
+    tokens: Tensor
+    targets: Tensor  # -1 where there is no loss
+    order: Tensor  # the stable argsort of the tokens
+    weight: Tensor  # of each token's loss in the gradient
+    loss_scale: Tensor
+
+
+class LanguageModel:
+    def __init__(self, ops: Backend, config: ModelConfig, training: bool = False) -> None:
+        self.ops, self.config = ops, config
+        scope, shape = Scope({}), (config.padded_vocab_size, config.d_model)
+        self.embedding = self.head = scope.declare("backbone.embedding.weight", shape, Role.MATRIX, init.normal(0.02))
+        self.stack = Stack(ops, config, scope.within("backbone"))
+        if not config.tie_embeddings:
+            self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, init.uniform(config.d_model**-0.5))
+        self.parameters = Parameters(ops, scope.entries, training)
+
+    def features(self, tokens: Tensor, run: Pass) -> Tensor:
+        return self.stack.forward(self.ops.embed(tokens, self.embedding), run)[0]
+
+    def logits(self, tokens: Tensor, run: Pass) -> Tensor:
+        """In the wide type, over the padded vocabulary."""
+        return self.ops.linear(self.features(tokens, run), self.head, wide=True)
+
+    def losses(self, lesson: Lesson, run: Pass) -> Tensor:
+        """Each token's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
+        ops, learning = self.ops, run.batch.backward
+        features, kept = self.stack.forward(ops.embed(lesson.tokens, self.embedding), run)
+        losses, d_features = ops.empty(lesson.tokens.shape, ops.wide), ops.empty(features.shape, ops.dtype)
+        for first in range(0, features.shape[0], LOSS_BLOCK):
+            block = slice(first, first + LOSS_BLOCK)
+            logits = ops.linear(features[block], self.head)
+            weight = lesson.weight if learning else None
+            ops.cross_entropy(losses[block], logits, lesson.targets[block], weight, lesson.loss_scale)
+            if learning:
+                ops.linear_backward(logits, features[block], self.head, dx=d_features[block])
+        if learning:
+            ops.embed_backward(self.stack.backward(kept, d_features, run), lesson.tokens, lesson.order, self.embedding)
+        return losses

@@ -1,0 +1,74 @@
+"""The residual stack, from vectors to vectors: h += mixer(norm(h)) for each block, then a last norm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mamba_rt.config import ModelConfig, round_up
+from mamba_rt.models.layers import AddNorm, Mixer
+from mamba_rt.models.mamba2 import Mamba2
+from mamba_rt.models.mlp import GatedMlp
+from mamba_rt.ops import Backend
+from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.parameters import Scope
+
+MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {"mamba2": Mamba2}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The circumstances of one pass through the stack."""
+
+    batch: Batch
+    state: Carry = Carry()
+    d_state: Carry = Carry()
+    capacity: int = 0  # the longest document that the state has room for, where a mixer's state grows
+    seed: Tensor = None  # of dropout, which is off without one
+    recompute: bool = False  # keep only each block's input, and run the block again for its backward pass
+
+
+class Stack:
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+        self.ops, self.dropout_rate = ops, config.dropout
+        self.blocks: list[tuple[AddNorm, Mixer]] = []
+        for index, kind in enumerate(config.layer_kinds):
+            layer = scope.within(f"layers.{index}")
+            parts = [("norm", "mixer", MIXERS[kind])] + ([("norm2", "mlp", GatedMlp)] if config.d_intermediate else [])
+            for norm, name, mixer in parts:
+                self.blocks.append((AddNorm(ops, config, layer.within(norm)), mixer(ops, config, layer.within(name))))
+        self.last_norm = AddNorm(ops, config, scope.within("norm_f"))
+
+    def state_widths(self, capacity: int) -> list[int]:
+        """Each block's columns of the state, padded to keep the next block's aligned."""
+        return [round_up(mixer.state_size(capacity), 32) for _, mixer in self.blocks]
+
+    def forward(self, residual: Tensor, run: Pass) -> tuple[Tensor, list[Any]]:
+        """`residual` is in the wide type."""
+        residual, branch, kept = self._dropout(residual, run, -1), None, []
+        states = run.state.split(*self.state_widths(run.capacity))
+        for index, (norm, mixer) in enumerate(self.blocks):
+            u, residual = norm.forward(residual, branch)
+            branch, saved = mixer.forward(u, run.batch, states[index])
+            branch = self._dropout(branch, run, index)
+            if run.batch.backward:
+                kept.append((residual, None if run.recompute else saved))
+        out, residual = self.last_norm.forward(residual, branch)
+        return out, [*kept, residual]
+
+    def backward(self, kept: list[Any], d_out: Tensor, run: Pass) -> Tensor:
+        """Empties `kept` as it goes, and returns the gradient of the input."""
+        widths = self.state_widths(run.capacity)
+        states, d_states = Carry(run.state.initial).split(*widths), run.d_state.split(*widths)
+        d_residual, d_branch = self.last_norm.backward(kept.pop(), d_out, None)
+        for index, (norm, mixer) in reversed(list(enumerate(self.blocks))):
+            residual, saved = kept.pop()
+            if run.recompute:
+                _, saved = mixer.forward(norm.forward(residual, None)[0], run.batch, states[index])
+            du = mixer.backward(saved, self._dropout(d_branch, run, index), run.batch, d_states[index])
+            d_residual, d_branch = norm.backward(residual, du, d_residual)
+        return self._dropout(d_residual, run, -1)
+
+    def _dropout(self, x: Tensor, run: Pass, block: int) -> Tensor:
+        if run.seed is None or not self.dropout_rate:
+            return x
+        return self.ops.dropout(x, self.dropout_rate, run.seed, block + 1)

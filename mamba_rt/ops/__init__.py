@@ -1,0 +1,11 @@
+"""What a model may ask of a backend. These protocols are the ops' one definition; both backends follow it."""
+
+from typing import Protocol
+
+from mamba_rt.ops.core import CoreOps
+from mamba_rt.ops.mamba2 import Mamba2Ops
+from mamba_rt.ops.runtime import Runtime
+
+
+class Backend(Runtime, CoreOps, Mamba2Ops, Protocol):
+    pass

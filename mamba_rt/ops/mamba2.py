@@ -1,0 +1,52 @@
+"""Mamba-2's scan. For each head, with S of head_dim x state, and b and c shared by the heads of a group:
+
+dt = clamp(softplus(raw_dt + dt_bias))      S = exp(-dt exp(a_log)) S + dt x b^T      y = S c + skip x
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    heads: int
+    head_dim: int
+    groups: int
+    state: int
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def keys(self) -> int:
+        """The width of b, and of c."""
+        return self.groups * self.state
+
+
+@dataclass(frozen=True)
+class Mamba2Scan:
+    shape: ScanShape
+    dt_bias: Parameter
+    a_log: Parameter
+    skip: Parameter
+    dt_limit: tuple[float, float]
+
+
+class ScanInputs(NamedTuple):
+    x: Tensor
+    b: Tensor
+    c: Tensor
+    raw_dt: Tensor
+
+
+class Mamba2Ops(Protocol):
+    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        """y, and what the backward pass needs. The state's columns are (heads, head_dim, state)."""
+
+    def mamba2_scan_backward(
+        self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        """Fills `d_inputs` and `d_state.initial`."""

@@ -1,0 +1,105 @@
+"""Tensors, and how work reaches a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+# A vector or a matrix with contiguous rows. Models only read its `shape` and `dtype` and take views of it, with
+# NumPy's slices, `reshape` and `view`. Activations have one row for each token, sequence after sequence.
+Tensor: TypeAlias = Any
+Result = TypeVar("Result")
+
+DTYPES: dict[str, np.dtype] = {
+    "f64": np.dtype(np.float64),
+    "f32": np.dtype(np.float32),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f16": np.dtype(np.float16),
+}
+
+
+def split(tensor: Tensor, *widths: int) -> list[Tensor]:
+    """Views of neighbouring groups of columns."""
+    edges = np.cumsum([0, *widths]).tolist()
+    return [tensor[:, start : start + width] for start, width in zip(edges, widths, strict=False)]
+
+
+@dataclass(eq=False)
+class Parameter:
+    """Backward ops add to `grad`, which is in the backend's wide type."""
+
+    value: Tensor = None
+    grad: Tensor = None
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A state, or its gradient, before and after a pass: one row for each sequence, in the wide type.
+
+    A side that is None reads as zeros and is not written. Forward, both sides may be the same tensor.
+    """
+
+    initial: Tensor = None
+    final: Tensor = None
+
+    def split(self, *widths: int) -> list["Carry"]:
+        sides = [[None] * len(widths) if side is None else split(side, *widths) for side in (self.initial, self.final)]
+        return [Carry(initial, final) for initial, final in zip(*sides, strict=True)]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """How the rows of the activations form sequences.
+
+    `positions` (sequences, length) holds each token's place in its document, in int32. A 0 starts a document, which
+    sees nothing before it. Trailing -1s are padding: they change no state, and their outputs' gradients must be zero.
+    """
+
+    positions: Tensor
+    backward: bool = False  # whether a backward pass follows
+
+    @property
+    def sequences(self) -> int:
+        return self.positions.shape[0]
+
+    @property
+    def length(self) -> int:
+        return self.positions.shape[1]
+
+
+class Runtime(Protocol):
+    description: str  # the device, for people
+    dtype: np.dtype  # of activations and weight matrices
+    wide: np.dtype  # of the residual stream, states, gradients and small parameters: f32, or f64 if `dtype` is
+    asynchronous: bool  # whether the host runs ahead of the device
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """A contiguous tensor that outlives programs. It takes memory from its first use."""
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """A temporary of the program being compiled. A matrix's rows may be padded."""
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        """Fills a contiguous tensor, after all earlier work, converting the type. Does not wait."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """The same from another contiguous tensor of its type."""
+
+    def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """Starts reading a tensor as earlier work leaves it. Calling the result waits for the values."""
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """`fetch`, and the wait."""
+
+    def compile(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """A program that does the ops which `function` calls. Ops are only ever called from such a function.
+
+        `function` may run once or on every call, so what varies must come in through tensors. A tensor or a tuple
+        of tensors that it returns can be read until the next program runs.
+        """
+
+    def reserve(self, advice: str) -> None:
+        """Claims memory for all tensors and programs so far, or raises an error that ends with `advice`."""

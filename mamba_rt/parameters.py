@@ -1,0 +1,127 @@
+"""A model's parameters, as views into flat buffers, so that an update takes a few launches whatever the depth."""
+
+import enum
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from mamba_rt.config import round_up
+from mamba_rt.ops import Backend
+from mamba_rt.ops.runtime import Parameter, Tensor
+
+Shape = tuple[int, ...]
+Initializer = Callable[[np.random.Generator, Shape], np.ndarray]
+ALIGNMENT = 64  # elements; every parameter starts on a cache line
+
+
+class Role(enum.Enum):
+    """How a parameter is kept and decayed. The flat buffers hold the roles in this order."""
+
+    VECTOR = enum.auto()  # wide type, no weight decay: biases, norm weights, A_log, D
+    FILTER = enum.auto()  # wide type, decayed
+    MATRIX = enum.auto()  # the backend's dtype, decayed
+
+
+@dataclass
+class Entry:
+    parameter: Parameter
+    shape: Shape  # as checkpoints store it; ops see a vector, or a matrix with the later axes joined
+    role: Role
+    initializer: Initializer
+    offset: int = 0
+
+    def view(self, flat: Tensor, start: int = 0) -> Tensor:
+        size = math.prod(self.shape)
+        vector = flat[self.offset - start : self.offset - start + size]
+        return vector if len(self.shape) == 1 else vector.reshape(self.shape[0], size // self.shape[0])
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where a layer declares its parameters, under their checkpoint names."""
+
+    entries: dict[str, Entry]
+    prefix: str = ""
+
+    def within(self, name: str) -> "Scope":
+        return Scope(self.entries, f"{self.prefix}{name}.")
+
+    def declare(self, name: str, shape: Shape, role: Role, initializer: Initializer) -> Parameter:
+        entry = self.entries[self.prefix + name] = Entry(Parameter(), shape, role, initializer)
+        return entry.parameter
+
+
+class Parameters:
+    """Gives declared parameters their memory. Only training keeps f32 masters of 16-bit matrices."""
+
+    def __init__(self, ops: Backend, entries: dict[str, Entry], training: bool) -> None:
+        self.ops, self.entries = ops, entries
+        self.spans: dict[Role, slice] = {}
+        self.size = 0
+        for role in Role:
+            start = self.size
+            for entry in (entry for entry in entries.values() if entry.role is role):
+                entry.offset = self.size
+                self.size += round_up(math.prod(entry.shape), ALIGNMENT)
+            self.spans[role] = slice(start, self.size)
+
+        narrow, self._matrices = ops.dtype != ops.wide, self.spans[Role.MATRIX].start
+        self.master = ops.zeros((self._matrices if narrow and not training else self.size,), ops.wide)
+        self.copy = ops.zeros((self.size - self._matrices,), ops.dtype) if narrow else None
+        self.grads: Tensor = None
+        for entry in entries.values():
+            entry.parameter.value = self._homes(entry)[-1]
+        if training:
+            self.add_gradients()
+
+    @property
+    def count(self) -> int:
+        return sum(math.prod(entry.shape) for entry in self.entries.values())
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: entry.shape for name, entry in self.entries.items()}
+
+    def add_gradients(self) -> None:
+        if self.grads is None:
+            self.grads = self.ops.zeros((self.size,), self.ops.wide)
+            for entry in self.entries.values():
+                entry.parameter.grad = entry.view(self.grads)
+
+    def initialize(self, seed: int) -> None:
+        """Each parameter draws from a stream of its own, so threads do not change the values."""
+
+        def draw(name: str) -> np.ndarray:
+            entry = self.entries[name]
+            return entry.initializer(np.random.default_rng([seed, *name.encode()]), entry.shape)
+
+        names = list(self.entries)
+        with ThreadPoolExecutor() as pool:
+            for first in range(0, len(names), 64):  # in rounds, to bound host memory
+                some = names[first : first + 64]
+                for name, values in zip(some, pool.map(draw, some), strict=True):
+                    self.write(name, values)
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        for home in self._homes(self.entries[name]):
+            self.ops.write(home, values)
+
+    def read(self, name: str) -> np.ndarray:
+        """In the most precise type that is kept."""
+        entry = self.entries[name]
+        return self.ops.read(self._homes(entry)[0]).reshape(entry.shape)
+
+    def take_gradients(self) -> dict[str, np.ndarray]:
+        """Reads the gradients and clears them."""
+        flat = self.ops.read(self.grads)
+        self.ops.write(self.grads, np.zeros_like(flat))
+        return {name: entry.view(flat).reshape(entry.shape) for name, entry in self.entries.items()}
+
+    def _homes(self, entry: Entry) -> list[Tensor]:
+        homes = [entry.view(self.master)] if entry.offset < self.master.shape[0] else []
+        if self.copy is not None and entry.role is Role.MATRIX:
+            homes.append(entry.view(self.copy, self._matrices))
+        return homes
