@@ -112,7 +112,9 @@ class Engine:
             self.ops.write(self.tokens[-1][own], request.prompt[-1:])
             self.ops.write(self.positions[own], np.array([len(request.prompt) - 1]))
             self.ops.write(self.seeds[own], np.array([how.seed], np.uint64))
-            self.ops.write(self.settings[own], np.array([how.temperature, how.top_k, how.top_p, how.min_p, how.repetition_penalty]))
+            self.ops.write(
+                self.settings[own], np.array([how.temperature, how.top_k, how.top_p, how.min_p, how.repetition_penalty])
+            )
             if how.repetition_penalty != 1:
                 self.ops.write(self.seen[own], np.bincount(request.prompt, minlength=self.seen.shape[1]) > 0)
 

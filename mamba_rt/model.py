@@ -63,7 +63,7 @@ class Model:
         ids, wanted = self._ids(inputs, "inputs", dimensions=2), self._ids(targets, "targets", dimensions=2, least=-1)
         if ids.shape != wanted.shape:
             raise MambaError(f"inputs have the shape {ids.shape}, but targets {wanted.shape}")
-        count = max(1, np.count_nonzero(wanted >= 0))
+        count = max(1, int((wanted >= 0).sum()))
         # f16 gradients would underflow at 1 / count, so the backward pass runs at a scale that is then divided out.
         boost = power_of_two(count) if self._ops.dtype == np.float16 else 1
         losses = self._learner(ids.shape)(ids, wanted, weight=boost / count)()

@@ -59,6 +59,7 @@ class AdamW:
         for role, span in flat.spans.items():
             if span.stop > span.start:
                 decay = config.vector_decay if role is Role.VECTOR else config.weight_decay
-                buffers = flat.master[span], flat.copy if role is Role.MATRIX else None, flat.grads[span]
+                copy = flat.copy if role is Role.MATRIX else None
+                buffers = flat.master[span], copy, flat.grads[span], self.moments[:, span]
                 scalars = self.status, self._learning_rate, config.betas, config.eps, decay
-                self.ops.adamw(*buffers, self.moments[:, span], *scalars)
+                self.ops.adamw(*buffers, *scalars)

@@ -3,7 +3,7 @@
 #include "lib/random.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-dropout(Matrix<E> x, Vector<u64> seed, int site, u32 threshold, float scale, int rows, int width) {
+dropout(Matrix<T> x, Vector<u64> seed, int site, u32 threshold, float scale, int rows, int width) {
     auto [row, col] = vector_of_thread<VEC>(width);
     wait_for_inputs();
     if (row >= rows) return;

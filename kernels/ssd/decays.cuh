@@ -12,9 +12,9 @@ struct alignas(16) Decays {
     float to_end[CHUNK];      // the share of this token's input that is left in the outgoing state
     int document[CHUNK];      // documents begun in the chunk so far
 
-    // The share of token s's input that token t sees.
-    float between(int t, int s) const {
-        bool visible = (s <= t) & (document[s] == document[t]);
+    // The share of token s's input that token t sees. The tokens of a block of BLOCK see each other.
+    template <int BLOCK> float between(int t, int s) const {
+        bool visible = (s <= (t | BLOCK - 1)) & (document[s] == document[t]);
         float share = fast_exp2(log2_sum[t] - log2_sum[s]);
         return visible ? share : 0.f;
     }

@@ -5,7 +5,7 @@
 // Time is cut into chunks of 64 tokens, counted from the start of the row. ssd_states walks the
 // chunks in order and keeps S at each one's start; after that every chunk is independent.
 //
-// Constants: T, ALIGNED, HEADS, HEAD_DIM, GROUPS, STATE, and SLICE, the tiles of the state's
+// Constants: T, ALIGNED, HEADS, HEAD_DIM, GROUPS, STATE, RANK (see Decays::between), and SLICE, the tiles of the state's
 // width that one launch covers. A strip is 64 channels of one head.
 #pragma once
 #include "lib/tile.cuh"

@@ -15,7 +15,8 @@ struct Stage {
     Shared x, dy, state[SLICE], d_state[SLICE];
 };
 
-constexpr int STAGES = smaller(smaller(3, GROUP_STRIPS), (SHARED_LIMIT - 2 * SLICE * sizeof(Shared)) / (sizeof(Stage) + 2048));
+constexpr int ROOM = (SHARED_LIMIT - 2 * SLICE * sizeof(Shared) - 1024) / (sizeof(Stage) + sizeof(Decays));
+constexpr int STAGES = smaller(smaller(3, GROUP_STRIPS), ROOM);
 
 struct Memory {
     Shared b[SLICE], c[SLICE];
@@ -42,7 +43,7 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
     add_abt(pairs, dy, stage.x);
     ColumnSums leaving;
     each([&](Place at) {
-        float value = pairs[at] * decays.between(at.row, at.col) * decays.weight[at.col];
+        float value = pairs[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col];
         d_scores[at] += value;
         float flow = at.row == at.col ? 0.f : value * scores[at];
         arriving.add(at, flow);
@@ -75,7 +76,7 @@ inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& 
         to_end.add(at, dx[at], x[at]);
     });
     to_end.store(d_decays.to_end);
-    add_ab(dx, make_left([&](Place at) { return scores[at] * decays.between(at.col, at.row); }), stage.dy);
+    add_ab(dx, make_left([&](Place at) { return scores[at] * decays.between<RANK>(at.col, at.row); }), stage.dy);
 
     Left dy = load_left(stage.dy);
     x = load_left(stage.x);  // again: cheaper than holding it

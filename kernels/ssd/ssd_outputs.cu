@@ -54,7 +54,7 @@ ssd_outputs(Matrix<T> y, Matrix<T> x, Matrix<T> b, Matrix<T> c, Vector<T> states
             UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, queries[n], stage.state[n]);
             each([&](Place at) { out[at] *= decays.from_start[at.row]; });
 
-            Left mix = make_left([&](Place at) { return scores[at] * decays.between(at.row, at.col) * decays.weight[at.col]; });
+            Left mix = make_left([&](Place at) { return scores[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col]; });
             add_ab(out, mix, stage.x);
 
             Left inputs = load_left(stage.x);

@@ -15,7 +15,9 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
         keys = json.loads((self.folder / "config.json").read_text())
-        mixer = Mamba2Config(keys["state_size"], keys["conv_kernel"], keys["expand"], keys["head_dim"], keys["n_groups"])
+        mixer = Mamba2Config(
+            keys["state_size"], keys["conv_kernel"], keys["expand"], keys["head_dim"], keys["n_groups"]
+        )
         sizes = keys["hidden_size"], keys["num_hidden_layers"], keys["vocab_size"]
         self.config = ModelConfig(*sizes, tie_embeddings=keys["tie_word_embeddings"], mamba2=mixer)
 
@@ -27,5 +29,7 @@ class Checkpoint:
         return ByteTokenizer() if (self.folder / "byte_tokenizer.json").exists() else None
 
 
-def save(folder: str | os.PathLike[str], config: ModelConfig, parameters: Parameters, tokenizer: Tokenizer | None) -> None:
+def save(
+    folder: str | os.PathLike[str], config: ModelConfig, parameters: Parameters, tokenizer: Tokenizer | None
+) -> None:
     save_file({name: parameters.read(name) for name in parameters.entries}, Path(folder) / "model.safetensors")

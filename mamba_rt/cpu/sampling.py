@@ -17,7 +17,9 @@ class Sampling(CpuRuntime):
             scores = np.where(seen[row], np.where(scores > 0, scores / penalty, scores * penalty), scores)
             if temperature:
                 gaps = (scores.max() - scores) / temperature
-                uniform = ((random_bits(random_bits(seeds[row], positions[row]), np.arange(len(gaps))) >> 32) + 0.5) / 2**32
+                uniform = (
+                    (random_bits(random_bits(seeds[row], positions[row]), np.arange(len(gaps))) >> 32) + 0.5
+                ) / 2**32
                 gumbel = -np.log(-np.log1p(-uniform))
                 scores = np.where(gaps <= _widest_gap(gaps, int(top_k), top_p, min_p), gumbel - gaps, -np.inf)
             tokens[row] = scores.argmax()

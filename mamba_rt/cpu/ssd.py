@@ -25,7 +25,8 @@ class ChunkedScan:
 
         self.starts = self._pad(batch.positions == 0).reshape(batch.sequences, -1, 1, 1, self.size, 1)
         document = self.starts.cumsum(axis=-2)
-        self.visible = ((document == document.mT) & np.tri(self.size, dtype=bool)).astype(weight.dtype)
+        block = np.arange(self.size) // shape.rank
+        self.visible = ((document == document.mT) & (block <= block[:, None])).astype(weight.dtype)
         sums = self.visible @ np.where(self.starts, 0, self._cut(log_decay, shape.heads))
         self.between = decay(sums - sums.mT) * self.visible  # the share of token s's input that token t sees
         self.from_start = decay(sums) * (document == 0)

@@ -108,7 +108,7 @@ class CoreOps(Protocol):
         """
 
     def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
-        """Updates the `Status`. With `patience`, an overflow halves the loss scale and so many clean updates double it."""
+        """Sets `Status`. An overflow halves the loss scale and `patience` clean updates double it, unless 0."""
 
     def adamw(
         self,

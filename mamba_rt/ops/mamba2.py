@@ -15,6 +15,7 @@ class ScanShape:
     head_dim: int
     groups: int
     state: int
+    rank: int = 1  # a power of two: rows come in blocks of so many that see each other, and only the first one decays
 
     @property
     def channels(self) -> int:

@@ -1,0 +1,56 @@
+"""What the backend needs from a GPU. `driver.Gpu` is the real one; the tests' emulator is another."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mamba_rt.cuda.compiler import Kernel, Target
+from mamba_rt.cuda.tensor import Tensor, TensorMap
+
+# A tensor reaches its kernel as a pointer and a row stride, and None as a null one. Numbers have 32 bits.
+Argument = Tensor | TensorMap | int | float | None
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    arguments: tuple[Argument, ...]
+
+    def tensors(self) -> list[Tensor]:
+        plain = (argument.tensor if isinstance(argument, TensorMap) else argument for argument in self.arguments)
+        return [argument for argument in plain if isinstance(argument, Tensor)]
+
+
+class Device(Protocol):
+    """All work runs in the order in which it is asked for."""
+
+    name: str
+    target: Target
+    multiprocessors: int
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def fill(self, address: int, byte: int, size: int) -> None: ...
+
+    def copy(self, target: int, source: int, size: int) -> None: ...
+
+    def upload(self, address: int, data: np.ndarray) -> None:
+        """`data` is a vector of bytes, and may change as soon as this returns."""
+
+    def download(self, address: int, size: int) -> Callable[[], np.ndarray]: ...
+
+    def load(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles the kernels that it does not have yet."""
+
+    def sequence(self, launches: Sequence[Launch], graph: bool) -> Callable[[], None]:
+        """A function that starts these launches, at the addresses that their tensors have now."""
+
+    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+        """Runs the launches with no overlap between them, and gives each one's seconds."""

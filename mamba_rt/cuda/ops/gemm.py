@@ -1,0 +1,118 @@
+"""Matrix products. Every kernel absorbs K in the same order, so the choice among them changes no bit.
+
+Only a weight's gradient is ever split along K: it sums over the batch anyway.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from mamba_rt.config import round_up
+from mamba_rt.cuda.compiler import Constant
+from mamba_rt.cuda.ops.sums import Sums
+from mamba_rt.cuda.runtime import ceil_div, value_of
+from mamba_rt.cuda.tensor import Tensor, TensorMap
+from mamba_rt.ops.runtime import Parameter
+
+TILE = 64
+FEW_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's share of the output in tiles, the blocks of a cluster, and the slices of K."""
+
+    rows: int
+    cols: int
+    cluster: int = 1
+    slices: int = 1
+
+    def blocks(self, m: int, n: int) -> int:
+        return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
+
+    def cycles(self, m: int, n: int, k: int, multiprocessors: int) -> float:
+        """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
+        step = max(128 * self.rows * self.cols, 170 * (self.rows + self.cols / self.cluster)) + 30
+        job = ceil_div(k, TILE * self.slices) * step + 500 + 150 * self.rows * self.cols
+        adding_slices = 4000 + self.slices * m * n / 300 if self.slices > 1 else 0
+        return ceil_div(self.blocks(m, n), multiprocessors) * job + adding_slices
+
+
+HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 2, 1), (1, 1, 1)
+PORTABLE_SHAPES = (2, 2, 1), (1, 1, 1)
+
+
+@functools.cache
+def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multiprocessors: int) -> Tiling:
+    steps = ceil_div(k, TILE)
+    slicings = {ceil_div(steps, ceil_div(steps, wanted)) for wanted in range(1, 65)} if may_split else {1}
+    shapes = HOPPER_SHAPES if hopper else PORTABLE_SHAPES
+    options = (Tiling(*shape, slices) for shape in shapes for slices in sorted(slicings))
+    return min(options, key=lambda tiling: tiling.cycles(m, n, k, multiprocessors))
+
+
+class Gemm(Sums):
+    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        y = self.empty((x.shape[0], weight.value.shape[0]), self.wide if wide else self.dtype)
+        self.gemm(y, x, weight.value, transpose_b=True, bias=value_of(bias))
+        return y
+
+    def linear_backward(
+        self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor | None = None
+    ) -> Tensor:
+        self.gemm(weight.grad, dy, x, transpose_a=True, accumulate=True)
+        if bias:
+            self.add_rows(bias.grad, dy)
+        dx = dx or self.empty(x.shape, self.dtype)
+        self.gemm(dx, dy, weight.value)
+        return dx
+
+    def gemm(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        tiling: Tiling | None = None,
+    ) -> None:
+        """out = a b + bias. With `accumulate`, `out` is a contiguous f32 matrix that the product is added to."""
+        (m, n), k = out.shape, a.shape[0 if transpose_a else 1]
+        aligned = a.aligned() and b.aligned() and out.aligned()
+        fast = aligned and self.dtype.itemsize == 2
+        if fast and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling):
+            return self._skinny(out, a, b, bias)
+
+        hopper = fast and self.device.target.hopper
+        tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
+        slice_rows, target = round_up(m, TILE), out
+        if tiling.slices > 1:
+            partials = self.empty((tiling.slices * slice_rows * n,), self.wide)
+            target = partials.reshape(tiling.slices * slice_rows, n)
+        rest = bias, m, n, k, ceil_div(k, TILE * tiling.slices) * TILE, slice_rows
+        constants: dict[str, Constant] = {
+            "Out": out.dtype,
+            "A_K_IN_ROW": not transpose_a,
+            "B_K_IN_ROW": transpose_b,
+            "ACCUMULATE": accumulate and tiling.slices == 1,
+            "ROW_TILES": tiling.rows,
+            "COL_TILES": tiling.cols,
+        }
+        if hopper:
+            blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
+            maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
+            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants, CLUSTER=tiling.cluster)
+        else:
+            self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants, ALIGNED=aligned)
+        if tiling.slices > 1:
+            self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
+
+    def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        (m, n), k = out.shape, x.shape[1]
+        tokens = next(size for size in (8, 16, 32, 64) if size >= m)
+        rows = next((size for size in (64, 32) if n // size >= 2 * self.device.multiprocessors), 16)
+        depth = 256 if rows + tokens <= 32 else 128
+        stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // (2 * (rows + tokens) * (depth + 8))))
+        shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
+        self.launch("gemm/gemm_skinny", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)

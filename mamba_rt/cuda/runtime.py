@@ -1,0 +1,82 @@
+"""Tensors and programs on a GPU."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mamba_rt.config import round_up
+from mamba_rt.cuda.compiler import Constant, Kernel
+from mamba_rt.cuda.device import Argument, Device, Launch
+from mamba_rt.cuda.memory import Memory
+from mamba_rt.cuda.program import Program
+from mamba_rt.cuda.tensor import Buffer, Tensor
+from mamba_rt.ops.runtime import Parameter, Result
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def value_of(parameter: Parameter | None) -> Tensor | None:
+    return parameter.value if parameter else None
+
+
+class CudaRuntime:
+    asynchronous = True
+
+    def __init__(self, device: Device, dtype: DTypeLike, graphs: bool = True, isolate: bool = False) -> None:
+        """`isolate` is for finding faults: each temporary gets an allocation of its own, filled with NaN."""
+        self.device, self.graphs, self.isolate = device, graphs, isolate
+        self.description = f"cuda ({device.name})"
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.wide: np.dtype = np.dtype(np.float32)
+        self.memory = Memory(device)
+        self._recordings: list[list[Launch]] = []
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        size, dtype = math.prod(shape), np.dtype(dtype)
+        return Tensor(self.memory.new(size * dtype.itemsize), (size,), dtype, 0).reshape(*shape)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        # Every row starts on 16 bytes, and a long one on a cache line.
+        stride = round_up(shape[1], 64 if shape[1] > 512 else 8) if len(shape) == 2 else 0
+        dtype = np.dtype(dtype)
+        return Tensor(Buffer(shape[0] * (stride or 1) * dtype.itemsize, temporary=True), shape, dtype, stride)
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        assert tensor.contiguous and values.size == tensor.size
+        self.memory.provide(tensor.buffer)
+        self.device.upload(tensor.address, np.ascontiguousarray(values, tensor.dtype).reshape(-1).view(np.uint8))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        assert target.contiguous and source.contiguous and target.span == source.span
+        self.memory.provide(target.buffer)
+        self.memory.provide(source.buffer)
+        self.device.copy(target.address, source.address, target.span)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        self.memory.provide(tensor.buffer)
+        arrived = self.device.download(tensor.address, tensor.span)
+        strides = None if tensor.contiguous else (tensor.stride * tensor.dtype.itemsize, tensor.dtype.itemsize)
+        return lambda: np.ascontiguousarray(np.ndarray(tensor.shape, tensor.dtype, arrived().data, strides=strides))
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        return self.fetch(tensor)()
+
+    def compile(self, function: Callable[[], Result]) -> Program[Result]:
+        self._recordings.append([])
+        try:
+            result = function()
+        finally:
+            launches = self._recordings.pop()
+        return Program(self.memory, launches, result, self.graphs, self.isolate)
+
+    def reserve(self, advice: str) -> None:
+        self.memory.reserve(advice)
+
+    def launch(self, path: str, blocks: int, *arguments: Argument, **constants: Constant) -> None:
+        """Records a launch of `kernels/{path}.cu`, whose element type T is the backend's unless given."""
+        kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))
+        self._recordings[-1].append(Launch(kernel, blocks, arguments))

@@ -1,0 +1,65 @@
+// The CPU twin of kernels/lib/ptx.cuh, and the parts of CUDA C++ that the kernels use.
+#pragma once
+#include "lib/types.cuh"
+#include "machine.h"
+
+#define __global__
+#define __shared__ static
+#define __launch_bounds__(...)
+#define LAUNCH(threads, shared_bytes)                                                              \
+    static_assert((shared_bytes) <= SHARED_LIMIT && (threads) <= 1024 && (threads) % 32 == 0);     \
+    extern "C" { int launch_shape[2] = {threads, shared_bytes}; }
+
+extern "C" {
+float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float), floorf(float), rintf(float);
+float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float), powf(float, float);
+float sqrtf(float), sinf(float), cosf(float), tanhf(float);
+}
+
+inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
+inline void __syncwarp() { exchange(nullptr, 0); }
+
+template <class Layout> inline Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared); }
+
+inline void wait_for_inputs() { has_waited = true; }
+inline void prefetch(const void*) {}
+inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.f / x; }
+
+template <class Half> inline u32 round_to(float x) {
+    if constexpr (!is_same<Half, bf16>) return __builtin_bit_cast(u16, _Float16(x));
+    u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class Half> inline u32 pack(float low, float high) { return round_to<Half>(low) | round_to<Half>(high) << 16; }
+
+template <class Half> inline float unpack(u32 word, int half) {
+    u16 bits = word >> 16 * half;
+    return is_same<Half, bf16> ? __uint_as_float(u32(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+template <class V> inline V shuffle(V value, int lane) { return *reinterpret_cast<const V*>(exchange(&value, sizeof value)[lane & 31]); }
+
+template <int PENDING> inline void wait_copies() { finish_copies(PENDING); }
+template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { emulate_ldmatrix(out, row, TRANSPOSE); }
+template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) { emulate_mma(c, a, b, is_same<Half, bf16>); }
+
+// What lets the host call a kernel, and check its arguments: i for an integer, f for a float, t for a tensor.
+template <class... Arguments> struct Signature {
+    static constexpr char letters[] = {(is_same<Arguments, float> ? 'f' : sizeof(Arguments) == 4 ? 'i' : 't')..., 0};
+
+    template <int... I> struct Caller {
+        static void call(void (*kernel)(Arguments...), void** values) { kernel(*static_cast<Arguments*>(values[I])...); }
+    };
+    using Call = Caller<__integer_pack(sizeof...(Arguments))...>;
+};
+
+template <class... Arguments> Signature<Arguments...> signature_of(void (*)(Arguments...));
+
+#define EXPORT(kernel)                                                                                   \
+    extern "C" const char* signature() { return decltype(signature_of(kernel))::letters; }               \
+    extern "C" void enter(void** values) { decltype(signature_of(kernel))::Call::call(kernel, values); }

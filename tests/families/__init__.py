@@ -1,0 +1,21 @@
+"""One module for each kind of mixer. The model tests run on every case of every module.
+
+A module has `mix(config, weights, u)`, the plain token loop for one document, and two dicts of model configs:
+`SMALL` for every backend, and `WIDE` for a real GPU. The first of `SMALL` also runs the tests of state and batching.
+"""
+
+import importlib
+import pkgutil
+
+from mamba_rt import schema
+from mamba_rt.config import ModelConfig
+
+MODULES = {each.name: importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)}
+SMALL = [name for module in MODULES.values() for name in module.SMALL]
+WIDE = [name for module in MODULES.values() for name in module.WIDE]
+MAIN = [next(iter(module.SMALL)) for module in MODULES.values()]
+
+
+def config_of(case, **changes):
+    cases = {name: keys for module in MODULES.values() for name, keys in (module.SMALL | module.WIDE).items()}
+    return schema.build(ModelConfig, {"vocab_size": 61, **cases[case], **changes})

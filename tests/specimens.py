@@ -1,0 +1,77 @@
+"""Models with seeded random weights, and a harness that reaches every input and output of a training pass."""
+
+import functools
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from backends import backend, tensor
+from families import config_of
+from mamba_rt.loss import LossProgram
+from mamba_rt.model import Model
+from mamba_rt.models.lm import LanguageModel
+from mamba_rt.ops.runtime import Carry
+from mamba_rt.parameters import Role
+
+CAPACITY = 256
+
+
+@functools.cache
+def weights_of(config):
+    """Off their first values, so that no bias is zero and no gain is one; exact in bf16."""
+    parameters, random = LanguageModel(backend("cpu-f32"), config).parameters, np.random.default_rng(0)
+    parameters.initialize(seed=0)
+    weights = {}
+    for name, entry in parameters.entries.items():
+        noise = random.normal(0, 0.3, entry.shape) if entry.role is Role.VECTOR else 0
+        weights[name] = (parameters.read(name) + noise).astype(ml_dtypes.bfloat16).astype(np.float32)
+    return weights
+
+
+def network(case, name, training=False, graphs=True, isolate=False, **changes):
+    made = LanguageModel(backend(name, graphs, isolate), config_of(case, **changes), training)
+    for key, values in weights_of(made.config).items():
+        made.parameters.write(key, values)
+    return made
+
+
+def model(case, name, **options):
+    return Model(network(case, name, **options))
+
+
+def tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 61, shape)
+
+
+def positions(*rows, length):
+    """Each row lists its documents' lengths; the rest of it is padding."""
+    made = np.full((len(rows), length), -1)
+    for row, lengths in zip(made, rows, strict=True):
+        row[: sum(lengths)] = np.concatenate([np.arange(each) for each in lengths])
+    return made
+
+
+@dataclass
+class Outcome:
+    losses: np.ndarray
+    grads: dict
+    final: np.ndarray
+    d_initial: np.ndarray
+
+
+def train_pass(net, ids, where, initial=None, d_final=None, seed=None, recompute=False):
+    """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
+    ops, shape = net.ops, (len(ids), sum(net.stack.state_widths(CAPACITY)))
+    states = [
+        tensor(ops, np.zeros(shape) if given is None else given, ops.wide) for given in (initial, None, None, d_final)
+    ]
+    net.parameters.add_gradients()
+    carries = Carry(*states[:2]), Carry(*states[2:])
+    program = LossProgram(
+        net, where.shape, tensor(ops, np.ones(1), ops.wide), seed is not None, recompute, *carries, CAPACITY
+    )
+    losses = program(ids[:, :-1], np.where(where >= 0, ids[:, 1:], -1), where, 1 / 64, seed or 0)()
+    return Outcome(
+        losses.reshape(where.shape), net.parameters.take_gradients(), ops.read(states[1]), ops.read(states[2])
+    )

@@ -1,0 +1,97 @@
+"""Every kernel builds with NVRTC, which needs no GPU, and the disk cache withstands damage and company."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from emulator import Emulator
+from families import WIDE, config_of
+from mamba_rt.cuda import CudaBackend, compiler
+from mamba_rt.cuda.compiler import Kernel, Target
+from mamba_rt.generate import Engine
+from mamba_rt.loss import LossProgram
+from mamba_rt.models.lm import LanguageModel
+from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.optim import AdamW, OptimConfig
+from mamba_rt.resources import shipped
+
+pytest.importorskip("cuda.bindings.nvrtc")
+HOPPER, AMPERE = Target("sm_90a", 227 << 10), Target("sm_80", 99 << 10)
+SMALL_KERNEL = Kernel("layers/gate", (("T", np.dtype(np.float32)), ("VEC", 1)))
+
+
+def kernels_used(target):
+    """What training and decoding launch at real widths, with one set of constants for each file."""
+    found = {}
+
+    class Recorder(CudaBackend):
+        def reserve(self, advice):
+            pass
+
+        def compile(self, function):
+            program = super().compile(function)
+            for launch in program.launches:
+                found.setdefault(launch.kernel.path, launch.kernel)
+            return program
+
+    device = Emulator()
+    device.target, device.multiprocessors = target, 132
+    for case in WIDE:
+        for dtype in ("bf16", "f32"):
+            net = LanguageModel(Recorder(device, DTYPES[dtype]), config_of(case, dropout=0.1), training=True)
+            LossProgram(net, (16, 2048), AdamW(net.parameters, OptimConfig()).loss_scale, dropout=True)
+            Engine(net, slots=1, capacity=64)
+    return found
+
+
+@pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=lambda target: target.architecture)
+def test_every_kernel_compiles(target):
+    root, kernels = shipped("kernels"), kernels_used(target)
+    files = {path.relative_to(root).with_suffix("").as_posix(): path.read_text() for path in root.rglob("*.cu")}
+    assert set(kernels) == {path for path, text in files.items() if target.hopper or "lib/hopper.cuh" not in text}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], kernels.values())
+    spills = {
+        path: int(re.search(r"(\d+) bytes spill stores", log)[1]) for path, log in zip(kernels, logs, strict=True)
+    }
+    assert not (target.hopper and any(spills.values())), {path: size for path, size in spills.items() if size}
+
+
+def test_no_kernel_has_a_float_atomic():
+    for path in shipped("kernels").rglob("*.cu*"):
+        assert path.name == "sample.cu" or not re.search(
+            r"atomic[A-Z]|\batom\.|\bred\.|reduce\.async", path.read_text()
+        ), path
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda entry: b"", lambda entry: entry[:-9], lambda entry: entry[:99] + b"x" + entry[100:]]
+)
+def test_a_damaged_entry_is_replaced(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("MAMBA_RT_CACHE", str(tmp_path))
+    expected = compiler.cubins([SMALL_KERNEL], AMPERE)
+    (path,) = (tmp_path / "kernels").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert compiler.cubins([SMALL_KERNEL], AMPERE) == expected
+    monkeypatch.delattr(compiler, "compile_kernel")
+    assert compiler.cubins([SMALL_KERNEL], AMPERE) == expected
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("MAMBA_RT_CACHE", str(tmp_path / "file"))
+    assert compiler.cubins([SMALL_KERNEL], AMPERE)[0].startswith(b"\x7fELF")
+
+
+def test_processes_share_the_cache(tmp_path):
+    script = "import test_compiler as t; print(t.compiler.cubins([t.SMALL_KERNEL], t.AMPERE)[0].hex())"
+    environment = {**os.environ, "MAMBA_RT_CACHE": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    runs = [subprocess.Popen([sys.executable, "-c", script], env=environment, stdout=subprocess.PIPE) for _ in range(3)]
+    assert len({run.communicate()[0] for run in runs}) == 1
+    assert [run.returncode for run in runs] == [0, 0, 0]
+    assert len(list((tmp_path / "kernels").iterdir())) == 1

@@ -1,0 +1,78 @@
+"""The three products in every kernel, against f64 and against each other's bits."""
+
+import numpy as np
+import pytest
+
+from backends import GPU, KERNELS, assert_same_bits, backend, tensor
+from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, Tiling
+
+LAYOUTS = {"y": (False, True), "dx": (False, False), "dw": (True, False)}
+
+
+def operands(ops, m, n, k):
+    random = np.random.default_rng(m)
+    return [random.normal(size=shape).astype(ops.dtype) for shape in ((m, k), (k, n))]
+
+
+def product(ops, a, b, layout, wide=True, bias=None, tiling=None):
+    """A weight's gradient is added to ones."""
+    transposes, learning = LAYOUTS[layout], layout == "dw"
+    out = tensor(ops, np.ones((len(a), b.shape[1])), ops.wide if wide else ops.dtype)
+    stored = [tensor(ops, each.T if flip else each) for each, flip in zip((a, b), transposes, strict=True)]
+    bias = None if bias is None else tensor(ops, bias, ops.wide)
+    ops.compile(lambda: ops.gemm(out, *stored, *transposes, bias, learning, tiling))()
+    return ops.read(out)
+
+
+def tilings(ops):
+    hopper = ops.device.target.hopper and ops.dtype.itemsize == 2
+    return HOPPER_SHAPES if hopper else PORTABLE_SHAPES
+
+
+def assert_product(actual, a, b, extra):
+    """Inputs are exact, so only f32 sums and the output's own rounding may differ."""
+    expected = a.astype(np.float64) @ b.astype(np.float64) + extra
+    bound = 1e-5 if actual.dtype == np.float32 else 2**-8
+    assert np.abs(actual.astype(np.float64) - expected).max() <= bound * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 40, 136), (67, 13, 75), (136, 72, 200)])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", KERNELS)
+def test_any_shape(name, layout, shape):
+    ops = backend(name, isolate=True)
+    a, b = operands(ops, *shape)
+    bias = np.linspace(-3, 3, shape[1]) if layout == "y" else None
+    actual = product(ops, a, b, layout, wide=layout == "dw", bias=bias)
+    assert_product(actual, a, b, {"y": bias, "dx": 0, "dw": 1}[layout])
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_slices_of_a_weight_gradient(name):
+    ops = backend(name, isolate=True)
+    a, b = operands(ops, 72, 40, 300)
+    for shape in tilings(ops):
+        assert_product(product(ops, a, b, "dw", tiling=Tiling(*shape, slices=3)), a, b, 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", GPU)
+def test_every_tiling_gives_the_same_bits(name, layout):
+    ops = backend(name)
+    a, b = operands(ops, 4360, 1352, 776)
+    results = [product(ops, a, b, layout, tiling=Tiling(*shape)) for shape in tilings(ops)]
+    assert_product(results[0], a, b, layout == "dw")
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
+    if layout != "dw":
+        narrow = [product(ops, a, b, layout, wide=False, tiling=Tiling(*shape)) for shape in tilings(ops)]
+        assert all(np.array_equal(each, results[0].astype(ops.dtype)) for each in narrow)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_row_has_the_same_bits_among_any_number(name):
+    ops = backend(name)
+    a, b = operands(ops, *((4096, 17000, 1544) if name in GPU else (72, 80, 264)))
+    whole = product(ops, a, b, "y")
+    for rows in (1, 9, 17, 64, 65, 300):
+        assert_same_bits(product(ops, a[:rows], b, "y"), whole[:rows], f"{rows} rows")

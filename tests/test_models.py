@@ -1,0 +1,151 @@
+"""Every family on every backend: against the token loop, finite differences and the f64 reference."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import oracle
+from backends import ALL, GPU, assert_close, assert_same_bits
+from families import MAIN, SMALL, WIDE, config_of
+from specimens import model, network, positions, tokens, train_pass, weights_of
+
+EVERY_CASE = [(case, name) for case in SMALL for name in ALL] + [(case, name) for case in WIDE for name in GPU]
+each_family = pytest.mark.parametrize("case", MAIN)
+each_backend = pytest.mark.parametrize("name", ALL)
+
+
+@functools.cache
+def expected_logits(case):
+    config = config_of(case)
+    return np.stack([oracle.logits(config, weights_of(config), row) for row in tokens(2, 75)])
+
+
+@pytest.mark.parametrize(("case", "name"), [(case, "cpu-f64") for case in SMALL] + EVERY_CASE)
+def test_prefill_then_decode_match_the_token_loop(case, name):
+    specimen, ids = model(case, name, isolate=True), tokens(2, 75)
+    pieces, state = [], None
+    for piece in np.split(ids, [72, 73, 74], axis=1):
+        logits, state = specimen.forward(piece, state)
+        pieces.append(logits)
+    assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
+
+
+def hard_pass(net, **options):
+    """Two chunks with a ragged end: one row goes on from a state, the other has three documents and padding."""
+    earlier = train_pass(net, tokens(2, 6, seed=1), positions([5], [5], length=5), **options)
+    where = positions([70], [2, 62, 3], length=70)
+    where[0] += 5
+    d_final = np.random.default_rng(2).normal(0, 0.01, earlier.final.shape)
+    return tokens(2, 71), where, earlier.final, d_final
+
+
+@functools.cache
+def reference_pass(case):
+    net = network(case, "cpu-f64", dropout=0.1)
+    inputs = hard_pass(net)
+    return inputs, train_pass(net, *inputs, seed=3)
+
+
+@pytest.mark.parametrize("case", SMALL)
+def test_gradients_match_finite_differences(case):
+    (ids, where, initial, d_final), outcome = reference_pass(case)
+    net, random, step = network(case, "cpu-f64", dropout=0.1), np.random.default_rng(4), 1e-6
+
+    def slope(move):
+        ends = [train_pass(net, ids, where, move(sign * step), d_final, seed=3) for sign in (1, -1)]
+        high, low = (end.losses.sum() / 64 + (end.final * d_final).sum() for end in ends)
+        move(0)
+        return (high - low) / (2 * step)
+
+    for key, values in weights_of(net.config).items():
+        direction = random.normal(size=values.shape)
+
+        def move_weight(by, key=key, values=values, direction=direction):
+            net.parameters.write(key, values + by * direction)
+            return initial
+
+        assert slope(move_weight) == pytest.approx((outcome.grads[key] * direction).sum(), rel=1e-5, abs=1e-8), key
+    direction = random.normal(size=initial.shape)
+    expected = pytest.approx((outcome.d_initial * direction).sum(), rel=1e-5, abs=1e-8)
+    assert slope(lambda by: initial + by * direction) == expected
+
+
+@pytest.mark.parametrize(("case", "name"), EVERY_CASE)
+def test_training_pass_matches_the_reference(case, name):
+    inputs, expected = reference_pass(case)
+    outcome = train_pass(network(case, name, isolate=True, dropout=0.1), *inputs, seed=3)
+    assert_close(outcome.losses, expected.losses, name, "losses")
+    assert_close(outcome.final, expected.final, name, "the final state")
+    assert_close(outcome.d_initial, expected.d_initial, name, "the initial state's gradient")
+    for key, grad in expected.grads.items():
+        assert_close(outcome.grads[key], grad, name, key)
+
+
+@each_family
+@each_backend
+def test_a_state_carries_over_any_cut(case, name):
+    specimen, ids = model(case, name), tokens(2, 75)
+    pieces, state = [], None
+    for piece in np.split(ids, [1, 3, 67, 68, 70], axis=1):
+        logits, state = specimen.forward(piece, state)
+        pieces.append(logits)
+    assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
+
+
+@each_family
+@each_backend
+def test_one_token_has_gradients(case, name):
+    inputs, targets = tokens(3, 1), tokens(3, 1, seed=1)
+    (loss, grads), (expected_loss, expected) = (
+        model(case, each).gradients(inputs, targets) for each in (name, "cpu-f64")
+    )
+    assert_close(loss, expected_loss, name)
+    assert_close(*(np.concatenate([grad.ravel() for grad in each.values()]) for each in (grads, expected)), name)
+
+
+@each_family
+@each_backend
+def test_packed_documents_never_meet(case, name):
+    net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
+    edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
+    assert_same_bits(train_pass(net, edited, where).losses[:, 30:], train_pass(net, ids, where).losses[:, 30:])
+
+    parts = [
+        train_pass(net, ids[:, start : start + size + 1], positions([size], length=size))
+        for start, size in ((0, 30), (30, 40))
+    ]
+    packed = train_pass(net, ids, where)
+    assert_close(packed.losses, np.concatenate([part.losses for part in parts], axis=1), name)
+    for key, grad in packed.grads.items():
+        assert_close(grad, parts[0].grads[key] + parts[1].grads[key], name, key)
+
+
+@each_family
+@each_backend
+def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
+    inputs, _ = reference_pass(case)
+    first = train_pass(network(case, name, dropout=0.1), *inputs, seed=3)
+    again = train_pass(network(case, name, graphs=False, dropout=0.1), *inputs, seed=3, recompute=True)
+    assert_same_bits(again.losses, first.losses)
+    for key, grad in first.grads.items():
+        assert_same_bits(again.grads[key], grad, key)
+
+
+@each_family
+@each_backend
+def test_each_prompt_of_a_ragged_batch_gets_its_solo_output(case, name):
+    specimen = model(case, name)
+    prompts = [tokens(length, seed=length).tolist() for length in (70, 1, 3)]
+    settings = {"max_new_tokens": 5, "temperature": 0.9, "repetition_penalty": 1.2, "seed": 7}
+    alone = [specimen.generate([prompt], **settings)[0] for prompt in prompts]
+    assert specimen.generate(prompts, batch_size=2, **settings) == alone
+
+
+@each_family
+@pytest.mark.parametrize("name", [name for name in ALL if name.endswith("f32")])
+def test_greedy_generation_follows_the_logits(case, name):
+    specimen, prompt = model(case, name, tie_embeddings=False), tokens(66).tolist()
+    (new,) = specimen.generate([prompt], max_new_tokens=6, temperature=0)
+    logits, _ = specimen.forward([prompt + new])
+    assert new == logits[0, 65:-1, :61].argmax(axis=1).tolist()

@@ -1,0 +1,57 @@
+"""The sampler's rules on every backend."""
+
+import numpy as np
+import pytest
+
+from backends import backend, tensor
+
+pytestmark = pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32"])
+SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
+
+
+def sample(name, logits, seen=None, position=3, temperature=1, top_k=0, top_p=1, min_p=0, penalty=1):
+    """Row i has the seed i. Returns the tokens, the positions and the marks."""
+    ops, rows = backend(name), len(logits)
+    settings = np.tile(np.float32([temperature, top_k, top_p, min_p, penalty]), (rows, 1))
+    seen = np.zeros(logits.shape, np.uint8) if seen is None else np.uint8(seen)
+    given = np.full(rows, -7, np.int32), np.full(rows, position, np.int32), seen, np.float32(logits), settings
+    tensors = [tensor(ops, values) for values in (*given, np.arange(rows, dtype=np.uint64))]
+    ops.compile(lambda: ops.sample(*tensors))()
+    return [ops.read(each) for each in tensors[:3]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, SHARES),
+        ({"temperature": 0.5}, SHARES**2),
+        ({"top_k": 2}, SHARES * (SHARES >= 0.25)),
+        ({"top_p": 0.7}, SHARES * (SHARES >= 0.2)),
+        ({"top_k": 3, "top_p": 0.7}, SHARES * (SHARES >= 0.25)),
+        ({"min_p": 0.2}, SHARES * (SHARES >= 0.1)),
+        ({"temperature": 0, "top_k": 40}, SHARES == 0.4),
+    ],
+)
+def test_the_distribution(name, settings, expected):
+    rows = 1500
+    logits = np.log(SHARES) + np.linspace(-20, 20, rows)[:, None]  # every cut is relative to its own row
+    counts = np.bincount(sample(name, logits, **settings)[0], minlength=5)
+    np.testing.assert_array_equal(counts > 0, expected > 0)
+    np.testing.assert_allclose(counts / rows, expected / expected.sum(), atol=0.045)
+
+
+def test_a_seed_gives_the_same_tokens_as_on_the_cpu(name):
+    logits = np.random.default_rng(0).normal(0, 3, (8, 5003))
+    for settings in ({}, {"top_k": 50, "top_p": 0.9, "temperature": 1.3}):
+        np.testing.assert_array_equal(sample(name, logits, **settings)[0], sample("cpu-f32", logits, **settings)[0])
+
+
+def test_the_penalty_lowers_seen_logits_of_either_sign(name):
+    logits, seen = np.array([[2, 1.5, -9], [-1, -1.5, -9]]), [[1, 0, 0], [1, 0, 0]]
+    tokens, positions, marks = sample(name, logits, seen, temperature=0, penalty=2)
+    assert (tokens.tolist(), positions.tolist(), marks.tolist()) == ([1, 1], [4, 4], [[1, 1, 0]] * 2)
+
+
+def test_an_idle_row_is_left_alone(name):
+    tokens, positions, marks = sample(name, np.zeros((1, 4)), position=-1)
+    assert (tokens[0], positions[0], marks.sum()) == (-7, -1, 0)
