@@ -1,9 +1,14 @@
 """Picks the backend. Nothing else imports one."""
 
-from typing import Literal
+from types import SimpleNamespace
+from typing import Any, Literal, cast
+
+import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.cpu import CpuBackend
+from mamba_rt.cuda import CudaBackend
+from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import DTYPES
@@ -17,22 +22,26 @@ def open_backend(device: str = "auto", dtype: str = "auto", graphs: bool = True)
     """`auto` is the GPU if the machine has one. A GPU that cannot be used is an error, never a reason for the CPU."""
     schema.convert(Device, device, "device")
     schema.convert(Dtype, dtype, "dtype")
-    if device == "cuda" or (device == "auto" and dtype != "f64"):
-        absence = why_no_gpu()
-        if absence and device == "cuda":
-            raise MambaError(f"device 'cuda' is not available: {absence}")
-        device = "auto" if absence else "cuda"
-    device = "cuda" if device == "cuda" else "cpu"
+    if device == "cpu" or (device == "auto" and (dtype == "f64" or why_no_gpu())):
+        return CpuBackend(_checked_dtype("cpu", dtype))
+    if absence := why_no_gpu():
+        raise MambaError(f"device 'cuda' is not available: {absence}")
+    from mamba_rt.cuda.driver import shared_gpu  # needs cuda-bindings, which some platforms lack
+
+    return CudaBackend(shared_gpu(), _checked_dtype("cuda", dtype), graphs)
+
+
+def planning_backend(dtype: str = "auto") -> CudaBackend:
+    """Records and plans as for an H100, so that `memory.planned_bytes` is known without a GPU. It runs nothing."""
+    h100 = SimpleNamespace(name="planned for an H100", target=Target("sm_90a", 227 << 10), multiprocessors=132)
+    return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
+
+
+def _checked_dtype(device: str, dtype: str) -> np.dtype:
     dtype = SUPPORTED[device][0] if dtype == "auto" else dtype
     if dtype not in SUPPORTED[device]:
-        raise MambaError(f"dtype {dtype!r} does not run on the {device}, which has {', '.join(SUPPORTED[device])}")
-    if device == "cpu":
-        return CpuBackend(DTYPES[dtype])
-
-    from mamba_rt.cuda import CudaBackend
-    from mamba_rt.cuda.driver import shared_gpu
-
-    return CudaBackend(shared_gpu(), DTYPES[dtype], graphs)
+        raise MambaError(f"dtype {dtype!r} does not run on {device!r}, which has {', '.join(SUPPORTED[device])}")
+    return DTYPES[dtype]
 
 
 def why_no_gpu() -> str | None:

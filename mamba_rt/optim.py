@@ -61,5 +61,4 @@ class AdamW:
                 decay = config.vector_decay if role is Role.VECTOR else config.weight_decay
                 copy = flat.copy if role is Role.MATRIX else None
                 buffers = flat.master[span], copy, flat.grads[span], self.moments[:, span]
-                scalars = self.status, self._learning_rate, config.betas, config.eps, decay
-                self.ops.adamw(*buffers, *scalars)
+                self.ops.adamw(*buffers, self.status, self._learning_rate, config.betas, config.eps, decay)

@@ -3,7 +3,8 @@
 from mamba_rt.cuda.ops.layers import Layers
 from mamba_rt.cuda.ops.mamba2 import Mamba2
 from mamba_rt.cuda.ops.optim import Optim
+from mamba_rt.cuda.ops.sampling import Sampling
 
 
-class CudaBackend(Layers, Mamba2, Optim):
+class CudaBackend(Layers, Mamba2, Optim, Sampling):
     pass

@@ -5,7 +5,8 @@ from typing import Protocol
 from mamba_rt.ops.core import CoreOps
 from mamba_rt.ops.mamba2 import Mamba2Ops
 from mamba_rt.ops.runtime import Runtime
+from mamba_rt.ops.sampling import SamplingOps
 
 
-class Backend(Runtime, CoreOps, Mamba2Ops, Protocol):
+class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, Protocol):
     pass

@@ -97,16 +97,6 @@ class CoreOps(Protocol):
         Given a `weight`, overwrites the logits with the gradient of sum(losses) * weight * loss_scale.
         """
 
-    def sample(
-        self, tokens: Tensor, positions: Tensor, seen: Tensor, logits: Tensor, settings: Tensor, seeds: Tensor
-    ) -> None:
-        """For each row whose position is not -1: draws its token, marks it in `seen`, and advances the position.
-
-        A row of `settings` is temperature, top_k, top_p, min_p and repetition_penalty. The penalty comes first, and
-        may overwrite the logits. Then come temperature (0 is greedy), top-k, top-p and min-p; ties at a cut stay in.
-        The draw depends on the row's seed and position alone.
-        """
-
     def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
         """Sets `Status`. An overflow halves the loss scale and `patience` clean updates double it, unless 0."""
 

@@ -126,13 +126,6 @@ class Layers(Gemm):
         shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
         self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
 
-    def sample(
-        self, tokens: Tensor, positions: Tensor, seen: Tensor, logits: Tensor, settings: Tensor, seeds: Tensor
-    ) -> None:
-        rows, vocab = logits.shape
-        arguments = tokens, positions, seen, logits, settings, seeds, vocab
-        self.launch("layers/sample", rows, *arguments, T=self.wide, THREADS=1024 if vocab > 2048 else 64)
-
     def elementwise(
         self, path: str, shape: tuple[int, ...], *arguments: Argument, most: int = 8, **constants: Constant
     ) -> None:
