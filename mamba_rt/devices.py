@@ -7,28 +7,36 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.cpu import CpuBackend
-from mamba_rt.cuda import CudaBackend
+from mamba_rt.cuda import CudaBackend, cublas
 from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import DTYPES
 
 Device = Literal["auto", "cpu", "cuda"]
-Dtype = Literal["auto", "f64", "f32", "bf16", "f16"]
-SUPPORTED = {"cpu": ("f32", "f64"), "cuda": ("bf16", "f16", "f32")}  # the first is what `auto` means
+Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
+GemmMode = Literal["deterministic", "cublas", "cublas-pedantic"]
+SUPPORTED = {"cpu": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}  # the first is what `auto` means
 
 
-def open_backend(device: str = "auto", dtype: str = "auto", graphs: bool = True) -> Backend:
+def open_backend(
+    device: str = "auto", dtype: str = "auto", graphs: bool = True, gemm: str = "deterministic"
+) -> Backend:
     """`auto` is the GPU if the machine has one. A GPU that cannot be used is an error, never a reason for the CPU."""
     schema.convert(Device, device, "device")
     schema.convert(Dtype, dtype, "dtype")
+    schema.convert(GemmMode, gemm, "gemm")
     if device == "cpu" or (device == "auto" and (dtype == "f64" or why_no_gpu())):
+        if gemm != "deterministic":
+            raise MambaError(f"gemm mode {gemm!r} needs a GPU")
         return CpuBackend(_checked_dtype("cpu", dtype))
     if absence := why_no_gpu():
         raise MambaError(f"device 'cuda' is not available: {absence}")
     from mamba_rt.cuda.driver import shared_gpu  # needs cuda-bindings, which some platforms lack
 
-    return CudaBackend(shared_gpu(), _checked_dtype("cuda", dtype), graphs)
+    if gemm != "deterministic":
+        cublas.library()
+    return CudaBackend(shared_gpu(), _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
 
 
 def planning_backend(dtype: str = "auto") -> CudaBackend:

@@ -73,7 +73,7 @@ class Parameters:
         self.copy = ops.zeros((self.size - self._matrices,), ops.dtype) if narrow else None
         self.grads: Tensor = None
         for entry in entries.values():
-            entry.parameter.value = self._homes(entry)[-1]
+            entry.parameter.value = self.homes(entry)[-1]
         if training:
             self.add_gradients()
 
@@ -106,13 +106,13 @@ class Parameters:
                     self.write(name, values)
 
     def write(self, name: str, values: np.ndarray) -> None:
-        for home in self._homes(self.entries[name]):
+        for home in self.homes(self.entries[name]):
             self.ops.write(home, values)
 
     def read(self, name: str) -> np.ndarray:
         """In the most precise type that is kept."""
         entry = self.entries[name]
-        return self.ops.read(self._homes(entry)[0]).reshape(entry.shape)
+        return self.ops.read(self.homes(entry)[0]).reshape(entry.shape)
 
     def take_gradients(self) -> dict[str, np.ndarray]:
         """Reads the gradients and clears them."""
@@ -120,7 +120,8 @@ class Parameters:
         self.ops.write(self.grads, np.zeros_like(flat))
         return {name: entry.view(flat).reshape(entry.shape) for name, entry in self.entries.items()}
 
-    def _homes(self, entry: Entry) -> list[Tensor]:
+    def homes(self, entry: Entry) -> list[Tensor]:
+        """Where a parameter's values are kept, the most precise first."""
         homes = [entry.view(self.master)] if entry.offset < self.master.shape[0] else []
         if self.copy is not None and entry.role is Role.MATRIX:
             homes.append(entry.view(self.copy, self._matrices))

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import emulator
+from mamba_rt import MambaError
 from mamba_rt.cuda import CudaBackend
 from mamba_rt.cuda.compiler import Target
 from mamba_rt.devices import open_backend, why_no_gpu
 from mamba_rt.ops.runtime import DTYPES
 
 # Of each tensor's largest value.
-TOLERANCE = {"f64": 1e-9, "f32": 1e-4, "f16": 0.0125, "bf16": 0.1}
+TOLERANCE = {"f64": 1e-9, "f32": 1e-4, "tf32": 0.0125, "f16": 0.0125, "bf16": 0.1}
 
 # `portable` is a real GPU running the kernels that sm_80 gets.
 GPU = ["cuda-f32", "cuda-bf16", "cuda-f16", "portable-bf16"]
@@ -31,16 +32,20 @@ def portable_gpu():
 
 
 def backend(name, graphs=True, isolate=False):
-    """Skips the test if this machine cannot run it."""
+    """Skips the test if this machine cannot run it. `cublas` and `pedantic` are a GPU in those modes."""
     device, dtype = name.split("-")
     if device == "cpu":
         return open_backend(device, dtype)
     if reason := emulator.why_unavailable() if device == "emulator" else why_no_gpu():
         pytest.skip(reason)
     if device == "emulator":
-        return CudaBackend(emulator.Emulator(), DTYPES[dtype], isolate=isolate)
-    gpu = portable_gpu() if device == "portable" else open_backend(device, dtype).device
-    return CudaBackend(gpu, DTYPES[dtype], graphs, isolate)
+        return CudaBackend(emulator.Emulator(), DTYPES[dtype], isolate=isolate, tf32=dtype == "tf32")
+    mode = {"cublas": "cublas", "pedantic": "cublas-pedantic"}.get(device, "deterministic")
+    try:
+        gpu = portable_gpu() if device == "portable" else open_backend("cuda", dtype, gemm=mode).device
+    except MambaError as error:
+        pytest.skip(str(error))
+    return CudaBackend(gpu, DTYPES[dtype], graphs, isolate, mode, tf32=dtype == "tf32")
 
 
 def assert_close(actual, expected, name, what=""):

@@ -13,6 +13,7 @@ from emulator import Emulator
 from families import WIDE, config_of
 from mamba_rt.cuda import CudaBackend, compiler
 from mamba_rt.cuda.compiler import Kernel, Target
+from mamba_rt.cuda.device import Launch
 from mamba_rt.generate import Engine
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.lm import LanguageModel
@@ -36,7 +37,8 @@ def kernels_used(target):
         def compile(self, function):
             program = super().compile(function)
             for launch in program.launches:
-                found.setdefault(launch.kernel.path, launch.kernel)
+                if isinstance(launch, Launch):
+                    found.setdefault(launch.kernel.path, launch.kernel)
             return program
 
     device = Emulator()
@@ -46,6 +48,8 @@ def kernels_used(target):
             net = LanguageModel(Recorder(device, DTYPES[dtype]), config_of(case, dropout=0.1), training=True)
             LossProgram(net, (16, 2048), AdamW(net.parameters, OptimConfig()).loss_scale, dropout=True)
             Engine(net, slots=1, capacity=64)
+    for options in ({"tf32": True}, {"gemm_mode": "cublas"}):
+        Engine(LanguageModel(Recorder(device, np.float32, **options), config_of("mamba2-odd")), slots=1, capacity=64)
     return found
 
 

@@ -1,5 +1,10 @@
 """The three products in every kernel, against f64 and against each other's bits."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -76,3 +81,28 @@ def test_a_row_has_the_same_bits_among_any_number(name):
     whole = product(ops, a, b, "y")
     for rows in (1, 9, 17, 64, 65, 300):
         assert_same_bits(product(ops, a[:rows], b, "y"), whole[:rows], f"{rows} rows")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["emulator-tf32", "cuda-tf32"])
+def test_tf32_rounds_its_inputs_and_nothing_else(name, layout):
+    ops = backend(name)
+    a, b = operands(ops, 70, 40, 76)
+    rounded = [(each.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32) for each in (a, b)]
+    assert_product(product(ops, a, b, layout), *rounded, layout == "dw")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_both_f32_kernels_give_the_same_bits(layout):
+    ops = backend("emulator-f32")
+    a, b = operands(ops, 132, 136, 44)
+    assert_same_bits(*(product(ops, a, b, layout, tiling=Tiling(*shape)) for shape in PORTABLE_SHAPES))
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
+def test_the_default_mode_never_loads_cublas():
+    backend("cuda-bf16")
+    script = "import specimens as s; s.model('mamba2', 'cuda-bf16').generate([[1, 2]]); print(open('/proc/self/maps').read())"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    maps = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
+    assert "libcuda" in maps and "libcublas" not in maps

@@ -71,7 +71,10 @@ def test_gradients_match_finite_differences(case):
     assert slope(lambda by: initial + by * direction) == expected
 
 
-@pytest.mark.parametrize(("case", "name"), EVERY_CASE)
+OTHER_GEMMS = [("mamba2-odd", name) for name in ("cuda-tf32", "cublas-bf16", "cublas-tf32", "pedantic-f32")]
+
+
+@pytest.mark.parametrize(("case", "name"), EVERY_CASE + OTHER_GEMMS)
 def test_training_pass_matches_the_reference(case, name):
     inputs, expected = reference_pass(case)
     outcome = train_pass(network(case, name, isolate=True, dropout=0.1), *inputs, seed=3)

@@ -1,5 +1,5 @@
 // out = a b (+ bias) (+ out), for any GPU, element type, shape and alignment.
-// Constants: T, Out, ALIGNED, A_K_IN_ROW and B_K_IN_ROW (how each operand is stored), ACCUMULATE,
+// Constants: T, Out, TF32, ALIGNED, A_K_IN_ROW and B_K_IN_ROW (how each operand is stored), ACCUMULATE,
 // and a block's share of out, ROW_TILES x COL_TILES tiles. Slice s of K writes rows from s * slice_rows.
 #include "lib/tile.cuh"
 
@@ -36,7 +36,7 @@ gemm_tiled(Matrix<Out> out, Matrix<T> a, Matrix<T> b, Vector<float> bias, int m,
         },
         [&](int, int s) {
             Left rows = load_left<!A_K_IN_ROW>(stages[s].a[mine]);
-            UNROLL for (int j = 0; j < COL_TILES; j++) multiply<B_K_IN_ROW>(sums[j], rows, stages[s].b[j]);
+            UNROLL for (int j = 0; j < COL_TILES; j++) multiply<B_K_IN_ROW, TF32>(sums[j], rows, stages[s].b[j]);
         });
 
     UNROLL for (int j = 0; j < COL_TILES; j++) {

@@ -165,9 +165,20 @@ inline void store(Shared& to, const Tile& tile) {
 
 // ---- products ----
 
-// c += a b, or c += a b^T if TRANSPOSE.
-template <bool TRANSPOSE = false> inline void multiply(Tile& c, const Left& a, Shared& b) {
-    if constexpr (sizeof(T) == 4) {
+// c += a b, or c += a b^T if TRANSPOSE. ROUND_TO_TF32 lets f32 use the tensor cores.
+template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multiply(Tile& c, const Left& a, Shared& b) {
+    if constexpr (ROUND_TO_TF32) {
+        // The instruction's places k and k + 4 take our columns 2k and 2k + 1, on both sides.
+        UNROLL for (int k = 0; k < 8; k++) {
+            u32 left[4], right[2];
+            UNROLL for (int i = 0; i < 4; i++) left[i] = to_tf32(a[place(4 * k + i % 2 * 2 + i / 2)]);
+            UNROLL for (int n = 0; n < 8; n++) {
+                int inner = 8 * k + lane_id() % 4 * 2, col = 8 * n + lane_id() / 4;
+                UNROLL for (int i = 0; i < 2; i++) right[i] = to_tf32(widen(TRANSPOSE ? *b.at(col, inner + i) : *b.at(inner + i, col)));
+                mma_tf32_16x8x8(c.values + 4 * n, left, right);
+            }
+        }
+    } else if constexpr (sizeof(T) == 4) {
         // The four lanes that share a pair of rows take turns to hand out their columns of a.
         UNROLL for (int eighth = 0; eighth < 8; eighth++) {
             NO_UNROLL for (int owner = 0; owner < 4; owner++) {

@@ -19,9 +19,28 @@ class Launch:
     blocks: int
     arguments: tuple[Argument, ...]
 
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
     def tensors(self) -> list[Tensor]:
         plain = (argument.tensor if isinstance(argument, TensorMap) else argument for argument in self.arguments)
         return [argument for argument in plain if isinstance(argument, Tensor)]
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Work that a library launches. `bind` takes the stream, once the tensors have addresses."""
+
+    name: str
+    touched: list[Tensor]
+    bind: Callable[[int], Callable[[], None]]
+
+    def tensors(self) -> list[Tensor]:
+        return self.touched
+
+
+Work = Launch | LibraryCall
 
 
 class Device(Protocol):
@@ -49,8 +68,8 @@ class Device(Protocol):
     def load(self, kernels: Iterable[Kernel]) -> None:
         """Compiles the kernels that it does not have yet."""
 
-    def sequence(self, launches: Sequence[Launch], graph: bool) -> Callable[[], None]:
+    def sequence(self, launches: Sequence[Work], graph: bool) -> Callable[[], None]:
         """A function that starts these launches, at the addresses that their tensors have now."""
 
-    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+    def time_each(self, launches: Sequence[Work]) -> list[float]:
         """Runs the launches with no overlap between them, and gives each one's seconds."""

@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 from mamba_rt.cuda.arguments import Arguments, pack
 from mamba_rt.cuda.calls import check, new_event
 from mamba_rt.cuda.compiler import Kernel, Target, cubins
-from mamba_rt.cuda.device import Launch
+from mamba_rt.cuda.device import LibraryCall, Work
 from mamba_rt.cuda.staging import Staging
 from mamba_rt.cuda.tma import encode_map
 from mamba_rt.errors import MambaError
@@ -123,13 +123,13 @@ class Gpu:
                 check(cu.cuFuncSetAttribute(handle, limit, int(shape[1])))
                 self._functions[kernel] = _Function(handle, *shape.tolist())
 
-    def sequence(self, launches: Sequence[Launch], graph: bool) -> Callable[[], None]:
+    def sequence(self, launches: Sequence[Work], graph: bool) -> Callable[[], None]:
         with self:
             # The first kernel waits for all earlier work, which may have written the weights.
             steps = [self._starter(launch, overlap=self._overlaps and i > 0) for i, launch in enumerate(launches)]
             return functools.partial(self._do, *([self._capture(steps)] if graph else steps))
 
-    def time_each(self, launches: Sequence[Launch]) -> list[float]:
+    def time_each(self, launches: Sequence[Work]) -> list[float]:
         with self:
             events = [new_event(timed=True) for _ in range(len(launches) + 1)]
             in_graph = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
@@ -150,7 +150,9 @@ class Gpu:
         with self:
             return [step() for step in steps][-1]
 
-    def _starter(self, launch: Launch, overlap: bool) -> Callable[[], None]:
+    def _starter(self, launch: Work, overlap: bool) -> Callable[[], None]:
+        if isinstance(launch, LibraryCall):
+            return launch.bind(int(self._stream))
         function, config = self._functions[launch.kernel], cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1
@@ -167,7 +169,7 @@ class Gpu:
         collecting = gc.isenabled()
         gc.disable()  # a finalizer that frees memory would spoil the capture
         try:
-            check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+            check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 self._do(*steps)
             finally:

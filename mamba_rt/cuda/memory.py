@@ -15,6 +15,7 @@ class Memory:
         self.lasting: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.arena = self.new(0)
         self.arena_wanted = 0  # by the hungriest program so far
+        self.peak_bytes = 0
 
     @property
     def planned_bytes(self) -> int:
@@ -38,6 +39,7 @@ class Memory:
         if needed > free:
             self.arena_wanted = self.arena.size
             raise MambaError(f"this needs {_bytes(needed)} of GPU memory, and {_bytes(free)} are free: {advice}")
+        self.peak_bytes = max(self.peak_bytes, needed)
         if self.arena_wanted > self.arena.size:
             self.arena = self.new(self.arena_wanted)  # frees the old one; programs notice, and bind again
         for buffer in list(self.lasting):

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Generic
 
-from mamba_rt.cuda.device import Launch
+from mamba_rt.cuda.device import Launch, Work
 from mamba_rt.cuda.memory import Memory
 from mamba_rt.cuda.planner import plan
 from mamba_rt.cuda.tensor import Tensor
@@ -12,7 +12,7 @@ from mamba_rt.ops.runtime import Result
 
 
 class Program(Generic[Result]):
-    def __init__(self, memory: Memory, launches: list[Launch], result: Result, graph: bool, isolate: bool) -> None:
+    def __init__(self, memory: Memory, launches: list[Work], result: Result, graph: bool, isolate: bool) -> None:
         self.memory, self.launches, self.result, self.graph, self.isolate = memory, launches, result, graph, isolate
         results = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, Tensor)]
         uses = [*(launch.tensors() for launch in launches), results]
@@ -26,7 +26,7 @@ class Program(Generic[Result]):
         self._start()
         return self.result
 
-    def profile(self) -> list[tuple[Launch, float]]:
+    def profile(self) -> list[tuple[Work, float]]:
         """Runs the program twice, and gives each launch's seconds."""
         self._bind()
         return list(zip(self.launches, self.memory.device.time_each(self.launches), strict=True))
@@ -42,6 +42,6 @@ class Program(Generic[Result]):
                 memory.provide(buffer, byte=0xFF)
             else:
                 buffer.address = memory.arena.address + offset
-        memory.device.load(launch.kernel for launch in self.launches)
+        memory.device.load(launch.kernel for launch in self.launches if isinstance(launch, Launch))
         self._start = memory.device.sequence(self.launches, self.graph)
         self._bound_to = weakref.ref(memory.arena)

@@ -8,10 +8,10 @@ from numpy.typing import DTypeLike
 
 from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant, Kernel
-from mamba_rt.cuda.device import Argument, Device, Launch
+from mamba_rt.cuda.device import Argument, Device, Launch, Work
 from mamba_rt.cuda.memory import Memory
 from mamba_rt.cuda.program import Program
-from mamba_rt.cuda.tensor import Buffer, Tensor
+from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
 from mamba_rt.ops.runtime import Parameter, Result
 
 
@@ -26,14 +26,22 @@ def value_of(parameter: Parameter | None) -> Tensor | None:
 class CudaRuntime:
     asynchronous = True
 
-    def __init__(self, device: Device, dtype: DTypeLike, graphs: bool = True, isolate: bool = False) -> None:
+    def __init__(
+        self,
+        device: Device,
+        dtype: DTypeLike,
+        graphs: bool = True,
+        isolate: bool = False,
+        gemm_mode: str = "deterministic",
+        tf32: bool = False,
+    ) -> None:
         """`isolate` is for finding faults: each temporary gets an allocation of its own, filled with NaN."""
-        self.device, self.graphs, self.isolate = device, graphs, isolate
+        self.device, self.graphs, self.isolate, self.gemm_mode, self.tf32 = device, graphs, isolate, gemm_mode, tf32
         self.description = f"cuda ({device.name})"
         self.dtype: np.dtype = np.dtype(dtype)
         self.wide: np.dtype = np.dtype(np.float32)
         self.memory = Memory(device)
-        self._recordings: list[list[Launch]] = []
+        self._recordings: list[list[Work]] = []
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         size, dtype = math.prod(shape), np.dtype(dtype)
@@ -79,4 +87,15 @@ class CudaRuntime:
     def launch(self, path: str, blocks: int, *arguments: Argument, **constants: Constant) -> None:
         """Records a launch of `kernels/{path}.cu`, whose element type T is the backend's unless given."""
         kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))
-        self._recordings[-1].append(Launch(kernel, blocks, arguments))
+        self.record(Launch(kernel, blocks, arguments))
+
+    def record(self, work: Work) -> None:
+        self._recordings[-1].append(work)
+
+    def elementwise(
+        self, path: str, shape: tuple[int, ...], *arguments: Argument, most: int = 8, **constants: Constant
+    ) -> None:
+        """For a kernel whose threads each take VEC neighbours of a matrix, and whose last arguments are its shape."""
+        matrices = [each for each in arguments if isinstance(each, Tensor) and len(each.shape) == 2]
+        vector = vector_width(most, shape[1], *matrices)
+        self.launch(path, ceil_div(shape[0] * shape[1] // vector, 256), *arguments, *shape, VEC=vector, **constants)

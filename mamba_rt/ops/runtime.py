@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 DTYPES: dict[str, np.dtype] = {
     "f64": np.dtype(np.float64),
     "f32": np.dtype(np.float32),
+    "tf32": np.dtype(np.float32),  # with the inputs of the linear layers' products rounded to 11 bits
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
 }

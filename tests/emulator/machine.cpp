@@ -143,6 +143,20 @@ void emulate_mma(float* c, const unsigned* a, const unsigned* b, bool bfloat) {
     }
 }
 
+void mma_tf32_16x8x8(float* c, const unsigned* a, const unsigned* b) {
+    unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+    const Parcel* all = exchange(mine, sizeof mine);
+    int lane = threadIdx.x % 32;
+    for (int i = 0; i < 4; i++) {
+        double sum = 0;
+        for (int k = 0; k < 8; k++) {
+            auto left = (const float*)all[lane / 4 * 4 + k % 4], right = (const float*)all[(lane % 4 * 2 + i % 2) * 4 + k % 4];
+            sum += double(left[i / 2 + k / 4 * 2]) * right[4 + k / 4];
+        }
+        c[i] = float(sum + c[i]);
+    }
+}
+
 extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int block_size, int shared_size) {
     kernel = entry, arguments = values, gridDim.x = blocks, blockDim.x = block_size, has_waited = false;
     launches++;

@@ -21,4 +21,5 @@ void commit_copies();
 void finish_copies(int pending);
 void emulate_ldmatrix(unsigned* out, const void* row, bool transpose);
 void emulate_mma(float* c, const unsigned* a, const unsigned* b, bool bfloat);
+void mma_tf32_16x8x8(float* c, const unsigned* a, const unsigned* b);
 }

@@ -7,6 +7,7 @@ import functools
 from dataclasses import dataclass
 
 from mamba_rt.config import round_up
+from mamba_rt.cuda import cublas
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.ops.sums import Sums
 from mamba_rt.cuda.runtime import ceil_div, value_of
@@ -78,9 +79,11 @@ class Gemm(Sums):
         tiling: Tiling | None = None,
     ) -> None:
         """out = a b + bias. With `accumulate`, `out` is a contiguous f32 matrix that the product is added to."""
+        if self.gemm_mode != "deterministic":
+            return self._cublas(out, a, b, (transpose_a, transpose_b), bias, accumulate)
         (m, n), k = out.shape, a.shape[0 if transpose_a else 1]
         aligned = a.aligned() and b.aligned() and out.aligned()
-        fast = aligned and self.dtype.itemsize == 2
+        fast, exact = aligned and self.dtype.itemsize == 2, self.dtype.itemsize == 4 and not self.tf32
         if fast and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling):
             return self._skinny(out, a, b, bias)
 
@@ -103,8 +106,11 @@ class Gemm(Sums):
             blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
             maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
             self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants, CLUSTER=tiling.cluster)
+        elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
+            self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
         else:
-            self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants, ALIGNED=aligned)
+            constants |= {"ALIGNED": aligned, "TF32": self.tf32}
+            self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
@@ -116,3 +122,11 @@ class Gemm(Sums):
         stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // (2 * (rows + tokens) * (depth + 8))))
         shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
         self.launch("gemm/gemm_skinny", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
+
+    def _cublas(
+        self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool
+    ) -> None:
+        if bias:
+            self.elementwise("layers/fill_rows", out.shape, out, bias, T=out.dtype)
+        compute = "pedantic" if self.gemm_mode == "cublas-pedantic" else "tf32" if self.tf32 else "f32"
+        self.record(cublas.gemm(self.device, out, a, b, transposes, accumulate or bool(bias), compute))

@@ -1,7 +1,6 @@
 """Launches for the layers that every family shares."""
 
 from mamba_rt.cuda.compiler import Constant
-from mamba_rt.cuda.device import Argument
 from mamba_rt.cuda.ops.gemm import Gemm
 from mamba_rt.cuda.runtime import ceil_div, value_of
 from mamba_rt.cuda.tensor import Tensor, vector_width
@@ -125,14 +124,6 @@ class Layers(Gemm):
         rows, vocab = logits.shape
         shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
         self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
-
-    def elementwise(
-        self, path: str, shape: tuple[int, ...], *arguments: Argument, most: int = 8, **constants: Constant
-    ) -> None:
-        """For a kernel whose threads each take VEC neighbours of a matrix, and whose last arguments are its shape."""
-        matrices = [each for each in arguments if isinstance(each, Tensor) and len(each.shape) == 2]
-        vector = vector_width(most, shape[1], *matrices)
-        self.launch(path, ceil_div(shape[0] * shape[1] // vector, 256), *arguments, *shape, VEC=vector, **constants)
 
     def row_shares(self, rows: int) -> tuple[int, int]:
         """Blocks, and rows for each, for a kernel whose blocks each leave a row of partial sums."""

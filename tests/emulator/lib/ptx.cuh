@@ -47,6 +47,7 @@ template <class V> inline V shuffle(V value, int lane) { return *reinterpret_cas
 template <int PENDING> inline void wait_copies() { finish_copies(PENDING); }
 template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { emulate_ldmatrix(out, row, TRANSPOSE); }
 template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) { emulate_mma(c, a, b, is_same<Half, bf16>); }
+inline u32 to_tf32(float x) { return __float_as_uint(x) + 0x1000 & ~0x1fffu; }
 
 // What lets the host call a kernel, and check its arguments: i for an integer, f for a float, t for a tensor.
 template <class... Arguments> struct Signature {

@@ -1,0 +1,137 @@
+"""Tokens/s, peak memory and time per kernel for whole models, with random weights and tokens.
+
+    python benchmarks/workloads.py                                       # the standard rows
+    python benchmarks/workloads.py train:mamba2:130m:16:2048 prefill:mamba1:130m:8:2048 decode:mamba2:2.8b:64
+
+A row may end in `:recompute`, a dtype or a GEMM mode.
+"""
+
+import argparse
+import collections
+import gc
+import itertools
+import time
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.cli import plain_errors
+from mamba_rt.devices import open_backend
+from mamba_rt.generate import Engine
+from mamba_rt.loss import LossProgram
+from mamba_rt.model import Model
+from mamba_rt.models.lm import LanguageModel
+from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.optim import AdamW, OptimConfig
+from timing import model_config, seconds
+
+ROWS = [
+    "train:mamba2:130m:16:2048",
+    "train:mamba2:1.4b:4:2048",
+    "train:mamba2:tiny:16:64",
+    "prefill:mamba2:130m:8:2048",
+    "decode:mamba2:130m:1",
+    "decode:mamba2:2.8b:1",
+    "decode:mamba2:130m:64",
+    "decode:mamba2:2.8b:64",
+]
+Measured = tuple[float, int, list[Any]]  # seconds a step, its tokens, and its programs
+
+
+def fill(network: LanguageModel) -> None:
+    """Layers of one shape share their random values, which saves minutes on a large model."""
+    ops, first, random = network.ops, {}, np.random.default_rng(0)
+    for name, entry in network.parameters.entries.items():
+        twin = first.setdefault((name.split(".", 3)[-1], entry.shape), entry)
+        if twin is entry:
+            network.parameters.write(name, entry.initializer(random, entry.shape))
+        else:
+            for homes in zip(network.parameters.homes(entry), network.parameters.homes(twin), strict=True):
+                ops.copy(*homes)
+
+
+def train(network: LanguageModel, batch: int, length: int, recompute: bool = False) -> Measured:
+    """The whole step: upload, forward, loss, backward, clipping and AdamW."""
+    optimizer = AdamW(network.parameters, OptimConfig())
+    learn = LossProgram(network, (batch, length), optimizer.loss_scale, recompute=recompute)
+    network.ops.reserve("use a smaller batch")
+    fill(network)
+    optimizer.reset()
+    batches = itertools.cycle(np.random.default_rng(0).integers(network.config.vocab_size, size=(8, batch, length + 1)))
+    losses = collections.deque(maxlen=1)
+
+    def step() -> None:
+        ids = next(batches)
+        losses.append(learn(ids[:, :-1], ids[:, 1:], weight=1 / (batch * length)))
+        optimizer.step(1e-4)
+
+    taken = seconds(network.ops, step, window=0.4)
+    assert np.isfinite(losses[0]()).all()
+    return taken, batch * length, [learn.program, optimizer.program]
+
+
+def prefill(network: LanguageModel, batch: int, length: int) -> Measured:
+    """The public `generate`, up to its first new token."""
+    fill(network)
+    model = Model(network)
+    prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, length))
+    return seconds(network.ops, lambda: model.generate(prompts, 1, temperature=0)), batch * length, []
+
+
+def decode(network: LanguageModel, batch: int) -> Measured:
+    """The public `generate`, greedy: the difference between 160 new tokens and 32, after prompts of 16."""
+    fill(network)
+    model = Model(network)
+    prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, 16))
+    long, short = (
+        seconds(network.ops, lambda new=new: model.generate(prompts, new, temperature=0)) for new in (160, 32)
+    )
+    return (long - short) / 128, batch, [Engine(network, slots=batch, capacity=256).decode]
+
+
+def measure(row: str, profile: bool) -> None:
+    kind, family, size, *rest = row.split(":")
+    dtype = next((each for each in rest if each in DTYPES), "bf16")
+    gemm = next((each for each in rest if each.startswith("cublas")), "deterministic")
+    began, ops = time.perf_counter(), open_backend("cuda", dtype, gemm=gemm)
+    network = LanguageModel(ops, model_config(family, size), training=kind == "train")
+    sizes = [int(each) for each in rest if each.isdecimal()] + [True] * ("recompute" in rest)
+    taken, tokens, programs = {"train": train, "prefill": prefill, "decode": decode}[kind](network, *sizes)
+    memory, wall = ops.memory.peak_bytes / 2**30, time.perf_counter() - began
+    print(
+        f"{row:40} {tokens / taken:12,.0f} tokens/s {taken * 1e3:10.3f} ms {memory:6.2f} GiB   (took {wall:.0f} s)",
+        flush=True,
+    )
+    if profile and programs:
+        print(table([timing for program in programs for timing in program.profile()]), flush=True)
+
+
+def table(timings):
+    total, count = collections.Counter(), collections.Counter()
+    for launch, taken in timings:
+        key = launch.name + (
+            str(launch.arguments[5:8])
+            if launch.name == "gemm_wgmma"
+            else str(launch.arguments[4:7])
+            if "gemm" in launch.name
+            else ""
+        )
+        total[key] += taken
+        count[key] += 1
+    return "\n".join(
+        f"    {k:40} {v * 1e3:8.3f} ms {count[k]:4} x {v / count[k] * 1e6:8.1f} us"
+        for k, v in total.most_common()
+        if v > 0.004 * total.total()
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=ROWS)
+    parser.add_argument("--no-profile", action="store_true", help="leave out the time per kernel")
+    options = parser.parse_args()
+    with plain_errors():
+        print(open_backend("cuda").description)
+        for each in options.rows:
+            measure(each, not options.no_profile)
+            gc.collect()
