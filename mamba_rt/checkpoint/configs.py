@@ -1,0 +1,70 @@
+"""Between a `ModelConfig` and the keys of a config file, whatever its dialect.
+
+What a dialect's own keys cannot say goes under one more key, as fields of our config. Those fields are found by
+reading the written keys back, so no option can be dropped unnoticed.
+"""
+
+import dataclasses
+
+from mamba_rt import schema
+from mamba_rt.checkpoint import ssm_keys, transformers_keys
+from mamba_rt.checkpoint.keys import Keys, refuse_others, require, section_of
+from mamba_rt.config import ModelConfig
+from mamba_rt.errors import MambaError
+
+OWN_KEY = "mamba_rt"
+FORMAT_VERSION = 1  # of what lies under that key
+
+
+def read(keys: Keys) -> ModelConfig:
+    own_fields = _read_own(section_of(keys, OWN_KEY)) if OWN_KEY in keys else {}
+    keys = {key: value for key, value in keys.items() if key != OWN_KEY}
+    if keys.get("model_type") not in (None, *transformers_keys.CLASSES):
+        raise MambaError(
+            f"'model_type' is {keys['model_type']!r:.60}, not one of {', '.join(transformers_keys.CLASSES)}"
+        )
+    if "hidden_size" in keys:  # before the others, as converted files keep mamba-ssm's keys too
+        fields = transformers_keys.read(keys)
+    elif "dim" in keys:
+        fields = ssm_keys.read_mistral(keys)
+    elif "d_model" in keys:
+        fields = ssm_keys.read(keys)
+    else:
+        raise MambaError("no key gives the model's width: 'd_model', 'hidden_size' or 'dim'")
+    for name, value in own_fields.items():
+        both_sections = isinstance(value, dict) and isinstance(fields.get(name), dict)
+        fields[name] = fields[name] | value if both_sections else value
+    return schema.build(ModelConfig, fields)
+
+
+def _read_own(keys: Keys) -> Keys:
+    require(keys, "format_version", prefix=f"{OWN_KEY}.")
+    version = schema.convert(schema.Count, keys["format_version"], f"{OWN_KEY}.format_version")
+    if version > FORMAT_VERSION:
+        raise MambaError(f"format version {version} is newer than this release reads ({FORMAT_VERSION}): upgrade it")
+    refuse_others(keys, {"format_version", "model"}, f"{OWN_KEY}.")
+    return section_of(keys, "model")
+
+
+def left_out(config: ModelConfig, keys: Keys) -> Keys:
+    """The fields of `config` that reading `keys` would get wrong, by section."""
+    said, missing = _essentials(read(keys)), {}
+    for name, value in _essentials(config).items():
+        if name in said and isinstance(value, dict):
+            if section := {key: each for key, each in value.items() if each != said[name][key]}:
+                missing[name] = section
+        elif value != said.get(name):
+            missing[name] = value
+    return missing
+
+
+def with_own(keys: Keys, fields: Keys) -> Keys:
+    return keys | {OWN_KEY: {"format_version": FORMAT_VERSION, "model": fields}} if fields else keys
+
+
+def _essentials(config: ModelConfig) -> Keys:
+    """The fields that decide what a trained model computes, each spelt in one way."""
+    fields: Keys = dataclasses.asdict(config) | {"layers": ssm_keys.shortest_pattern(list(config.layer_kinds))}
+    fields["attention"]["num_heads"] = config.attention.sizes(config.d_model)[0]
+    del fields["dropout"]
+    return {name: value for name, value in fields.items() if name in config.layers or not isinstance(value, dict)}

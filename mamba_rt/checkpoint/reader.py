@@ -1,0 +1,112 @@
+"""Opens a model folder."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from mamba_rt import schema
+from mamba_rt.checkpoint import configs, weights
+from mamba_rt.checkpoint.weights import EMBEDDING, HEAD, Stored
+from mamba_rt.errors import MambaError
+from mamba_rt.folders import blame, open_folder, read_json
+from mamba_rt.parameters import Parameters, Shape
+from mamba_rt.tokenizer import Tokenizer, open_tokenizer, tokenizer_in
+
+# The official checkpoints ship no tokenizer, but the size of the vocabulary tells which one they were trained with.
+OFFICIAL_TOKENIZERS = dict.fromkeys((50277, 50280, 50288), "EleutherAI/gpt-neox-20b")
+OFFICIAL_TOKENIZERS[128256] = "meta-llama/Llama-3.1-8B"
+
+
+class Checkpoint:
+    """A folder or a Hugging Face name. `a_activation` overrides that of Mamba-3, which official files do not record."""
+
+    def __init__(self, source: str | os.PathLike[str], a_activation: str | None = None) -> None:
+        activation = schema.convert(Literal["heavy_tail", "softplus"] | None, a_activation, "a_activation")
+        self._source, self._folder = os.fspath(source), open_folder(source)
+        config_path = self._first_of("config.json", "params.json")
+        keys = read_json(config_path)
+        with blame(config_path):
+            self.config = configs.read(keys)
+        if activation:
+            mamba3 = dataclasses.replace(self.config.mamba3, A_activation=activation)
+            self.config = dataclasses.replace(self.config, mamba3=mamba3)
+        self.stop_ids = _stop_ids(self._folder("generation_config.json"), config_path)
+
+        self._entry = self._first_of(*weights.ENTRY_FILES)
+        self._files = weights.files_of(self._folder, self._entry)
+        tensors, width = self._tensors(), self.config.d_model
+        self._names = {name: stored.name for name, stored in tensors.items()}
+        # The model's size is confirmed before anyone allocates it.
+        self._check(tensors, EMBEDDING, (self.config.padded_vocab_size, width))
+        self._check(tensors, f"backbone.layers.{self.config.n_layer - 1}.norm.weight", (width,))
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            self._folder(name)  # fetched now, so that saving needs no network
+
+    def stored_name(self, name: str) -> str:
+        """How the files spell one of our parameters' names."""
+        return self._names.get(name, name)
+
+    def load_into(self, parameters: Parameters) -> None:
+        """One tensor at a time, and none unless all of them fit."""
+        tensors, shapes = self._tensors(), parameters.shapes
+        for name, shape in shapes.items():
+            self._check(tensors, name, shape)
+        for name, stored in tensors.items():
+            if name == HEAD and self.config.tie_embeddings:
+                if not _same(stored.values, tensors[EMBEDDING].values):
+                    raise stored.refusal("differs from the embedding, to which the config ties it")
+            elif name not in shapes:
+                raise stored.refusal("has no place in the model that the config describes")
+        for name in shapes:
+            parameters.write(name, tensors[name].values)
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        """The one among the checkpoint's files. This needs no network."""
+        return tokenizer_in(self._folder)
+
+    def tokenizer(self) -> Tokenizer | None:
+        """The checkpoint's own, or the one that official checkpoints with its vocabulary were trained with."""
+        own, official = self.own_tokenizer(), OFFICIAL_TOKENIZERS.get(self.config.vocab_size)
+        if own or not official:
+            return own
+        try:
+            return open_tokenizer(official)
+        except MambaError as error:
+            advice = "pass a tokenizer.json as the tokenizer (--tokenizer)"
+            raise MambaError(f"{self._source!r} has no tokenizer and its default failed; {advice}: {error}") from None
+
+    def _first_of(self, *names: str) -> Path:
+        for name in names:
+            if path := self._folder(name):
+                return path
+        raise MambaError(f"{self._source!r} has no {' or '.join(names)}")
+
+    def _tensors(self) -> dict[str, Stored]:
+        tensors = weights.map_tensors(self._files)
+        if self.config.tie_embeddings and HEAD in tensors:
+            tensors.setdefault(EMBEDDING, tensors[HEAD])  # a file may keep either of a tied pair
+        return tensors
+
+    def _check(self, tensors: dict[str, Stored], name: str, shape: Shape) -> None:
+        if name not in tensors:
+            plural = " (or 'backbone.embeddings.weight')" if name == EMBEDDING else ""
+            raise MambaError(f"{self._entry}: tensor {name!r}{plural} is missing")
+        if tensors[name].values.shape != shape:
+            raise tensors[name].refusal(f"has the shape {tensors[name].values.shape}, but the config gives {shape}")
+
+
+def _stop_ids(*paths: Path | None) -> tuple[int, ...]:
+    """From the first file that declares any."""
+    for path in filter(None, paths):
+        if (declared := read_json(path).get("eos_token_id")) is not None:
+            with blame(path):
+                return schema.convert(tuple[schema.Natural, ...], declared, "eos_token_id")
+    return ()
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    blocks = (slice(first, first + 1024) for first in range(0, len(b), 1024))  # to bound host memory
+    return a.shape == b.shape and all(np.array_equal(a[rows], b[rows], equal_nan=True) for rows in blocks)

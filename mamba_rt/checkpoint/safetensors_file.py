@@ -1,0 +1,72 @@
+"""`.safetensors`: the length of a JSON header, the header, then each tensor's bytes.
+
+The library of that name cannot write one tensor at a time, and does not say which tensor a short file lacks.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from mamba_rt.errors import MambaError
+from mamba_rt.folders import parse_json
+from mamba_rt.ops.runtime import DTYPES
+
+TYPES = {name.upper(): DTYPES[name] for name in ("f64", "f32", "bf16", "f16")}
+CODES = {dtype: code for code, dtype in TYPES.items()}
+LONGEST_HEADER = 100_000_000  # the format's own limit
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    """Views of a memory map."""
+    data = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    if start > min(len(data), LONGEST_HEADER):
+        raise MambaError("cut short within its header, or not a safetensors file")
+    header = parse_json(data[8:start].tobytes())
+    tensors = {name: _view(data[start:], name, entry) for name, entry in header.items() if name != "__metadata__"}
+    try:
+        safetensors.safe_open(path, "numpy")  # checks that the tensors fill the file and do not overlap
+    except safetensors.SafetensorError as error:
+        raise MambaError(f"damaged: {error}") from None
+    return tensors
+
+
+def _view(data: np.ndarray, name: str, entry: Any) -> np.ndarray:
+    try:
+        code, (begin, end) = entry["dtype"], entry["data_offsets"]
+        if code in TYPES and end <= len(data):
+            return data[begin:end].view(TYPES[code]).reshape(entry["shape"])
+    except (KeyError, TypeError, ValueError):
+        raise MambaError(f"the header's entry for tensor {name!r} is damaged") from None
+    if code not in TYPES:
+        raise MambaError(f"tensor {name!r} is {code!r}, not one of {', '.join(TYPES)}")
+    raise MambaError(f"cut short: tensor {name!r} ends {end - len(data)} bytes after the file does")
+
+
+def write(path: Path, shapes: Mapping[str, tuple[int, ...]], values_of: Callable[[str], np.ndarray]) -> None:
+    """Asks for one tensor at a time. The header is written last, into room that is enough for any types."""
+    most = 8 * sum(math.prod(shape) for shape in shapes.values())
+    room = len(_header(shapes, dict.fromkeys(shapes, ("BF16", most, most))))
+    room += -room % 8
+    places = {}
+    with path.open("wb") as file:
+        start = file.seek(8 + room)
+        for name in shapes:
+            values, begin = values_of(name), file.tell() - start
+            file.write(values.reshape(-1).view(np.uint8).data)
+            places[name] = CODES[values.dtype], begin, begin + values.nbytes
+            del values
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + _header(shapes, places).ljust(room))
+
+
+def _header(shapes: Mapping[str, tuple[int, ...]], places: Mapping[str, tuple[str, int, int]]) -> bytes:
+    entries = {
+        name: {"dtype": code, "shape": shapes[name], "data_offsets": span} for name, (code, *span) in places.items()
+    }
+    return json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()

@@ -1,0 +1,61 @@
+"""Finds a folder's weights, in one file or in shards, and gives each tensor our name for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from mamba_rt.checkpoint import safetensors_file, torch_file
+from mamba_rt.errors import MambaError
+from mamba_rt.folders import Folder, blame, read_json
+
+EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
+TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
+SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
+# A folder may hold the same weights several times over. The first of these that it has is read.
+ENTRY_FILES = SAFETENSORS, f"{SAFETENSORS}.index.json", "consolidated.safetensors", TORCH, f"{TORCH}.index.json"
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    name: str  # as the file spells it
+    values: np.ndarray  # a view of its memory map
+
+    def refusal(self, fault: str) -> MambaError:
+        return MambaError(f"{self.path}: tensor {self.name!r} {fault}")
+
+
+def files_of(folder: Folder, entry: Path) -> list[Path]:
+    """`entry` itself, or the shards that it lists."""
+    if entry.suffix != ".json":
+        return [entry]
+    homes = read_json(entry).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+        raise MambaError(f"{entry}: 'weight_map' must map each tensor to a file")
+    shards = []
+    for name in sorted(set(homes.values())):
+        if Path(name).name != name or not (shard := folder(name)):
+            raise MambaError(f"{entry}: the shard {name!r} is not in this folder")
+        shards.append(shard)
+    return shards
+
+
+def map_tensors(paths: list[Path]) -> dict[str, Stored]:
+    """Reads only the headers."""
+    tensors: dict[str, Stored] = {}
+    for path in paths:
+        for name, values in _map_file(path).items():
+            stored, ours = Stored(path, name, values), name.removeprefix("model.")
+            if tensors.setdefault(EMBEDDING if ours == TRANSFORMERS_EMBEDDING else ours, stored) is not stored:
+                raise stored.refusal("is stored twice")
+    return tensors
+
+
+def _map_file(path: Path) -> dict[str, np.ndarray]:
+    with blame(path), path.open("rb") as file:
+        if not (start := file.read(64)):
+            raise MambaError("empty")
+        if start.startswith(b"version https://git-lfs"):
+            raise MambaError("a Git LFS pointer, not the weights: run 'git lfs pull'")
+        return (safetensors_file if path.suffix == ".safetensors" else torch_file).read(path)
