@@ -1,0 +1,31 @@
+"""The `mamba-train` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mamba_rt.cli import plain_errors
+from mamba_rt.training import commands
+from mamba_rt.training.reading import read_settings
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description="Trains a Mamba language model. docs/config.md describes every key.",
+        epilog="example: %(prog)s configs/quickstart.yaml data.path=book.txt train.steps=200 out=runs/book",
+    )
+    parser.add_argument("config", help="a YAML file; those that ship, such as configs/quickstart.yaml, work anywhere")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="replaces a key of the config")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--resume", action="store_true", help="continue the run in `out` from its last checkpoint")
+    mode.add_argument("--dry-run", action="store_true", help="print parameters and planned GPU memory; needs no GPU")
+    mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
+    given = parser.parse_intermixed_args(arguments)
+    with plain_errors():
+        settings = read_settings(given.config, given.overrides)
+        if given.dry_run:
+            commands.dry_run(settings)
+        elif given.profile:
+            commands.profile(settings)
+        elif signal := commands.train(settings, given.config, given.resume):
+            sys.exit(128 + signal)

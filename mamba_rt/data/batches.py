@@ -1,0 +1,103 @@
+"""Cuts a corpus into windows. Which ones a step gets depends on the seed and the step alone."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from mamba_rt.data.corpus import FIRST, FLAG_BITS, UNSCORED, Corpus
+
+BLOCK = 1 << 15  # tokens prepared together, so that a small step costs the host next to nothing
+HISTORY = 16  # tokens before a carried window that count toward its positions: more than any convolution's taps
+ROUNDS = 4
+
+
+class Windows(NamedTuple):
+    """Three int32 arrays of one shape, whose last axes are (sequences, length)."""
+
+    tokens: np.ndarray
+    targets: np.ndarray  # -1 where there is no loss
+    positions: np.ndarray  # 0 starts a document, and -1 is padding
+
+    def part(self, index: object) -> "Windows":
+        return Windows(*(array[index] for array in self))  # type: ignore[call-overload]
+
+    @property
+    def scored(self) -> int:
+        return int(np.count_nonzero(self.targets >= 0))
+
+
+@dataclass(frozen=True)
+class Split:
+    """A stretch of a corpus. Reading past its end comes round to its start, where a document begins."""
+
+    corpus: Corpus
+    start: int
+    length: int
+
+    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> Windows:
+        """A window begins a document, unless it has a `history` to continue."""
+        places = (starts[..., None] + np.arange(-history, length + 1)) % self.length
+        codes = self.corpus.codes(self.start + places)
+        codes[places == 0] |= FIRST
+        ids, steps = (codes >> FLAG_BITS).astype(np.int32), np.arange(history + length + 1, dtype=np.int32)
+        positions = steps - np.maximum.accumulate(np.where(codes & FIRST, steps, 0), axis=-1)
+        targets = np.where(codes & (FIRST | UNSCORED), -1, ids)
+        return Windows(ids[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
+
+
+def training(split: Split, shape: tuple[int, int, int], seed: int, done: int, carry: bool) -> Iterator[Windows]:
+    """The windows of every step after the first `done`, shaped (batches, sequences, length).
+
+    Each epoch visits every token, in windows with a new offset and order. With `carry`, each row reads on instead.
+    """
+    batches, sequences, length = shape
+    steps = max(1, BLOCK // math.prod(shape))
+    for first in itertools.count(done, steps):
+        numbers = np.arange(first * batches * sequences, (first + steps) * batches * sequences)
+        if carry:
+            offset = np.random.default_rng(seed).integers(split.length)
+            starts = offset + numbers % sequences * (split.length // sequences) + numbers // sequences * length
+        else:
+            starts = _shuffled_starts(numbers, split.length, length, seed)
+        block = split.windows(starts.reshape(steps, batches, sequences), length, HISTORY * carry)
+        yield from map(Windows, *block)
+
+
+def validation(split: Split, shape: tuple[int, int], most_tokens: int) -> Iterator[Windows]:
+    """Batches that predict each token once, or an evenly spread part of them if there are over `most_tokens`."""
+    sequences, length = shape
+    whole = math.ceil((split.length - 1) / length)
+    count = min(whole, math.ceil(most_tokens / length))
+    for first in range(0, count, sequences):
+        starts = np.arange(first, first + sequences) * whole // count * length
+        batch = split.windows(starts, length)
+        padding = starts[:, None] + np.arange(length) >= split.length - 1
+        yield Windows(batch.tokens, np.where(padding, -1, batch.targets), np.where(padding, -1, batch.positions))
+
+
+def _shuffled_starts(numbers: np.ndarray, tokens: int, length: int, seed: int) -> np.ndarray:
+    count = math.ceil(tokens / length)
+    epochs, starts = np.divmod(numbers, count)
+    for epoch in range(epochs[0], epochs[-1] + 1):
+        random, within = np.random.default_rng([seed, epoch]), epochs == epoch
+        keys = random.integers(1 << 64, size=ROUNDS, dtype=np.uint64)
+        starts[within] = _permuted(starts[within], count, keys) * length + random.integers(tokens)
+    return starts
+
+
+def _permuted(values: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
+    """A permutation of range(count) that needs no table: a Feistel network, applied again where it lands outside."""
+    side = math.isqrt(count - 1) + 1
+    left, right = np.divmod(values.astype(np.uint64), side)
+    for key in keys:
+        mixed = (right + key) * 0x9E3779B97F4A7C15
+        mixed = (mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9 >> 32
+        left, right = right, (left + mixed) % side
+    values = (left * side + right).astype(np.int64)
+    if (outside := values >= count).any():
+        values[outside] = _permuted(values[outside], count, keys)
+    return values

@@ -1,0 +1,140 @@
+"""What `train.py` can do. Every check comes before the run's folder is made."""
+
+import dataclasses
+import sys
+
+import numpy as np
+
+from mamba_rt import devices, profiling
+from mamba_rt.errors import MambaError
+from mamba_rt.model import Model
+from mamba_rt.training import snapshot
+from mamba_rt.training.folder import RunFolder, default_out
+from mamba_rt.training.learner import Learner
+from mamba_rt.training.reading import Settings
+from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.training.reports import check_extras
+from mamba_rt.training.snapshot import Progress
+from mamba_rt.training.trainer import Trainer, steps_after
+
+ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=true, or use a smaller model"
+PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
+
+
+def train(settings: Settings, config_name: str, resume: bool) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    recipe = Recipe(settings)
+    out = recipe.config.out or default_out(config_name, resume)
+    config = recipe.config = dataclasses.replace(recipe.config, out=out)
+    recipe.check_paths()
+    check_extras(config.train)
+    folder = RunFolder(out, resume)
+    learner = _reserve(recipe)
+    data = recipe.open_data()
+    prompt = _prompt(recipe, data)
+    if not folder.checkpoints():
+        _start_afresh(recipe, learner)
+
+    with folder.claimed():
+        progress, changes = _resume(folder, learner, data) if folder.checkpoints() else (Progress(data.digest), [])
+        folder.begin(learner, progress)
+        _describe(recipe, learner)
+        print(f"data: {data.train.length:,} tokens to train on, {data.val.length if data.val else 0:,} held out")
+        print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
+        if resume:
+            print(f"resuming from step {progress.step}", flush=True)
+        trainer = Trainer(learner, data, recipe.tokenizer, folder, progress)
+        trainer.run()
+
+    if progress.step < config.train.steps:
+        print(f"stopped and saved at step {progress.step}: continue with out={out} --resume")
+        return trainer.stopped_by
+    speed = trainer.timed_steps * config.train.step_tokens / (trainer.timed_seconds or 1)
+    print(f"trained {progress.step:,} steps in {progress.elapsed:.1f} s" + (f" ({speed:,.0f} tokens/s)" * bool(speed)))
+    if progress.best_step:
+        print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
+    print(f"saved the model in {out}", flush=True)
+    _print_sample(recipe, learner, prompt)
+    return 0
+
+
+def dry_run(settings: Settings) -> None:
+    recipe = Recipe(settings)
+    ops = devices.planning_backend(recipe.config.dtype)
+    learner = Learner(ops, recipe.config)
+    _describe(recipe, learner)
+    total, temporary = ops.memory.planned_bytes, ops.memory.arena_wanted
+    print(f"planned GPU memory: {total:,} bytes ({total / 2**30:.2f} GiB)")
+    print(f"  weights, gradients, moments and states: {(total - temporary) / 2**30:.2f} GiB")
+    print(f"  activations: {temporary / 2**30:.2f} GiB")
+
+
+def profile(settings: Settings) -> None:
+    recipe = Recipe(settings)
+    recipe.check_paths()
+    learner = _reserve(recipe)
+    if not learner.ops.asynchronous:
+        raise MambaError("--profile times GPU kernels, and this run is on the 'cpu'")
+    windows = next(steps_after(0, learner, recipe.open_data()))
+    _start_afresh(recipe, learner)
+    _describe(recipe, learner)
+    learner.step(1, windows).wait()
+    print(profiling.table(learner.profile()))
+
+
+def _reserve(recipe: Recipe) -> Learner:
+    config = recipe.config
+    learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs), config)
+    learner.ops.reserve(ADVICE)
+    return learner
+
+
+def _start_afresh(recipe: Recipe, learner: Learner) -> None:
+    if recipe.init:
+        recipe.init.load_into(learner.network.parameters)
+    else:
+        learner.network.parameters.initialize(recipe.config.seed)
+    learner.optimizer.reset()
+
+
+def _resume(folder: RunFolder, learner: Learner, data: Data) -> tuple[Progress, list[str]]:
+    latest, steps = folder.checkpoints()[-1], learner.config.train.steps
+    progress = snapshot.read_progress(latest)
+    changes = snapshot.changes(latest, learner.config)
+    if progress.data_digest != data.digest:
+        cause = "'data.path', 'data.val_path' or 'tokenizer' gives other tokens than before"
+        raise MambaError(f"cannot resume: {cause}; for a new run from these weights, use init={latest}")
+    if progress.step > steps:
+        raise MambaError(f"cannot resume: 'train.steps' is {steps}, but the run is already at step {progress.step}")
+    snapshot.restore(latest, learner)
+    return progress, changes
+
+
+def _describe(recipe: Recipe, learner: Learner) -> None:
+    model, train = recipe.config.model, recipe.config.train
+    kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
+    print(f"device: {learner.ops.description}, {learner.ops.dtype.name}")
+    print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
+    if recipe.overruled:
+        print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
+    print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")
+
+
+def _prompt(recipe: Recipe, data: Data) -> list[int]:
+    text, vocabulary = recipe.config.sample.prompt, recipe.config.model.vocab_size
+    ids = recipe.tokenizer.encode(text).tolist() if text and recipe.tokenizer else []
+    if ids and max(ids) >= vocabulary:
+        raise MambaError(f"'sample.prompt' has the token id {max(ids)}, but 'model.vocab_size' is {vocabulary}")
+    return ids or data.train.windows(np.array(0), PROMPT_TOKENS).tokens.tolist()
+
+
+def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
+    sample, tokenizer = recipe.config.sample, recipe.tokenizer
+    if tokenizer and sample.max_tokens:
+        stop_ids = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
+        options = {"seed": recipe.config.seed, "stop_ids": stop_ids}
+        [new] = Model(learner.network).generate([prompt], sample.max_tokens, sample.temperature, **options)
+        text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
+        shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\nsample:", shown.encode(encoding, "replace").decode(encoding), sep="\n")

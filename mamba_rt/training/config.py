@@ -1,0 +1,95 @@
+"""What defines a run. docs/config.md describes each key."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from mamba_rt.config import ModelConfig
+from mamba_rt.devices import Device, Dtype
+from mamba_rt.errors import MambaError
+from mamba_rt.optim import OptimConfig
+from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
+
+Name = Annotated[str, Rule("a name or a path", lambda value: value != "" and "\0" not in value)]
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: tuple[Name, ...] = ()
+    val_path: tuple[Name, ...] = ()
+    val_fraction: Fraction = 0.1  # of the end of `path`, unless there is a `val_path`
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count = 1000
+    batch_size: Count = 16
+    seq_len: Count = 256
+    accumulate: Count = 1  # batches in a step
+    recompute: bool = False
+    carry_state: bool = False
+    segment_len: Count | None = None  # None: seq_len
+    log_every: Count = 10
+    eval_every: Natural = 500  # 0: at the end only
+    eval_tokens: Count = 1 << 20
+    save_every: Natural = 1000  # 0: at the end only
+    keep_checkpoints: Count = 3
+    plot: bool = False
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        if self.segment_len and self.seq_len % self.segment_len:
+            raise MambaError(f"'train.segment_len' must divide 'train.seq_len', and {self.segment_len} does not")
+        if self.step_tokens >= 1 << 31:
+            keys = "'train.batch_size', 'train.seq_len' and 'train.accumulate'"
+            raise MambaError(f"{keys} make {self.step_tokens:,} tokens a step, which is over 2**31 - 1")
+
+    @property
+    def step_tokens(self) -> int:
+        return self.accumulate * self.batch_size * self.seq_len
+
+    @property
+    def segments(self) -> int:
+        return self.seq_len // (self.segment_len or self.seq_len)
+
+
+@dataclass(frozen=True)
+class SampleConfig:
+    prompt: str = ""  # empty: the first tokens of the data
+    max_tokens: Natural = 300
+    temperature: NotNegative = 0.8
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    model: ModelConfig
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    graphs: bool = True
+    seed: Seed = 0
+    out: Name | None = None
+    init: Name | None = None
+    tokenizer: Name | None = None
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    sample: SampleConfig = SampleConfig()
+
+    def __post_init__(self) -> None:
+        if "attention" in self.model.layers and (self.train.carry_state or self.train.segments > 1):
+            key = "train.carry_state" if self.train.carry_state else "train.segment_len"
+            raise MambaError(f"{key!r} needs a state of fixed size, which 'attention' layers do not have")
+
+
+def plain(value: Any) -> Any:
+    """A config as the dicts and lists that YAML holds."""
+    if dataclasses.is_dataclass(value):
+        return {key: plain(item) for key, item in vars(value).items()}
+    return list(value) if isinstance(value, tuple) else value
+
+
+def dotted(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

@@ -1,0 +1,52 @@
+"""Finds the first tensor of a step that is not finite."""
+
+import math
+
+import numpy as np
+
+from mamba_rt.data.batches import Windows
+from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.training.learner import Learner
+
+
+def first_fault(learner: Learner, step: int, windows: Windows) -> str:
+    """Runs the step again without its update, and looks through it in the order in which it is computed."""
+    ops, parameters = learner.ops, learner.network.parameters
+    for name in parameters.entries:
+        if not _finite(parameters.read(name)):
+            return f"{name} is not finite"
+    if not math.isfinite(learner.add_gradients(step, windows).wait()):
+        for batch in map(Windows, *windows):
+            for segment in learner.segments:
+                if name := _first_output(learner, batch.part(segment)):
+                    return f"the output of {name} is not finite"
+        return "the loss is not finite, though the output of every layer is"
+    largest = 0.0, ""
+    for name, entry in reversed(parameters.entries.items()):
+        gradient = ops.read(entry.parameter.grad)
+        if not _finite(gradient):
+            return f"the gradient of {name} is not finite"
+        largest = max(largest, (float(np.abs(gradient).max()), name))
+    return f"the gradient's norm is not finite (on a second pass, {largest[1]} has the largest, {largest[0]:.3g})"
+
+
+def _first_output(learner: Learner, batch: Windows) -> str | None:
+    ops, network = learner.ops, learner.network
+    inputs = ops.zeros((2, batch.tokens.size), np.int32)
+
+    def outputs() -> tuple[Tensor, ...]:
+        residual, branches = ops.embed(inputs[0], network.embedding), [None]
+        for norm, mixer in network.stack.blocks:
+            u, residual = norm.forward(residual, branches[-1])
+            branches.append(mixer.forward(u, Batch(inputs[1].reshape(*learner.shape)), Carry())[0])
+        return tuple(branches[1:])
+
+    program = ops.compile(outputs)
+    ops.write(inputs, np.stack([batch.tokens, batch.positions]))
+    parts = ["mixer", "mlp"] if network.config.d_intermediate else ["mixer"]
+    names = [f"backbone.layers.{index}.{part}" for index in range(network.config.n_layer) for part in parts]
+    return next((name for name, output in zip(names, program(), strict=True) if not _finite(ops.read(output))), None)
+
+
+def _finite(values: np.ndarray) -> bool:
+    return bool(np.isfinite(values).all())

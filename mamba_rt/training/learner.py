@@ -1,0 +1,116 @@
+"""Everything that a run keeps on the device, and the work of one step. Nothing here waits unless it says so."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.data.batches import Windows
+from mamba_rt.loss import LossProgram
+from mamba_rt.models.lm import LanguageModel
+from mamba_rt.ops import Backend
+from mamba_rt.ops.runtime import Carry, Tensor
+from mamba_rt.optim import AdamW
+from mamba_rt.training.config import RunConfig
+
+Pending = Callable[[], np.ndarray]
+SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Loss:
+    """On its way from the device."""
+
+    parts: list[Pending]
+    scored: int
+
+    def wait(self) -> float:
+        return sum(float(part().sum(dtype=np.float64)) for part in self.parts) / max(1, self.scored)
+
+
+class Learner:
+    """Building one only plans its memory."""
+
+    def __init__(self, ops: Backend, config: RunConfig) -> None:
+        self.ops, self.config, train = ops, config, config.train
+        self.network = LanguageModel(ops, config.model, training=True)
+        self.optimizer = AdamW(self.network.parameters, config.optim)
+        self.shape = train.batch_size, train.seq_len // train.segments
+        self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
+
+        def new_state() -> Tensor:
+            return ops.zeros((train.batch_size, sum(self.network.stack.state_widths(0))), ops.wide)
+
+        segmented = train.segments > 1
+        self.state = Carry(new_state(), new_state()) if segmented or train.carry_state else Carry()
+        self.d_state = Carry(new_state(), new_state()) if segmented else Carry()
+        self.carried = new_state() if train.carry_state else None  # from one batch to the next
+        self._starts = [new_state() for _ in self.segments[1:]]  # of all but the last segment
+        self._no_gradient = new_state() if segmented else None
+
+        scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
+        self._backward = LossProgram(self.network, self.shape, scale, True, *options)
+        self._forward = LossProgram(self.network, self.shape, dropout=True, state=self.state) if segmented else None
+        self._score = LossProgram(self.network, self.shape, state=self.state if segmented else Carry())
+
+    def step(self, step: int, windows: Windows) -> Loss:
+        loss = self.add_gradients(step, windows)
+        self.optimizer.step(self.config.optim.learning_rate(step, self.config.train.steps))
+        return loss
+
+    def add_gradients(self, step: int, windows: Windows) -> Loss:
+        """Those of the mean loss over a step's batches."""
+        parts, scored, train = [], windows.scored, self.config.train
+        for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
+            seed = self.config.seed + number * train.segments * SEED_STRIDE
+            parts += self._through_time(batch, 1 / max(1, scored), seed)
+        return Loss(parts, scored)
+
+    def evaluate(self, batches: Iterable[Windows]) -> float:
+        """Waits for the mean loss, without dropout."""
+        total, scored = 0.0, 0
+        waiting: deque[Pending] = deque()
+        for batch in batches:
+            scored += batch.scored
+            for segment in self.segments:
+                waiting.append(self._score(*batch.part(segment)))
+                if self._starts:
+                    self.ops.copy(self.state.initial, self.state.final)
+                if len(waiting) > 4:
+                    total += Loss([waiting.popleft()], 1).wait()
+        return (total + Loss(list(waiting), 1).wait()) / scored
+
+    def profile(self) -> list[tuple[Any, float]]:
+        """Each launch of a GPU's step, with its seconds."""
+        batches, segments = self.config.train.accumulate, len(self.segments)
+        runs: list[tuple[Any, int]] = [(self._backward, batches * segments), (self.optimizer, 1)]
+        runs += [(self._forward, batches * (segments - 1))] if self._forward else []
+        return [timing for owner, count in runs for timing in owner.program.profile() * count]
+
+    def _through_time(self, batch: Windows, weight: float, seed: int) -> list[Pending]:
+        """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
+        ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
+
+        def run(program: LossProgram | None, index: int) -> Pending:
+            assert program
+            segment = batch.part(self.segments[index]) if last else batch
+            return program(*segment, weight, (seed + index * SEED_STRIDE) % 2**64)
+
+        if self.carried is not None:
+            ops.copy(state.initial, self.carried)
+        for index, start in enumerate(self._starts):
+            ops.copy(start, state.initial)
+            run(self._forward, index)
+            ops.copy(state.initial, state.final)
+        if last:
+            ops.copy(d_state.final, self._no_gradient)
+        losses = [run(self._backward, last)]
+        if self.carried is not None:
+            ops.copy(self.carried, state.final)
+        for index in reversed(range(last)):
+            ops.copy(state.initial, self._starts[index])
+            ops.copy(d_state.final, d_state.initial)
+            losses.append(run(self._backward, index))
+        return losses

@@ -1,0 +1,76 @@
+"""Where a run's numbers go: the progress bar, metrics.jsonl, and if asked, a plot and TensorBoard."""
+
+import importlib.util
+import math
+import sys
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from mamba_rt import disk
+from mamba_rt.errors import MambaError
+from mamba_rt.training.config import TrainConfig
+from mamba_rt.training.folder import RunFolder
+
+EXTRAS = {"plot": "matplotlib", "tensorboard": "tensorboardX"}
+PLOT_SECONDS = 300  # between redrawings
+
+
+def check_extras(train: TrainConfig) -> None:
+    for key, package in EXTRAS.items():
+        if getattr(train, key) and not importlib.util.find_spec(package):
+            raise MambaError(f"'train.{key}' needs {package}: pip install 'mamba-rt[{key}]'")
+
+
+class Reports:
+    def __init__(self, folder: RunFolder, train: TrainConfig, done: int) -> None:
+        self.folder, self.train, self.plotted = folder, train, time.monotonic()
+        self.events = None
+        if train.tensorboard:
+            from tensorboardX import SummaryWriter
+
+            self.events = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1, flush_secs=30)
+        interval = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redrawing
+        self.bar = tqdm(total=train.steps, initial=done, unit="step", mininterval=interval, maxinterval=math.inf)
+
+    def advance(self, step: int) -> None:
+        self.bar.update(step - self.bar.n)
+
+    def log(self, record: dict[str, Any]) -> None:
+        self.folder.log(record)
+        self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,} tokens/s", refresh=False)
+        if "val_loss" in record:
+            tqdm.write(f"step {record['step']}: loss {record['loss']:.4f}, validation loss {record['val_loss']:.4f}")
+            sys.stdout.flush()
+        if self.events:
+            for key in record.keys() - {"step"}:
+                self.events.add_scalar(key, record[key], record["step"])
+        if self.train.plot and time.monotonic() > self.plotted + PLOT_SECONDS:
+            self._plot()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.events:
+            self.events.close()
+
+    def finish(self) -> None:
+        if self.train.plot:
+            self._plot()
+
+    def _plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        records, figure = self.folder.records(), Figure(figsize=(8, 6), layout="constrained")
+        losses, speeds = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+        lines = [(losses, "loss", "-"), (losses, "val_loss", "o-"), (speeds, "tokens_per_second", "-")]
+        for axes, key, style in lines:
+            points = [record for record in records if key in record]
+            axes.plot([point["step"] for point in points], [point[key] for point in points], style, label=key)
+            axes.grid(True, alpha=0.3)
+        losses.set(ylabel="nats per token")
+        losses.legend()
+        speeds.set(xlabel="step", ylabel="tokens/s", ylim=(0, None))
+        with disk.replacing(self.folder.path / "plot.png") as partial:
+            figure.savefig(partial, format="png", dpi=120)
+        self.plotted = time.monotonic()

@@ -1,0 +1,144 @@
+"""The training loop. The host stays some steps ahead of the device, and waits only to validate or save."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from mamba_rt.data import batches
+from mamba_rt.data.batches import Windows
+from mamba_rt.errors import MambaError
+from mamba_rt.ops.core import Status
+from mamba_rt.tokenizer import Tokenizer
+from mamba_rt.training.diagnosis import first_fault
+from mamba_rt.training.folder import RunFolder
+from mamba_rt.training.learner import Learner, Loss, Pending
+from mamba_rt.training.recipe import Data
+from mamba_rt.training.reports import Reports
+from mamba_rt.training.snapshot import Progress
+
+WATCH_TOKENS = 1 << 14  # on a GPU, smaller steps are not all looked at
+MOST_AHEAD = 4  # steps
+MOST_OVERFLOWS = 32  # in a row, in f16: by then the loss scale has long been 1
+
+
+class Watched(NamedTuple):
+    step: int
+    loss: Loss
+    status: Pending
+
+
+def steps_after(done: int, learner: Learner, data: Data) -> Iterator[Windows]:
+    train = learner.config.train
+    shape = train.accumulate, train.batch_size, train.seq_len
+    return batches.training(data.train, shape, learner.config.seed, done, train.carry_state)
+
+
+class Trainer:
+    def __init__(
+        self, learner: Learner, data: Data, tokenizer: Tokenizer | None, folder: RunFolder, progress: Progress
+    ) -> None:
+        self.learner, self.data, self.tokenizer, self.folder, self.progress = learner, data, tokenizer, folder, progress
+        self.ops, self.train = learner.ops, learner.config.train
+        self.reports = Reports(folder, self.train, progress.step)
+        self.stopped_by = 0  # a signal
+        self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
+        self._first_step = progress.step + 1
+        self._status = Status(*self.ops.read(learner.optimizer.status).tolist())
+        self._origin = time.perf_counter() - progress.elapsed
+        self._lap = progress.step, time.perf_counter()
+
+    def run(self) -> None:
+        train, learner, done = self.train, self.learner, self.progress.step
+        stride = max(1, WATCH_TOKENS // train.step_tokens) if self.ops.asynchronous else 1
+        ahead = min(stride, MOST_AHEAD) if self.ops.asynchronous else 0
+        watched: deque[Watched] = deque()
+        windows = steps_after(done, learner, self.data)
+        with self._catching_signals(), contextlib.closing(self.reports):
+            for step in range(done + 1, train.steps + 1):
+                loss = learner.step(step, next(windows))
+                stopping = bool(self.stopped_by)
+                validating = self.data.val is not None and self._due(step, train.eval_every)
+                saving = stopping or self._due(step, train.save_every)
+                pausing = validating or saving or step == self._first_step
+                if pausing or step % stride == 0 or step % train.log_every == 0:
+                    watched.append(Watched(step, loss, self.ops.fetch(learner.optimizer.status)))
+                while watched and (pausing or watched[0].step <= step - ahead):
+                    self._receive(watched.popleft(), validating and not watched)
+                if saving or self.progress.best_step == step:
+                    self.progress.step, self.progress.elapsed = step, time.perf_counter() - self._origin
+                    self.folder.save(learner, self.tokenizer, self.progress)
+                if pausing:
+                    self._lap = step, time.perf_counter()
+                if stopping:
+                    break
+        self.reports.finish()
+
+    def _due(self, step: int, every: int) -> bool:
+        return step == self.train.steps or (every > 0 and step % every == 0)
+
+    def _receive(self, watched: Watched, validating: bool) -> None:
+        step, loss, status = watched.step, watched.loss.wait(), Status(*watched.status().tolist())
+        self._check(step, loss, status)
+        self.reports.advance(step)
+        if not (validating or step == 1 or self._due(step, self.train.log_every)):
+            return
+
+        steps, seconds = step - self._lap[0], time.perf_counter() - self._lap[1]
+        self._lap = step, self._lap[1] + seconds
+        if step > self._first_step:
+            self.timed_steps, self.timed_seconds = self.timed_steps + steps, self.timed_seconds + seconds
+        record: dict[str, Any] = {"step": step, "loss": loss}
+        if validating:
+            record["val_loss"] = self._validate(step)
+        record["lr"] = self.learner.config.optim.learning_rate(step, self.train.steps)
+        if math.isfinite(status.gradient_norm):
+            record["grad_norm"] = status.gradient_norm
+        if status.skipped:
+            record["skipped"] = int(status.skipped)
+        record["tokens_per_second"] = round(steps * self.train.step_tokens / seconds)
+        record["elapsed"] = round(time.perf_counter() - self._origin, 3)
+        self.reports.log(record)
+
+    def _check(self, step: int, loss: float, status: Status) -> None:
+        """The device has skipped any update that was not finite. Only in f16 is that no reason to stop."""
+        tolerated = MOST_OVERFLOWS if self.learner.optimizer.scales_loss else 0
+        if tolerated and status.updates > self._status.updates:
+            self._status = status
+        if status.skipped > self._status.skipped + tolerated:
+            self._fail(step - int(status.clean_run))
+        if not math.isfinite(loss):
+            self._fail(step)
+
+    def _validate(self, step: int) -> float:
+        train, progress = self.train, self.progress
+        assert self.data.val
+        held_out = batches.validation(self.data.val, (train.batch_size, train.seq_len), train.eval_tokens)
+        loss = self.learner.evaluate(held_out)
+        if not math.isfinite(loss):
+            self._fail(step + 1)
+        if progress.best_loss is None or loss < progress.best_loss:
+            progress.best_step, progress.best_loss = step, loss
+        return loss
+
+    def _fail(self, step: int) -> NoReturn:
+        fault = first_fault(self.learner, step, next(steps_after(step - 1, self.learner, self.data)))
+        kept = f"the checkpoint of step {self.progress.step} is intact" if self.progress.step else "nothing was saved"
+        raise MambaError(f"step {step}: {fault}; {kept}; try a lower 'optim.lr'")
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """SIGINT and SIGTERM ask the loop to save and stop."""
+
+        def note(number: int, _: object) -> None:
+            self.stopped_by = number
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        with contextlib.ExitStack() as stack:
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+            yield
