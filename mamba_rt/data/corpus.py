@@ -106,7 +106,9 @@ def _binary(path: Path, end_of_text: int | None) -> TokenFile:
         dtype, offset = np.dtype(LLMC_TYPES.get(magic, "<u2")), LLMC_HEADER * (magic in LLMC_TYPES)
         length = promised if offset else size // dtype.itemsize
         if size != offset + length * dtype.itemsize:
-            raise MambaError(f"{name} is cut short or is not a token file: {length:,} tokens do not make {size:,} bytes")
+            raise MambaError(
+                f"{name} is cut short or is not a token file: {length:,} tokens do not make {size:,} bytes"
+            )
         sample = b""
         for start in (0, max(0, length - sources.BLOCK)):
             file.seek(offset + start * dtype.itemsize)

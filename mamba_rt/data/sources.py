@@ -54,7 +54,7 @@ def _inside(name: str) -> list[str]:
 
 
 def passages(path: Path, advance: Callable[[int], object]) -> Iterator[Passage]:
-    """A file's documents, in pieces of bounded size. Calls `advance` with the bytes of the file that it gets through."""
+    """A file's documents, in pieces of bounded size. Calls `advance` with the bytes that it gets through."""
     name, done = path.name.lower(), 0
     with path.open("rb") as file:
         if name.endswith(".parquet"):

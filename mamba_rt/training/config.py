@@ -72,7 +72,7 @@ class RunConfig:
     tokenizer: Name | None = None
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
-    optim: OptimConfig = OptimConfig()
+    optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     sample: SampleConfig = SampleConfig()
 
     def __post_init__(self) -> None:
