@@ -1,22 +1,18 @@
-"""Checkpoints that mamba-ssm and transformers wrote, against what they compute. tests/golden/README.md has the keys."""
+"""Checkpoints that mamba-ssm and transformers wrote, against what they compute. See golden/README.md."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from backends import GPU, assert_close, backend
+from backends import GPU, assert_close
+from checkpoints import CASES, GOLDEN, opened
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
-from mamba_rt.models.lm import LanguageModel
-from mamba_rt.models.stack import MIXERS
 from mamba_rt.optim import AdamW, OptimConfig
 
-GOLDEN = Path(__file__).parent / "golden"
-CASES = sorted(path.parent.name for path in GOLDEN.glob("*/config.json"))
 REAL_IDS = 61
 
 pytestmark = pytest.mark.parametrize("case", CASES)
@@ -27,18 +23,9 @@ def expected_of(case):
     return load_file(GOLDEN / f"{case}.expected.safetensors")
 
 
-def network(case, name, training=False):
-    source = Checkpoint(GOLDEN / case)
-    if absent := set(source.config.layers) - set(MIXERS):
-        pytest.skip(f"no {absent.pop()} mixer")
-    made = LanguageModel(backend(name), source.config, training)
-    source.load_into(made.parameters)
-    return made
-
-
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", *GPU])
 def test_logits_and_gradients(case, name):
-    model, expected, source = Model(network(case, name)), expected_of(case), Checkpoint(GOLDEN / case)
+    model, expected, source = Model(opened(GOLDEN / case, name)), expected_of(case), Checkpoint(GOLDEN / case)
     inputs, targets = expected["tokens"][:, :-1], expected["tokens"][:, 1:]
     assert_close(model.forward(inputs)[0], expected["logits"], name, "logits")
 
@@ -52,7 +39,7 @@ def test_logits_and_gradients(case, name):
 
 @pytest.mark.parametrize("name", ["cpu-f32", "cuda-f32"])
 def test_greedy_tokens(case, name):
-    net, expected = network(case, name), expected_of(case)["greedy"]
+    net, expected = opened(GOLDEN / case, name), expected_of(case)["greedy"]
     model, ids = Model(net), expected[:, :5]
     if net.config.vocab_size == REAL_IDS:
         assert model.generate(ids.tolist(), max_new_tokens=16, temperature=0) == expected[:, 5:].tolist()
@@ -65,7 +52,7 @@ def test_greedy_tokens(case, name):
 
 @pytest.mark.parametrize("name", ["cpu-f32", *GPU])
 def test_adamw_losses(case, name):
-    net, expected = network(case, name, training=True), expected_of(case)
+    net, expected = opened(GOLDEN / case, name, training=True), expected_of(case)
     inputs, targets = expected["tokens"][:, :-1], expected["tokens"][:, 1:]
     optimizer = AdamW(net.parameters, OptimConfig(betas=(0.9, 0.95), weight_decay=0.1, vector_decay=0.1, clip=0.5))
     learner = LossProgram(net, inputs.shape, optimizer.loss_scale)
