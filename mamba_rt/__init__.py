@@ -1,6 +1,8 @@
-"""Train and run Mamba models. The names here are the whole public API; every submodule is private."""
+"""Train and run Mamba models. These names and `mamba_rt.harness` are the public API; other submodules are private."""
 
 from mamba_rt.errors import MambaError
-from mamba_rt.model import Model, State, load
+from mamba_rt.model import Model, load
+from mamba_rt.serving.reply import Piece
+from mamba_rt.serving.state import State
 
-__all__ = ["MambaError", "Model", "State", "load"]
+__all__ = ["MambaError", "Model", "Piece", "State", "load"]

@@ -1,6 +1,7 @@
 """Continuous batching: any number of requests share a fixed set of slots. It sees token ids, never text."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ import numpy as np
 
 from mamba_rt.models.lm import LanguageModel
 from mamba_rt.models.stack import Pass
-from mamba_rt.ops.runtime import Batch, Carry
+from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.ops.sampling import Settings
 from mamba_rt.schema import Natural, NotNegative, Positive, Rule, Seed, Share
+from mamba_rt.serving.meter import Meter
+from mamba_rt.serving.prefill import Passage, Reader
+from mamba_rt.serving.state import Memory
 
-CHUNK = 64  # prompts are read in whole chunks of the scan, so how they are cut changes no bit
-PREFILL_TOKENS = 8192  # in one pass
-PREFILL_ROWS = 16
+SHALLOW = 16  # a stack of up to so many blocks steps so fast that it takes longer bursts
+SETTINGS = len(Settings._fields)
 
 
 @dataclass(frozen=True)
@@ -26,132 +30,139 @@ class Sampling:
     top_p: Share = 1.0
     min_p: Annotated[float, Rule("from 0 to 1", lambda value: 0 <= value <= 1)] = 0.0
     repetition_penalty: Positive = 1.0
-    seed: Seed = 0
-    stop_ids: tuple[Natural, ...] = ()  # end the request, and are not part of its output
+    seed: Seed | None = None  # None draws one
+    stop: tuple[Annotated[str, Rule("text that is not empty", bool)], ...] = ()
+    stop_ids: tuple[Natural, ...] = ()
+    logprobs: bool = False
 
 
 @dataclass(eq=False)
 class Request:
     prompt: np.ndarray  # at least one id
     sampling: Sampling
-    produced: int = 0
-    finished: bool = False  # the caller may set this too
+    seed: int
+    memory: Memory | None = None  # of what came before the prompt
+    finished: bool = False  # the caller sets this to give up the slot early
 
+    @property
+    def first_position(self) -> int:
+        """Of the prompt's last token, which is the first decode step's input."""
+        return (self.memory.length if self.memory else 0) + len(self.prompt) - 1
 
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+    @property
+    def end(self) -> int:
+        return self.first_position + self.sampling.max_new_tokens
 
 
 class Engine:
-    """Decodes `slots` sequences at a time, each of up to `capacity` tokens, counting the steps that overshoot."""
+    """Decodes `slots` sequences at a time, each of up to `capacity` tokens. `decode` runs `burst` steps."""
 
     def __init__(self, model: LanguageModel, slots: int, capacity: int) -> None:
         self.model, self.ops, self.slots, self.capacity = model, model.ops, slots, capacity
-        ops, width = model.ops, sum(model.stack.state_widths(capacity))
-        self.burst, self.lead = pace(model)
-        self.state = ops.zeros((slots, width), ops.wide)
-        self.tokens = ops.zeros((self.burst, slots), np.int32)  # each step reads the row before its own, in a ring
-        self.positions = ops.zeros((slots,), np.int32)
+        ops = model.ops
+        self.burst = 1 if not ops.asynchronous else 8 if len(model.stack.blocks) <= SHALLOW else 4
+        self.reader = Reader(model, slots, capacity)
+        self.state = ops.zeros((slots, self.reader.state.shape[1]), ops.wide)
         self.seen = ops.zeros((slots, model.config.vocab_size), np.uint8)
-        self.settings = ops.zeros((slots, 5), np.float32)
-        self.seeds = ops.zeros((slots,), np.uint64)
-        self.prompt_state = ops.zeros((min(slots, PREFILL_ROWS), width), ops.wide)
-        self.busy = False
-        self.decode = ops.compile(self._decode)
-        self._reader = functools.cache(self._make_reader)
+        # A row for each step: the slots' tokens, then their log-probabilities. A program ends on the last row.
+        self.drawn = ops.zeros((self.burst, 2 * slots), np.int32)
+        # All that the host can work out for itself lies in one buffer, so that it takes one copy.
+        self.controls = ops.zeros(((3 + SETTINGS) * slots,), np.int32)
+        self.decode = ops.compile(functools.partial(self._decode, self.burst))
+        self.step = ops.compile(functools.partial(self._decode, 1))
         ops.reserve("generate fewer sequences at a time, or use a 16-bit dtype")
 
-    def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
-        """Yields (a request's index, its next token) until every request has finished."""
-        self.busy = True
-        try:
-            yield from self._run(requests)
-        finally:
-            self.busy = False
+    def run(
+        self, requests: Sequence[Request], meter: Meter | None = None
+    ) -> Iterator[tuple[int, list[int], list[float]]]:
+        """Yields a request's index, its next few ids and their log-probabilities, until all have finished.
 
-    def _run(self, requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
+        A GPU is always one launch ahead of what is yielded, so it does not wait for the host.
+        """
         waiting = deque(index for index, request in enumerate(requests) if request.sampling.max_new_tokens)
         owners: dict[int, int] = {}  # slot -> request
-        wanted: dict[int, int] = {}  # slot -> steps still to launch
-        in_flight: deque[tuple[Callable[[], np.ndarray], dict[int, int]]] = deque()
-        self.ops.write(self.positions, np.full(self.slots, -1))
+        in_flight: deque[tuple[Callable[[], np.ndarray], int, dict[int, int]]] = deque()
+        controls = np.zeros(self.controls.shape, np.int32)
+        positions, ends = self._parts(controls)[2], np.zeros(self.slots, np.int64)
+        positions[:] = -1
+        changed = True
         while waiting or owners or in_flight:
-            free = [slot for slot in range(self.slots) if slot not in owners][: len(waiting)]
-            for slot in free:
-                owners[slot] = waiting.popleft()
-                wanted[slot] = requests[owners[slot]].sampling.max_new_tokens
-            self._admit([(slot, requests[owners[slot]]) for slot in free])
+            if waiting and len(owners) < self.slots:
+                free = [slot for slot in range(self.slots) if slot not in owners][: len(waiting)]
+                newcomers = sorted((waiting.popleft() for _ in free), key=lambda index: -len(requests[index].prompt))
+                self._admit(free, [requests[index] for index in newcomers], controls, meter)
+                owners |= dict(zip(free, newcomers, strict=True))
+                ends[free] = [requests[index].end for index in newcomers]
             if owners:
-                self.decode()
-                in_flight.append((self.ops.fetch(self.tokens), dict(owners)))
-            if len(in_flight) > self.lead or not owners:
-                arrived, then = in_flight.popleft()
-                yield from _deliver(arrived().tolist(), then, requests)
-            for slot in list(owners):
-                wanted[slot] -= self.burst
-                if wanted[slot] <= 0 or requests[owners[slot]].finished:
-                    del owners[slot]
-                    self.ops.write(self.positions[slot : slot + 1], np.array([-1]))
+                if changed:
+                    self.ops.write(self.controls, controls)
+                running = positions >= 0
+                steps = self.burst if (ends - positions)[running].min() >= self.burst else 1
+                program = self.decode if steps > 1 else self.step
+                meter.call(self.ops, program) if meter else program()
+                positions[running] += steps
+                in_flight.append((self.ops.fetch(self.drawn), steps, dict(owners)))
+            if len(in_flight) > self.ops.asynchronous or not owners:
+                yield from self._deliver(*in_flight.popleft(), requests)
+            over = (positions == ends).tolist()
+            leaving = [slot for slot, index in owners.items() if over[slot] or requests[index].finished]
+            for slot in leaving:
+                del owners[slot]
+                positions[slot] = -1
+            changed = bool(leaving)
 
-    def _decode(self) -> None:
-        run = Pass(Batch(self.positions.reshape(self.slots, 1)), Carry(self.state, self.state), capacity=self.capacity)
-        for step in range(self.burst):
-            logits = self.model.logits(self.tokens[step - 1], run)[:, : self.model.config.vocab_size]
-            self.ops.sample(self.tokens[step], self.positions, self.seen, logits, self.settings, self.seeds)
+    def _parts(self, controls: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Seeds, settings and positions."""
+        seeds, settings = controls[: 2 * self.slots], controls[2 * self.slots : -self.slots]
+        return seeds.view(np.uint64), settings.view(np.float32).reshape(self.slots, SETTINGS), controls[-self.slots :]
 
-    def _admit(self, newcomers: list[tuple[int, Request]]) -> None:
-        """Reads all but the last token of each prompt; that one is the first decode step's input."""
-        longer = sorted((pair for pair in newcomers if len(pair[1].prompt) > 1), key=lambda pair: len(pair[1].prompt))
-        for first in range(0, len(longer), PREFILL_ROWS):
-            group = longer[first : first + PREFILL_ROWS]
-            self._prefill([request.prompt[:-1] for _, request in group])
-            for row, (slot, _) in enumerate(group):
-                self.ops.copy(self.state[slot], self.prompt_state[row])
-        for slot, request in newcomers:
-            own, how = slice(slot, slot + 1), request.sampling
-            self.ops.write(self.tokens[-1][own], request.prompt[-1:])
-            self.ops.write(self.positions[own], np.array([len(request.prompt) - 1]))
-            self.ops.write(self.seeds[own], np.array([how.seed], np.uint64))
-            self.ops.write(
-                self.settings[own], np.array([how.temperature, how.top_k, how.top_p, how.min_p, how.repetition_penalty])
-            )
-            if how.repetition_penalty != 1:
-                self.ops.write(self.seen[own], np.bincount(request.prompt, minlength=self.seen.shape[1]) > 0)
+    def _decode(self, steps: int) -> None:
+        (seeds, settings, positions), slots = self._parts(self.controls), self.slots
+        run = Pass(Batch(positions.reshape(slots, 1)), Carry(self.state, self.state), capacity=self.capacity)
+        tokens = self.drawn[-1][:slots]
+        for row in range(-steps, 0):
+            logits = self.model.logits(tokens, run)
+            tokens, logprobs = self.drawn[row][:slots], self.drawn[row][slots:].view(np.float32)
+            self.ops.sample(tokens, logprobs, positions, self.seen, logits, settings, seeds)
 
-    def _prefill(self, prompts: list[np.ndarray]) -> None:
-        rows, longest, done = min(power_of_two(len(prompts)), self.slots), max(map(len, prompts)), 0
-        while done < longest:
-            length = min(max(CHUNK, power_of_two(longest - done)), power_of_two(PREFILL_TOKENS // rows))
-            tokens, positions = np.zeros((rows, length), np.int32), np.full((rows, length), -1, np.int32)
-            for row, prompt in enumerate(prompts):
-                piece = prompt[done : done + length]
-                tokens[row, : len(piece)], positions[row, : len(piece)] = piece, done + np.arange(len(piece))
-            self._reader(rows, length)(np.stack([tokens, positions]))
-            done += length
+    def _admit(self, slots: list[int], requests: list[Request], controls: np.ndarray, meter: Meter | None) -> None:
+        """Reads all but the last token of each prompt. The longest comes first."""
+        ops, reader = self.ops, self.reader
+        passages = [Passage(request.prompt[:-1], request.memory) for request in requests]
+        for group in reader.groups(passages):
+            if any(passage.end for passage in passages[group]):
+                reader.read(passages[group], meter)
+                for source, target in _runs(slots[group]):
+                    ops.copy(self.state[target], reader.state[source])
+        last_tokens = np.array([request.prompt[-1] for request in requests])
+        for source, target in _runs(slots):
+            ops.write(self.drawn[-1][target], last_tokens[source])
 
-    def _make_reader(self, rows: int, length: int) -> Callable[[np.ndarray], None]:
-        inputs, state = self.ops.zeros((2, rows * length), np.int32), self.prompt_state[:rows]
-        run = Pass(Batch(inputs[1].reshape(rows, length)), Carry(state, state), capacity=self.capacity)
-        program = self.ops.compile(lambda: self.model.features(inputs[0], run))
+        seeds, settings, positions = self._parts(controls)
+        seeds[slots] = np.array([request.seed for request in requests], np.uint64)
+        positions[slots] = [request.first_position for request in requests]
+        wanted = np.array(
+            [[getattr(request.sampling, name) for name in Settings._fields] for request in requests], float
+        )
+        settings[slots] = np.where(wanted > 0, wanted.clip(1e-30, 1e30), 0)  # all stay finite in f32
+        for slot, request in zip(slots, requests, strict=True):
+            if request.sampling.repetition_penalty != 1:
+                seen = np.zeros(self.seen.shape[1], np.uint8)
+                seen[request.prompt[request.prompt < len(seen)]] = 1
+                ops.write(self.seen[slot], seen)
 
-        def read(tokens_and_positions: np.ndarray) -> None:
-            self.ops.write(inputs, tokens_and_positions)
-            program()
-
-        return read
-
-
-def pace(model: LanguageModel) -> tuple[int, int]:
-    """Steps for each visit to the host, and the visits that the device may be ahead by."""
-    return (4, 1) if model.ops.asynchronous else (1, 0)
-
-
-def _deliver(steps: list[list[int]], owners: dict[int, int], requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
-    for tokens in steps:
+    def _deliver(
+        self, arrived: Callable[[], np.ndarray], steps: int, owners: dict[int, int], requests: Sequence[Request]
+    ) -> Iterator[tuple[int, list[int], list[float]]]:
+        drawn = arrived()[-steps:].T
+        tokens, logprobs = drawn[: self.slots].tolist(), drawn[self.slots :].view(np.float32).tolist()
         for slot, index in owners.items():
-            request = requests[index]
-            request.finished |= tokens[slot] in request.sampling.stop_ids
-            if not request.finished:
-                request.produced += 1
-                request.finished = request.produced == request.sampling.max_new_tokens
-                yield index, tokens[slot]
+            if not requests[index].finished:
+                yield index, tokens[slot], logprobs[slot]
+
+
+def _runs(slots: list[int]) -> Iterator[tuple[slice, slice]]:
+    """Each stretch of neighbouring slots: where it lies in the list, and the slots themselves."""
+    for offset, stretch in itertools.groupby(range(len(slots)), key=lambda place: slots[place] - place):
+        places = list(stretch)
+        yield slice(places[0], places[-1] + 1), slice(places[0] + offset, places[-1] + offset + 1)

@@ -1,160 +1,229 @@
-"""The public face of a model: NumPy arrays and lists in, the same out. docs/api.md describes it."""
+"""The public face of a model: NumPy arrays, lists and text in, the same out. docs/api.md describes it."""
 
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from tqdm import tqdm
 
 from mamba_rt import checkpoint, schema
-from mamba_rt.config import ModelConfig
 from mamba_rt.devices import open_backend
 from mamba_rt.errors import MambaError
-from mamba_rt.generate import Engine, Request, Sampling, pace, power_of_two
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.lm import LanguageModel
 from mamba_rt.models.stack import Pass
 from mamba_rt.ops.runtime import Batch, Carry
-from mamba_rt.tokenizer import Tokenizer
+from mamba_rt.serving import arguments
+from mamba_rt.serving.fingerprint import Witness
+from mamba_rt.serving.meter import Meter
+from mamba_rt.serving.prefill import Passage, power_of_two
+from mamba_rt.serving.reply import Piece
+from mamba_rt.serving.server import BATCH_SIZE, Server
+from mamba_rt.serving.state import Memory, State
+from mamba_rt.tokenizer import Tokenizer, open_tokenizer
 
-MAX_SLOTS = 64  # sequences decoded at a time, unless the caller says otherwise
 KEPT_PROGRAMS = 4  # of each kind, for the shapes used last
 
-
-@dataclass(frozen=True, eq=False)
-class State:
-    """What a model remembers of a batch of sequences. It never changes, so it can be continued many times."""
-
-    _config: ModelConfig
-    _length: int
-    _blocks: list[np.ndarray]
+Value = TypeVar("Value")
+Each: TypeAlias = Value | Sequence[Value]  # one for all prompts, or one for each
+Sequences: TypeAlias = Sequence[str | Sequence[int] | np.ndarray] | np.ndarray
 
 
 class Model:
-    """Made by `load`."""
+    """Made by `load`. One thread at a time may use it."""
 
-    def __init__(self, network: LanguageModel, tokenizer: Callable[[], Tokenizer | None] = lambda: None) -> None:
-        self._network, self._ops, self._config = network, network.ops, network.config
-        self._tokenizer = tokenizer
-        self._reader = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_reader, network))
+    def __init__(
+        self,
+        network: LanguageModel,
+        tokenizer: Tokenizer | None = None,
+        source: checkpoint.Checkpoint | None = None,
+    ) -> None:
+        """Given a `source`, fills the network with its weights."""
+        self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
+        witness: Any = Witness(network.parameters)
+        if source:
+            source.load_into(witness)
+        self._server = Server(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, witness)
+        self._forward = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_forward, network))
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
-        self._engine = functools.lru_cache(1)(functools.partial(Engine, network))
+
+    @property
+    def vocab_size(self) -> int:
+        """The width of the logits, with the checkpoint's padding."""
+        return self._network.config.padded_vocab_size
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end a text, by the checkpoint or else by its tokenizer. `generate` uses them only if told to."""
+        ids = list(self._source.stop_ids) if self._source else []
+        if not ids and (tokenizer := self._server.find_tokenizer()) and tokenizer.end_of_text is not None:
+            ids = [tokenizer.end_of_text]
+        return [token for token in ids if token < self.vocab_size]
+
+    def encode(self, text: str) -> list[int]:
+        return self._server.tokenizer.encode(schema.convert(str, text, "text")).tolist()
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        checked = arguments.token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
+        return "".join(map(self._server.tokenizer.decoder(), [*checked, None]))
 
     def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
         """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
-        ids = self._ids(tokens, "tokens", dimensions=2)
-        done = 0 if state is None else self._checked(state, len(ids))._length
-        capacity = self._capacity(done + ids.shape[1])
+        ids = arguments.token_ids(tokens, "tokens", 2, self.vocab_size)
+        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
+        capacity = self._server.capacity(max(passage.end for passage in passages))
         widths = self._network.stack.state_widths(capacity)
-        edges = np.cumsum([0, *widths])
-        initial = np.zeros((len(ids), edges[-1]), self._ops.wide)
-        for start, block in zip(edges, state._blocks if state else [], strict=False):
-            initial[:, start : start + block.shape[1]] = block
-        positions = np.broadcast_to(done + np.arange(ids.shape[1]), ids.shape)
-        logits, final = self._reader(ids.shape, capacity)(np.stack([ids, positions]), initial)
-        after = State(self._config, done + ids.shape[1], np.split(final, edges[1:-1], axis=1))
-        return logits.reshape(*ids.shape, -1), after
+        initial = np.zeros((len(ids), sum(widths)), self._ops.wide)
+        for row, passage in zip(initial, passages, strict=True):
+            if passage.memory:
+                row[:] = passage.memory.row(widths)
+        positions = np.array([[passage.start] for passage in passages]) + np.arange(ids.shape[1])
+        logits, final = self._forward(ids.shape, capacity)(np.stack([ids, positions]), initial)
+        memories = [Memory.from_row(passage.end, row, widths) for passage, row in zip(passages, final, strict=True)]
+        return logits.reshape(*ids.shape, -1), State(self._server.fingerprint, memories)
 
     def gradients(self, inputs: ArrayLike, targets: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The mean cross-entropy, and its gradients by checkpoint name. A target of -1 is left out."""
-        ids, wanted = self._ids(inputs, "inputs", dimensions=2), self._ids(targets, "targets", dimensions=2, least=-1)
+        ids = arguments.token_ids(inputs, "inputs", 2, self.vocab_size)
+        wanted = arguments.token_ids(targets, "targets", 2, self.vocab_size, least=-1)
         if ids.shape != wanted.shape:
             raise MambaError(f"inputs have the shape {ids.shape}, but targets {wanted.shape}")
         count = max(1, int((wanted >= 0).sum()))
         # f16 gradients would underflow at 1 / count, so the backward pass runs at a scale that is then divided out.
         boost = power_of_two(count) if self._ops.dtype == np.float16 else 1
         losses = self._learner(ids.shape)(ids, wanted, weight=boost / count)()
-        grads = {name: grad / boost for name, grad in self._network.parameters.take_gradients().items()}
+        stored = self._source.stored_name if self._source else str
+        grads = {stored(name): grad / boost for name, grad in self._network.parameters.take_gradients().items()}
         return float(losses.sum(dtype=np.float64) / count), grads
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 16, temperature: float = 1.0, **sampling: Any
-    ) -> list[list[int]]:
-        """The new ids for each prompt. Each prompt gets what it would get alone."""
-        outputs: list[list[int]] = [[] for _ in self._listed(prompts)]
-        for index, token in self.stream(prompts, max_new_tokens, temperature, **sampling):
-            outputs[index].append(token)
-        return outputs
+        self,
+        prompts: Sequences,
+        max_new_tokens: Each[int] = 16,
+        temperature: Each[float] = 1.0,
+        *,
+        top_k: Each[int] = 0,
+        top_p: Each[float] = 1.0,
+        min_p: Each[float] = 0.0,
+        repetition_penalty: Each[float] = 1.0,
+        seed: Each[int | None] = None,
+        stop: str | Each[Sequence[str]] = (),
+        stop_ids: Each[Sequence[int]] = (),
+        state: State | None = None,
+        batch_size: int = BATCH_SIZE,
+    ) -> list[Any]:
+        """What follows each prompt: new ids for ids, and text for text. Each prompt gets what it would get alone."""
+        listed = arguments.listed(prompts, "prompts")
+        parts: list[list[Any]] = [[] for _ in listed]
+        for piece in self.stream(
+            listed,
+            max_new_tokens,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
+            stop_ids=stop_ids,
+            state=state,
+            batch_size=batch_size,
+        ):
+            parts[piece.index] += [piece.text] if isinstance(listed[piece.index], str) else piece.ids
+        return ["".join(own) if isinstance(prompt, str) else own for prompt, own in zip(listed, parts, strict=True)]
 
     def stream(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int = 16, temperature: float = 1.0, **sampling: Any
-    ) -> Iterator[tuple[int, int]]:
-        """`generate`, as pairs of a prompt's index and its next id, each as soon as it is known."""
-        slots = schema.convert(schema.Count, sampling.pop("batch_size", MAX_SLOTS), "batch_size")
-        if sampling.get("seed") is None:
-            sampling["seed"] = [int.from_bytes(os.urandom(8)) for _ in self._listed(prompts)]
-        seeds = schema.convert(tuple[schema.Seed, ...], sampling.pop("seed"), "seed")
-        if len(seeds) not in (1, len(self._listed(prompts))):
-            raise MambaError(f"'seed' must be one number, or one for each of the {len(prompts)} prompts")
-        shared = {"max_new_tokens": max_new_tokens, "temperature": temperature, **sampling}
+        self,
+        prompts: Sequences,
+        max_new_tokens: Each[int] = 16,
+        temperature: Each[float] = 1.0,
+        *,
+        top_k: Each[int] = 0,
+        top_p: Each[float] = 1.0,
+        min_p: Each[float] = 0.0,
+        repetition_penalty: Each[float] = 1.0,
+        seed: Each[int | None] = None,
+        stop: str | Each[Sequence[str]] = (),
+        stop_ids: Each[Sequence[int]] = (),
+        logprobs: Each[bool] = False,
+        state: State | None = None,
+        batch_size: int = BATCH_SIZE,
+    ) -> Iterator[Piece]:
+        """`generate`, in pieces as they become known. Leaving the loop ends the work."""
+        server, listed = self._server, arguments.listed(prompts, "prompts")
+        settings = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "seed": seed,
+            "stop": stop,
+            "stop_ids": stop_ids,
+            "logprobs": logprobs,
+        }
+        samplings, memories = arguments.samplings(settings, len(listed)), server.memories(state, len(listed))
         requests = [
-            Request(
-                self._ids(prompt, f"prompt {index}", dimensions=1, vocabulary=self._config.vocab_size),
-                schema.build(Sampling, {**shared, "seed": seeds[index % len(seeds)]}),
-            )
-            for index, prompt in enumerate(prompts)
+            server.request(prompt, f"prompt {index}", samplings[index], memories[index])
+            for index, prompt in enumerate(listed)
         ]
-        return self._serve(requests, slots)
+        as_text = [isinstance(prompt, str) for prompt in listed]
+        return server.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        checkpoint.save(folder, self._network.config, self._network.parameters, self._tokenizer())
+    def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
+        """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
+        ids = self._sequences(sequences)
+        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
+        with progress_bar(sum(map(len, ids)), progress) as bar:
+            return self._server.read(passages, Meter(bar.update) if progress else None)
 
-    def _serve(self, requests: list[Request], most_slots: int) -> Iterator[tuple[int, int]]:
-        if not requests:
-            return
-        longest = max(len(request.prompt) + request.sampling.max_new_tokens for request in requests)
-        shape = min(most_slots, power_of_two(len(requests))), self._capacity(longest + pace(self._network)[0])
-        engine = self._engine(*shape)
-        if engine.busy:  # another stream is still open
-            engine = Engine(self._network, *shape)
-        yield from engine.run(requests)
+    def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
+        """For each sequence, the log-probability of every token but the first, given those before it."""
+        ids = self._sequences(sequences)
+        memories = self._server.memories(state, len(ids))
+        with progress_bar(sum(map(len, ids)) - len(ids), progress) as bar:
+            scores = self._server.score(ids, memories, Meter(bar.update) if progress else None)
+        return [each.logprobs for each in scores]
 
-    def _capacity(self, tokens: int) -> int:
-        """Room for that many tokens, in few enough sizes that programs are reused."""
-        stack, capacity = self._network.stack, max(64, power_of_two(tokens))
-        return 0 if stack.state_widths(capacity) == stack.state_widths(0) else capacity
+    def save(self, folder: str | os.PathLike[str], dialect: str = "mamba-ssm") -> None:
+        """Writes a model folder that `load` opens."""
+        network, source = self._network, self._source
+        tokenizer = self._tokenizer or (source.own_tokenizer() if source else None)
+        stop_ids = source.stop_ids if source else ()
+        checkpoint.save(folder, network.config, network.parameters, tokenizer, dialect, stop_ids)
 
-    def _checked(self, state: State, sequences: int) -> State:
-        if not isinstance(state, State) or state._config != self._config:
-            raise MambaError("the state does not come from this model")
-        if len(state._blocks[0]) != sequences:
-            raise MambaError(f"the state holds {len(state._blocks[0])} sequences, but the tokens {sequences}")
-        return state
-
-    def _listed(self, prompts: Any) -> Sequence[Any]:
-        if isinstance(prompts, str | bytes) or not hasattr(prompts, "__len__"):
-            raise MambaError("prompts must be a list of lists of token ids")
-        return prompts
-
-    def _ids(self, values: Any, name: str, dimensions: int, least: int = 0, vocabulary: int = 0) -> np.ndarray:
-        form = "a list of token ids" if dimensions == 1 else "an array of token ids, (sequences, length)"
-        try:
-            ids = np.asarray(values)
-        except ValueError:
-            raise MambaError(f"{name} must be {form}, with rows of one length") from None
-        if ids.size == 0:
-            raise MambaError(f"{name} must hold at least one token")
-        if ids.ndim != dimensions or ids.dtype.kind not in "iu":
-            raise MambaError(f"{name} must be {form}, not {ids.dtype} of shape {ids.shape}")
-        vocabulary = vocabulary or self._config.padded_vocab_size
-        if (outside := ids[(ids < least) | (ids >= vocabulary)]).size:
-            raise MambaError(f"id {outside[0]} in {name} is outside the vocabulary of {vocabulary}")
-        return ids.astype(np.int32)
+    def _sequences(self, sequences: Sequences) -> list[np.ndarray]:
+        listed = arguments.listed(sequences, "sequences")
+        return [self._server.ids(sequence, f"sequence {index}") for index, sequence in enumerate(listed)]
 
 
-def load(folder: str | os.PathLike[str], device: str = "auto", dtype: str = "f32") -> Model:
-    """Opens a model folder."""
-    source = checkpoint.Checkpoint(folder)
-    network = LanguageModel(open_backend(device, dtype), source.config)
-    network.ops.reserve("use a 16-bit dtype or a smaller model")
-    source.load_into(network.parameters)
-    return Model(network, source.tokenizer)
+def load(
+    folder: str | os.PathLike[str],
+    device: str = "auto",
+    dtype: str = "f32",
+    tokenizer: str | os.PathLike[str] | None = None,
+    a_activation: str | None = None,
+) -> Model:
+    """Opens a model. `tokenizer` names one to use in place of the model's own."""
+    ops = open_backend(device, dtype)
+    source = checkpoint.Checkpoint(folder, a_activation=a_activation)
+    chosen = None if tokenizer is None else open_tokenizer(tokenizer)
+    network = LanguageModel(ops, source.config)
+    ops.reserve("use a 16-bit dtype or a smaller model")
+    return Model(network, chosen, source)
 
 
-def _make_reader(
+def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:
+    return tqdm(
+        desc="reading", total=tokens, unit=" tokens", unit_scale=True, leave=False, disable=not shown, **options
+    )
+
+
+def _make_forward(
     network: LanguageModel, shape: tuple[int, int], capacity: int
 ) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     ops = network.ops

@@ -10,14 +10,15 @@ SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 
 
 def sample(name, logits, seen=None, position=3, temperature=1, top_k=0, top_p=1, min_p=0, penalty=1):
-    """Row i has the seed i. Returns the tokens, the positions and the marks."""
+    """Row i has the seed i. Returns the tokens, their log-probabilities, the positions and the marks."""
     ops, rows = backend(name), len(logits)
-    settings = np.tile(np.float32([temperature, top_k, top_p, min_p, penalty]), (rows, 1))
+    settings = np.tile(np.float32([temperature, top_k, top_p, min_p, penalty, 1]), (rows, 1))
     seen = np.zeros(logits.shape, np.uint8) if seen is None else np.uint8(seen)
-    given = np.full(rows, -7, np.int32), np.full(rows, position, np.int32), seen, np.float32(logits), settings
+    results = np.full(rows, -7, np.int32), np.zeros(rows, np.float32)
+    given = *results, np.full(rows, position, np.int32), seen, np.float32(logits), settings
     tensors = [tensor(ops, values) for values in (*given, np.arange(rows, dtype=np.uint64))]
     ops.compile(lambda: ops.sample(*tensors))()
-    return [ops.read(each) for each in tensors[:3]]
+    return [ops.read(each) for each in tensors[:4]]
 
 
 @pytest.mark.parametrize(
@@ -48,10 +49,23 @@ def test_a_seed_gives_the_same_tokens_as_on_the_cpu(name):
 
 def test_the_penalty_lowers_seen_logits_of_either_sign(name):
     logits, seen = np.array([[2, 1.5, -9], [-1, -1.5, -9]]), [[1, 0, 0], [1, 0, 0]]
-    tokens, positions, marks = sample(name, logits, seen, temperature=0, penalty=2)
+    tokens, _, positions, marks = sample(name, logits, seen, temperature=0, penalty=2)
     assert (tokens.tolist(), positions.tolist(), marks.tolist()) == ([1, 1], [4, 4], [[1, 1, 0]] * 2)
 
 
 def test_an_idle_row_is_left_alone(name):
-    tokens, positions, marks = sample(name, np.zeros((1, 4)), position=-1)
+    tokens, _, positions, marks = sample(name, np.zeros((1, 4)), position=-1)
     assert (tokens[0], positions[0], marks.sum()) == (-7, -1, 0)
+
+
+def test_log_probabilities_ignore_the_settings_and_padding_is_never_drawn(name):
+    logits, seen = np.log([[*SHARES, 3.0]] * 40), np.ones((40, 5))
+    tokens, logprobs, _, _ = sample(name, logits + 7, seen, temperature=2, top_k=3, penalty=1.5)
+    assert set(tokens) == {1, 3, 4}
+    np.testing.assert_allclose(np.exp(logprobs), SHARES[tokens] / 4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_k": 2, "top_p": 0.5}])
+def test_a_row_of_nan_gives_a_valid_id_and_says_so(name, settings):
+    tokens, logprobs, _, _ = sample(name, np.full((1, 5), np.nan), **settings)
+    assert 0 <= tokens[0] < 5 and np.isnan(logprobs[0])

@@ -5,26 +5,43 @@ import numpy as np
 from mamba_rt.cpu.random import random_bits
 from mamba_rt.cpu.runtime import CpuRuntime
 from mamba_rt.ops.runtime import Tensor
+from mamba_rt.ops.sampling import Settings
 
 
 class Sampling(CpuRuntime):
     def sample(
-        self, tokens: Tensor, positions: Tensor, seen: Tensor, logits: Tensor, settings: Tensor, seeds: Tensor
+        self,
+        tokens: Tensor,
+        logprobs: Tensor,
+        positions: Tensor,
+        seen: Tensor,
+        logits: Tensor,
+        settings: Tensor,
+        seeds: Tensor,
     ) -> None:
         for row in np.flatnonzero(positions >= 0):
-            temperature, top_k, top_p, min_p, penalty = settings[row].tolist()
-            scores = logits[row].astype(np.float64)
-            scores = np.where(seen[row], np.where(scores > 0, scores / penalty, scores * penalty), scores)
-            if temperature:
-                gaps = (scores.max() - scores) / temperature
-                uniform = (
-                    (random_bits(random_bits(seeds[row], positions[row]), np.arange(len(gaps))) >> 32) + 0.5
-                ) / 2**32
-                gumbel = -np.log(-np.log1p(-uniform))
-                scores = np.where(gaps <= _widest_gap(gaps, int(top_k), top_p, min_p), gumbel - gaps, -np.inf)
-            tokens[row] = scores.argmax()
-            seen[row, tokens[row]] = 1
+            how, scores = Settings(*settings[row].tolist()), logits[row, : seen.shape[1]].astype(np.float64)
+            if (penalty := how.repetition_penalty) != 1:
+                scores = np.where(seen[row], np.where(scores > 0, scores / penalty, scores * penalty), scores)
+            if how.temperature:
+                gaps = (scores.max() - scores) / how.temperature
+                kept = np.flatnonzero(gaps <= _widest_gap(gaps, int(how.top_k), how.top_p, how.min_p))
+                uniform = ((random_bits(random_bits(seeds[row], positions[row]), kept) >> 32) + 0.5) / 2**32
+                scores[~np.isnan(scores)] = -np.inf
+                scores[kept] = -np.log(-np.log1p(-uniform)) - gaps[kept]
+            token = tokens[row] = scores.argmax()
+            logprobs[row] = logits[row, token] - (_log_sum_exp(logits[row]) if how.logprobs else 0)
+            seen[row, token] = 1
             positions[row] += 1
+
+    def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
+        likeliest[...] = logits.argmax(axis=1)
+        logprobs[...] = logits[np.arange(len(targets)), targets] - _log_sum_exp(logits)
+
+
+def _log_sum_exp(logits: np.ndarray) -> np.ndarray:
+    top = logits.max(axis=-1)
+    return top + np.log(np.exp(logits - top[..., None]).sum(axis=-1))
 
 
 def _widest_gap(gaps: np.ndarray, top_k: int, top_p: float, min_p: float) -> float:

@@ -1,4 +1,4 @@
-"""The launch that draws the next token."""
+"""The launches that take logits to tokens and log-probabilities."""
 
 from mamba_rt.cuda.runtime import CudaRuntime
 from mamba_rt.cuda.tensor import Tensor
@@ -6,8 +6,20 @@ from mamba_rt.cuda.tensor import Tensor
 
 class Sampling(CudaRuntime):
     def sample(
-        self, tokens: Tensor, positions: Tensor, seen: Tensor, logits: Tensor, settings: Tensor, seeds: Tensor
+        self,
+        tokens: Tensor,
+        logprobs: Tensor,
+        positions: Tensor,
+        seen: Tensor,
+        logits: Tensor,
+        settings: Tensor,
+        seeds: Tensor,
     ) -> None:
-        rows, vocab = logits.shape
-        arguments = tokens, positions, seen, logits, settings, seeds, vocab
-        self.launch("layers/sample", rows, *arguments, T=self.wide, THREADS=1024 if vocab > 2048 else 64)
+        self._each_row(logits, tokens, logprobs, None, positions, seen, settings, seeds, seen.shape[1])
+
+    def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
+        self._each_row(logits, likeliest, logprobs, targets, None, None, None, None, logits.shape[1])
+
+    def _each_row(self, logits: Tensor, *arguments: Tensor | int | None) -> None:
+        rows, width = logits.shape
+        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, THREADS=1024 if width > 2048 else 64)

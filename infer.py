@@ -1,0 +1,6 @@
+"""Generate text with a model, or score a file. `python infer.py --help` lists the options."""
+
+from mamba_rt.cli.infer import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,297 @@
+"""Generate text with a model, or score a file. The results go to standard output, and all else to standard error."""
+
+import argparse
+import dataclasses
+import io
+import json
+import math
+import os
+import secrets
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mamba_rt import schema
+from mamba_rt.cli import plain_errors, prompts
+from mamba_rt.errors import MambaError
+from mamba_rt.generate import Request, Sampling
+from mamba_rt.model import Model, load, progress_bar
+from mamba_rt.serving.arguments import KINDS
+from mamba_rt.serving.meter import Meter
+from mamba_rt.serving.prefill import Passage
+from mamba_rt.serving.reply import Piece
+from mamba_rt.serving.server import BATCH_SIZE
+from mamba_rt.serving.state import Memory, State
+
+LONG_READ = 20_000  # tokens that get a progress bar
+ESCAPES = {ord(each): repr(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}  # all that may end a line
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see --help)\n")
+
+
+def parser() -> Parser:
+    made = Parser(description=__doc__, allow_abbrev=False)
+    made.add_argument("model", help="a model folder, or its name on the Hugging Face Hub")
+
+    add = made.add_argument_group("what to do (by default, continue standard input)").add_mutually_exclusive_group()
+    add.add_argument("--prompt", metavar="TEXT", help="continue this text")
+    add.add_argument("--prompts", metavar="FILE", help="continue each line, of text or JSON; - is standard input")
+    add.add_argument("--interactive", action="store_true", help="take turns; the model remembers them all")
+    add.add_argument("--score", metavar="FILE", help="print a text's loss, perplexity and bits per byte")
+
+    flag = made.add_argument_group("sampling").add_argument
+    flag("--max-tokens", default=200, metavar="N", help="new tokens for each prompt (default: 200)")
+    flag("--temperature", default=1.0, metavar="T", help="0 is greedy (default: 1)")
+    flag("--top-k", default=0, metavar="K", help="draw from the K likeliest tokens")
+    flag("--top-p", default=1.0, metavar="P", help="draw from the likeliest tokens that add up to P")
+    flag("--min-p", default=0.0, metavar="P", help="draw from tokens at least P times as likely as the best")
+    flag("--repetition-penalty", default=1.0, metavar="R", help="above 1, lowers tokens that the text already has")
+    flag("--seed", metavar="N", help="the same seed gives the same text (default: a random one)")
+    flag("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
+    flag("--ignore-eos", action="store_true", help="go on past the model's end-of-text token")
+
+    flag = made.add_argument_group("input and output").add_argument
+    flag("--json", action="store_true", help="write a line of JSON for each result")
+    flag("--logprobs", action="store_true", help="--json, with each new token's log-probability")
+    flag("--no-echo", action="store_true", help="do not write --prompt ahead of what follows it")
+    flag("--state", metavar="FILE", help="start from a saved state")
+    flag("--save-state", metavar="FILE", help="save the state after the prompt and what follows it")
+    flag("--window", metavar="N", help="with --score, start afresh every N tokens")
+
+    flag = made.add_argument_group("the model").add_argument
+    flag("--device", default="auto", help="auto, cpu or cuda")
+    flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, bf16, f16 or f64")
+    flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
+    flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")
+    flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
+    return made
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    with plain_errors():
+        sampling = _checked(options)
+        if options.score is not None:
+            text = prompts.checked(prompts.read_text(options.score), repr(options.score))
+            Session(options, sampling).score(text)
+        elif options.prompts is not None:
+            lines, is_json = prompts.read_lines(options.prompts)
+            Session(options, sampling).continue_lines(lines, is_json)
+        elif options.interactive or (options.prompt is None and sys.stdin.isatty()):
+            Session(options, sampling).converse()
+        else:
+            text = prompts.read_text("-") if options.prompt is None else _typed(options.prompt)
+            if not prompts.checked(text, "the prompt"):
+                raise MambaError("the prompt is empty")
+            Session(options, sampling).continue_text(text)
+
+
+def _checked(options: argparse.Namespace) -> Sampling:
+    """Refuses bad options before the model loads."""
+    options.batch_size = schema.convert(schema.Count, options.batch_size, "--batch-size")
+    options.window = schema.convert(schema.Count | None, options.window, "--window")
+    options.json |= options.logprobs
+    options.stop = [_typed(stop) for stop in options.stop]
+    if options.window and options.score is None:
+        raise MambaError("--window goes with --score")
+    if options.save_state is not None:
+        if options.prompts is not None or options.score is not None:
+            raise MambaError("--save-state goes with one prompt or with --interactive")
+        if os.path.isdir(options.save_state) or not os.path.isdir(os.path.dirname(options.save_state) or "."):
+            raise MambaError(f"--save-state must name a file in a folder that exists, not {options.save_state!r}")
+    flags = {prompts.SETTINGS[key]: key for key in prompts.SETTINGS if key in options}
+    return Sampling(
+        **{
+            name: schema.convert(KINDS[name], getattr(options, key), "--" + key.replace("_", "-"))
+            for name, key in flags.items()
+        }
+    )
+
+
+class Session:
+    """A loaded model, and what the command does with it."""
+
+    def __init__(self, options: argparse.Namespace, sampling: Sampling) -> None:
+        state = None if options.state is None else State.load(options.state)
+        self.options, self.meter = options, Meter()
+        self.model: Model = load(options.model, options.device, options.dtype, options.tokenizer, options.a_activation)
+        self.server, self.tokenizer = self.model._server, self.model._server.tokenizer
+        self.memory: Memory | None = self.server.memories(state, 1)[0]
+        stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)
+        seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        # Lines of a file that bring no seed each draw their own, so that equal prompts get different texts.
+        shared = options.prompts is None and options.score is None and sampling.temperature
+        self.sampling = dataclasses.replace(sampling, stop_ids=stop_ids, seed=seed if shared else sampling.seed)
+        self.about = f"{self.server.ops.description}, {self.server.ops.dtype}" + (f", seed {seed}" if shared else "")
+
+    def continue_text(self, text: str) -> None:
+        request = self.server.request(text, "the prompt", self.sampling, self.memory)
+        echo = self.options.prompt is not None and not self.options.no_echo
+        ids = self._reply(request, text if echo else "")
+        if self.options.save_state is not None:
+            self._remember(request, ids)
+        self._report()
+
+    def converse(self) -> None:
+        """A turn is a line as typed, without its line end; an empty one stands for a line end."""
+        typing = sys.stdin.isatty()
+        if typing:
+            _say("Type some text for the model to continue. Ctrl-C ends its turn, and Ctrl-D the session.")
+        while True:
+            if typing:
+                print("> ", end="", file=sys.stderr, flush=True)
+            if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")):
+                break
+            try:
+                text = prompts.checked(line.rstrip("\r\n") or "\n", "the line")
+                request = self.server.request(text, "the line", self.sampling, self.memory)
+            except MambaError as error:
+                _say(f"error: {error}")
+                continue
+            self._remember(request, self._reply(request, "", interruptible=typing))
+        self._report()
+
+    def continue_lines(self, lines: list[prompts.Line], is_json: bool) -> None:
+        """Writes results in the order of the lines, each as soon as those before it are done."""
+        as_json = is_json or self.options.json
+        results: list[dict[str, Any]] = []
+        requests, open_results = [], []
+        for line in lines:
+            result: dict[str, Any] = {"line": line.number}
+            results.append(result)
+            if not line.text.strip():
+                continue
+            try:
+                record = line.record(is_json)
+                result |= {key: record[key] for key in ("id", "prompt") if key in record}
+                sampling = prompts.sampling_of(record, self.sampling)
+                requests.append(self.server.request(record["prompt"], "the prompt", sampling, self.memory))
+                result |= _empty_result(requests[-1])
+                open_results.append(result)
+            except MambaError as error:
+                result["error"] = str(error)
+                _say(f"error: line {line.number}: {error}")
+
+        written = _write_finished(results, 0, as_json)
+        for piece in self._stream(requests):
+            _extend(open_results[piece.index], piece)
+            written = _write_finished(results, written, as_json)
+        self._report()
+        if failed := sum("error" in result for result in results):
+            raise MambaError(f"{failed} of {failed + len(requests)} prompts failed")
+
+    def score(self, text: str) -> None:
+        """The first token is scored after an end-of-text, if the model has one, and is otherwise only read."""
+        ids = self.server.ids(text, repr(self.options.score))
+        size, opening = len(text.encode()), [] if self.memory else self.model.stop_ids[:1]
+        if opening:
+            ids = np.concatenate([opening, ids])
+        else:
+            size -= len(self.tokenizer.decoder()(int(ids[0])).encode()) or 1
+        if (count := len(ids) - 1) < 1 or size < 1:
+            raise MambaError(f"{self.options.score!r} has only one token, and so nothing to predict")
+        window = self.options.window or count
+        windows = [ids[first : first + window + 1] for first in range(0, count, window)]
+        with progress_bar(count, count >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            scores = self.server.score(windows, [self.memory] * len(windows), self.meter)
+        nats = -float(sum(each.logprobs.sum(dtype=np.float64) for each in scores))
+        perplexity = math.exp(min(nats / count, 700))
+        figures = {"loss": nats / count, "perplexity": perplexity, "bits_per_byte": nats / size / math.log(2)}
+        if self.options.json:
+            _write(json.dumps({"tokens": count, "bytes": size, **figures}) + "\n")
+        else:
+            _write(f"tokens: {count}\nbytes: {size}\n")
+            _write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
+        self._report()
+
+    def _reply(self, request: Request, opening: str, interruptible: bool = False) -> list[int]:
+        """Writes what follows one prompt, and returns its ids."""
+        result = _empty_result(request)
+        try:
+            for piece in self._stream([request]):
+                _extend(result, piece)
+                if not self.options.json:
+                    _write(opening + (piece.text or ""))
+                    opening = ""
+        except KeyboardInterrupt:
+            if not interruptible:
+                raise
+        finally:
+            if result["ids"] or result["finish"]:
+                _write(_json_line(result) if self.options.json else "\n")
+        return result["ids"]
+
+    def _stream(self, requests: list[Request]) -> Iterator[Piece]:
+        lengths = [len(request.prompt) - 1 for request in requests if request.sampling.max_new_tokens]
+        with progress_bar(sum(lengths), max(lengths, default=0) >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            for piece in self.server.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
+                if bar.n == bar.total:
+                    bar.close()
+                yield piece
+
+    def _remember(self, request: Request, ids: list[int]) -> None:
+        """Reads the turn again, since a GPU's slot may have run on past a stop."""
+        passage = Passage(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
+        with progress_bar(len(passage.ids), len(passage.ids) >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            state = self.server.read([passage], self.meter)
+        (self.memory,) = self.server.memories(state, 1)
+        if self.options.save_state is not None:
+            state.save(self.options.save_state)
+
+    def _report(self) -> None:
+        meter = self.meter
+        counts = ("prefill", meter.read_tokens, meter.read_seconds), ("decode", meter.new_tokens, meter.new_seconds)
+        speeds = [f"{name}: {count:,} tokens at {count / time:,.0f} tokens/s" for name, count, time in counts if count]
+        _say("; ".join([self.about, *speeds]))
+
+
+def _empty_result(request: Request) -> dict[str, Any]:
+    how = request.sampling
+    seed = {"seed": request.seed} if how.temperature else {}
+    return {"text": "", "ids": [], **({"logprobs": []} if how.logprobs else {}), **seed, "finish": None}
+
+
+def _extend(result: dict[str, Any], piece: Piece) -> None:
+    result["text"] += piece.text
+    result["ids"] += piece.ids
+    result["finish"] = piece.finish
+    if piece.logprobs:
+        result["logprobs"] += piece.logprobs
+
+
+def _write_finished(results: list[dict[str, Any]], first: int, as_json: bool) -> int:
+    """Writes from `first` up to a result that is still open, and returns its index."""
+    while first < len(results) and (result := results[first]).get("finish", "never started"):
+        if not as_json:  # one line out for each line in
+            _write(result.get("text", "").translate(ESCAPES) + "\n")
+        elif result.keys() != {"line"}:
+            _write(_json_line(result))
+        first += 1
+    return first
+
+
+def _json_line(result: dict[str, Any]) -> str:
+    return json.dumps(result) + "\n"
+
+
+def _typed(argument: str) -> str:
+    """In an ASCII locale, Python hands over an argument's UTF-8 as escapes."""
+    return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def _write(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
