@@ -7,11 +7,9 @@ from types import SimpleNamespace
 import pytest
 from safetensors.numpy import load_file
 
-from backends import backend
 from checkpoints import CASES, GOLDEN, assert_refused, assert_same_weights, copy_of, keys_of, opened, weights_in
-from mamba_rt import checkpoint
+from mamba_rt import checkpoint, load
 from mamba_rt.checkpoint import Checkpoint
-from mamba_rt.models.lm import LanguageModel
 from mamba_rt.tokenizer import ByteTokenizer
 from specimens import network
 
@@ -151,11 +149,17 @@ def test_a_hub_name_fetches_one_copy_of_the_weights_and_then_works_offline(hub):
 
 def test_official_checkpoints_default_to_the_tokenizer_that_they_were_trained_with(tmp_path, hub):
     assert Checkpoint(GOLDEN / "mamba2-official").tokenizer() is None
-    config = checkpoint.configs.read(keys_of("mamba2-official", vocab_size=50277))
-    source = Checkpoint(save(LanguageModel(backend("cpu-f32"), config), tmp_path / "official"))
+    source = Checkpoint(save(network("mamba2", "cpu-f32", vocab_size=50277), tmp_path / "official"))
     assert source.own_tokenizer() is None
     assert_refused(source.tokenizer, "EleutherAI/gpt-neox-20b", "--tokenizer")
 
     (hub.served / "EleutherAI/gpt-neox-20b").mkdir(parents=True)
     ByteTokenizer().save(hub.served / "EleutherAI/gpt-neox-20b")
     assert isinstance(source.tokenizer(), ByteTokenizer)
+
+
+def test_saving_asks_the_hub_for_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    official = save(network("mamba2", "cpu-f32", vocab_size=50277), tmp_path / "official", "mamba-ssm-bin")
+    load(official, "cpu").save(tmp_path / "ours")
+    assert_same_weights(weights_in(opened(tmp_path / "ours")), weights_in(opened(official)))

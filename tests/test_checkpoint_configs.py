@@ -45,6 +45,12 @@ def test_options_that_change_the_maths_are_honoured():
     assert (config.mamba2.dt_limit, config.norm_eps, config.mamba2.bias) == ((0.01, 0.5), 1e-3, True)
 
 
+def test_the_real_vocabulary_of_a_transformers_file_holds_until_it_is_resized():
+    own = {"format_version": 1, "model": {"vocab_size": 61, "pad_vocab_size_multiple": 8}}
+    assert configs.read(keys_of("mamba2-hf", mamba_rt=own)).vocab_size == 61
+    assert configs.read(keys_of("mamba2-hf", mamba_rt=own, vocab_size=70)).vocab_size == 70
+
+
 def test_the_activation_of_a_can_be_chosen():
     folder = GOLDEN / "mamba3-siso-official"
     assert Checkpoint(folder).config.mamba3.A_activation == "heavy_tail"

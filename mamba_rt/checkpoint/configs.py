@@ -31,10 +31,14 @@ def read(keys: Keys) -> ModelConfig:
         fields = ssm_keys.read(keys)
     else:
         raise MambaError("no key gives the model's width: 'd_model', 'hidden_size' or 'dim'")
+    plain = schema.build(ModelConfig, fields)
     for name, value in own_fields.items():
         both_sections = isinstance(value, dict) and isinstance(fields.get(name), dict)
         fields[name] = fields[name] | value if both_sections else value
-    return schema.build(ModelConfig, fields)
+    config = schema.build(ModelConfig, fields)
+    # transformers passes our key on even when it resizes the vocabulary, which is all that the key holds there.
+    resized = "hidden_size" in keys and config.padded_vocab_size != plain.padded_vocab_size
+    return plain if resized else config
 
 
 def _read_own(keys: Keys) -> Keys:

@@ -3,13 +3,14 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.checkpoint import configs, weights
+from mamba_rt.checkpoint.keys import translate
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD, Stored
+from mamba_rt.config import Mamba3Config
 from mamba_rt.errors import MambaError
 from mamba_rt.folders import blame, open_folder, read_json
 from mamba_rt.parameters import Parameters, Shape
@@ -24,15 +25,14 @@ class Checkpoint:
     """A folder or a Hugging Face name. `a_activation` overrides that of Mamba-3, which official files do not record."""
 
     def __init__(self, source: str | os.PathLike[str], a_activation: str | None = None) -> None:
-        activation = schema.convert(Literal["heavy_tail", "softplus"] | None, a_activation, "a_activation")
+        given = {} if a_activation is None else {"a_activation": a_activation}
+        overrides = translate(given, {"a_activation": "A_activation"}, Mamba3Config)
         self._source, self._folder = os.fspath(source), open_folder(source)
         config_path = self._first_of("config.json", "params.json")
         keys = read_json(config_path)
         with blame(config_path):
-            self.config = configs.read(keys)
-        if activation:
-            mamba3 = dataclasses.replace(self.config.mamba3, A_activation=activation)
-            self.config = dataclasses.replace(self.config, mamba3=mamba3)
+            config = configs.read(keys)
+        self.config = dataclasses.replace(config, mamba3=dataclasses.replace(config.mamba3, **overrides))
         self.stop_ids = _stop_ids(self._folder("generation_config.json"), config_path)
 
         self._entry = self._first_of(*weights.ENTRY_FILES)

@@ -22,7 +22,7 @@ ATTENTION = same_names(
 IDLE = {"residual_in_fp32", "fused_add_norm", "model_type", "architectures", "torch_dtype", "dtype", "_name_or_path"}
 IDLE |= {"transformers_version", "bos_token_id", "eos_token_id", "pad_token_id"}
 IDLE_IN_MIXER = {"dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor", "conv_init", "A_init_range", "dropout"}
-IDLE_IN_MIXER |= {"chunk_size", "use_fast_path", "use_mem_eff_path", "sequence_parallel"}
+IDLE_IN_MIXER |= {"chunk_size", "use_fast_path", "use_mem_eff_path", "sequence_parallel", "fuse_pregate_headwise_norm"}
 
 MOST_LAYERS = 1 << 16
 
