@@ -31,7 +31,7 @@ class LossProgram:
         self._inputs = self.ops.zeros((SCALARS + 4 * round_up(shape[0] * shape[1], 4),), np.int32)
         seed, weight, tokens, targets, order, positions = self._parts(self._inputs)
         lesson = Lesson(tokens, targets, order, weight, loss_scale)
-        batch = Batch(positions.reshape(*shape), backward=self.learning)
+        batch = Batch(positions.reshape(*shape), backward=self.learning, packed=True)
         run = Pass(batch, state, d_state, capacity, seed if dropout else None, recompute)
         self.program = self.ops.compile(lambda: model.losses(lesson, run))
 

@@ -14,9 +14,7 @@ add_norm(Matrix<T> out, Matrix<float> sum, Matrix<float> residual, Matrix<T> bra
         each([&](int i) { x[i] += added[i]; });
         x.to(sum[row]);
     }
-    if constexpr (CENTER) center(x);
-    normalize(x, eps);
-    each([&](int i) { x[i] = fmaf(x[i], gain[i], shift[i]); });
+    layer_norm<CENTER>(x, gain, shift, eps);
     x.to(out[row]);
 }
 

@@ -2,7 +2,8 @@
 // Its state is the last TAPS - 1 inputs, oldest first; positions say which of them a token may see.
 // Constants: T, VEC, TAPS, SPAN, SILU.
 #pragma once
-#include "lib/common.cuh"
+#include "layers/filter.cuh"
+#include "lib/positions.cuh"
 
 constexpr int THREADS = 128, PAST = TAPS - 1;
 static_assert(SPAN >= PAST, "only a row's first thread may read the initial state");
@@ -26,38 +27,22 @@ struct Stretch {
     }
 };
 
-struct Filter {
-    float taps[TAPS][VEC], bias[VEC], window[TAPS][VEC];  // window[PAST] is the current input
+// Reads a sequence COUNT tokens at a time, one group ahead of their use. Tokens from `limit` on read as zeros.
+template <class E, int N, int COUNT> struct Reader {
+    const E* next;
+    i64 stride;
+    int left;
+    Packed<E, N> now[COUNT], coming[COUNT];
 
-    Filter(Matrix<float> weight, Vector<float> biases, int col) {
-        UNROLL for (int i = 0; i < VEC; i++) {
-            UNROLL for (int k = 0; k < TAPS; k++) taps[k][i] = weight[col + i][k];
-            bias[i] = biases ? biases[col + i] : 0.f;
-        }
+    Reader(const E* first, i64 stride, int limit) : next(first), stride(stride), left(limit) { request(); }
+
+    void request() {
+        UNROLL for (int j = 0; j < COUNT; j++, next += stride) coming[j] = load<N>(next, j < left);
+        left -= COUNT;
     }
 
-    static bool sees(int k, int position) { return PAST - k <= position; }
-
-    // Takes the next input and gives the output before its activation.
-    void step(float (&out)[VEC], Packed<T, VEC> input, int position) {
-        UNROLL for (int i = 0; i < VEC; i++) {
-            UNROLL for (int k = 0; k < PAST; k++) window[k][i] = window[k + 1][i];
-            window[PAST][i] = input[i];
-            out[i] = bias[i];
-            UNROLL for (int k = 0; k < TAPS; k++)
-                if (sees(k, position)) out[i] = fmaf(taps[k][i], window[k][i], out[i]);
-        }
+    void advance() {
+        UNROLL for (int j = 0; j < COUNT; j++) now[j] = coming[j];
+        request();
     }
 };
-
-// The tokens of a row that come before its padding.
-inline int unpadded(const int* positions, int length) {
-    if (positions[length - 1] >= 0) return length;
-    int low = 0, high = length - 1;
-    while (low < high) {
-        int middle = (low + high) / 2;
-        if (positions[middle] >= 0) low = middle + 1;
-        else high = middle;
-    }
-    return low;
-}

@@ -10,7 +10,8 @@ conv_backward(Matrix<T> dx, Matrix<float> d_initial, Matrix<float> partials, Mat
               Matrix<float> initial, Matrix<T> x, Matrix<float> weight, Vector<float> bias, Matrix<int> all_positions, int batch,
               int length, int width) {
     Stretch own(length, width);
-    Filter filter(weight, bias, own.col);
+    Filter<TAPS, VEC> filter;
+    filter.read(weight, bias, own.col);
     wait_for_inputs();
     if (own.sequence >= batch) return;
 
@@ -28,26 +29,23 @@ conv_backward(Matrix<T> dx, Matrix<float> d_initial, Matrix<float> partials, Mat
     };
 
     float d_window[TAPS][VEC] = {}, d_taps[TAPS][VEC] = {}, d_bias[VEC] = {};
+    int count = smaller(end + PAST, length) - own.start;
+    Reader<T, VEC, AHEAD> inputs(x[own.first_token + own.start] + own.col, x.stride, count);
+    Reader<T, VEC, AHEAD> d_outputs(d_out[own.first_token + own.start] + own.col, d_out.stride, count);
+    Reader<int, 1, AHEAD> places(positions + own.start, 1, count);
     NO_UNROLL for (int first = own.start; first < end + PAST; first += AHEAD) {
-        Packed<T, VEC> inputs[AHEAD], d_outputs[AHEAD];
-        int position[AHEAD];
+        inputs.advance(), d_outputs.advance(), places.advance();
         UNROLL for (int j = 0; j < AHEAD; j++) {
-            int t = smaller(first + j, length - 1);
-            inputs[j] = load<VEC>(x[own.first_token + t] + own.col);
-            d_outputs[j] = load<VEC>(d_out[own.first_token + t] + own.col);
-            position[j] = positions[t];
-        }
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            int t = first + j, reach = t < length ? position[j] : -1, own_reach = t < end ? reach : -1;
+            int t = first + j, reach = t < length ? places.now[j].items[0] : -1, own_reach = t < end ? reach : -1;
             float before[VEC];
-            filter.step(before, inputs[j], reach);
+            filter.step(before, inputs.now[j], reach);
             UNROLL for (int i = 0; i < VEC; i++) {
-                float d = SILU ? d_outputs[j][i] * silu_slope(before[i]) : d_outputs[j][i];
+                float d = SILU ? d_outputs.now[j][i] * silu_slope(before[i]) : d_outputs.now[j][i];
                 if (own_reach >= 0) d_bias[i] += d;
                 UNROLL for (int k = 0; k < TAPS; k++) {
                     d_window[k][i] = k < PAST ? d_window[k + 1][i] : 0.f;
-                    if (Filter::sees(k, reach)) d_window[k][i] = fmaf(filter.taps[k][i], d, d_window[k][i]);
-                    if (Filter::sees(k, own_reach)) d_taps[k][i] = fmaf(filter.window[k][i], d, d_taps[k][i]);
+                    if (filter.sees(k, reach)) d_window[k][i] = fmaf(filter.taps[k][i], d, d_window[k][i]);
+                    if (filter.sees(k, own_reach)) d_taps[k][i] = fmaf(filter.window[k][i], d, d_taps[k][i]);
                 }
             }
             finish(t - PAST, d_window[0]);

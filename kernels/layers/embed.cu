@@ -3,7 +3,7 @@
 
 extern "C" __global__ void __launch_bounds__(256) embed(Matrix<float> out, Matrix<T> table, Vector<int> tokens, int rows, int width) {
     auto [row, col] = vector_of_thread<VEC>(width);
-    wait_for_inputs();
+    wait_for_inputs<true>();
     if (row >= rows) return;
 
     auto values = load<VEC>(table[tokens[row]] + col);

@@ -9,9 +9,7 @@ gated_norm(Matrix<T> out, Matrix<T> y, Matrix<T> z, Vector<float> weight, float 
     wait_for_inputs();
 
     Row x = Row::from(y[row] + first), gate = Row::from(z[row] + first);
-    if constexpr (GATE_FIRST) each([&](int i) { x[i] *= silu(gate[i]); });
-    normalize(x, eps);
-    each([&](int i) { x[i] *= GATE_FIRST ? gain[i] : gain[i] * silu(gate[i]); });
+    gated_rms_norm<GATE_FIRST>(x, gate, gain, eps);
     x.to(out[row] + first);
 }
 

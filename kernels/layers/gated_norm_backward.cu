@@ -10,6 +10,7 @@ gated_norm_backward(Matrix<T> dy, Matrix<T> dz, Matrix<float> partials, Matrix<T
 
     for (int row = part * share; row < smaller(rows, (part + 1) * share); row++) {
         Row value = Row::from(y[row] + first), gate = Row::from(z[row] + first), d = Row::from(d_out[row] + first);
+        if (row + 1 < rows) Row::expect(y[row + 1] + first), Row::expect(z[row + 1] + first), Row::expect(d_out[row + 1] + first);
         Row unit, d_gate;
         each([&](int i) { unit[i] = GATE_FIRST ? value[i] * silu(gate[i]) : value[i]; });
         float scale = normalize(unit, eps);

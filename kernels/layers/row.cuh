@@ -1,10 +1,9 @@
-// A row of WIDTH values spread over a block, VEC neighbours at a time. The block's shape depends
-// on WIDTH and VEC alone, so a row's sums never depend on the batch.
+// A row of WIDTH values spread over a block of THREADS, VEC neighbours at a time. The order of a row's sums
+// depends on WIDTH and VEC alone: never on the batch, nor on THREADS.
 #pragma once
 #include "lib/common.cuh"
 
-constexpr int PIECES = ceil_div(WIDTH / VEC, 512);
-constexpr int THREADS = 32 * ceil_div(WIDTH / VEC, 32 * PIECES);
+constexpr int PIECES = ceil_div(WIDTH / VEC, THREADS);
 
 template <class Visit> inline void each(Visit visit) {
     UNROLL for (int i = 0; i < PIECES * VEC; i++) visit(i);
@@ -28,25 +27,43 @@ struct Row {
         return out;
     }
 
+    // Starts a row on its way to L2.
+    template <class E> static void expect(const E* row) {
+        UNROLL for (int piece = 0; piece < PIECES; piece++)
+            if (inside(piece * VEC)) prefetch(row + column(piece));
+    }
+
     template <class E> void to(E* row) const {
+        to_each([&](int col) { return row + col; });
+    }
+
+    template <class Place> void to_each(Place place_of_column) const {
         UNROLL for (int piece = 0; piece < PIECES; piece++) {
             float part[VEC];
             UNROLL for (int i = 0; i < VEC; i++) part[i] = values[piece * VEC + i];
-            if (inside(piece * VEC)) store(row + column(piece), part);
+            if (inside(piece * VEC)) store(place_of_column(column(piece)), part);
         }
     }
 };
 
+// The mean of a * b: a chain for each vector, a tree over each 32 vectors, and a chain over those.
 inline float mean_product(Row& a, Row& b) {
-    float sum = 0.f;
-    each([&](int i) { sum = fmaf(a[i], b[i], sum); });
-    return block_sum<THREADS>(sum) * (1.f / WIDTH);
+    __shared__ float of_warp[PIECES * THREADS / 32];
+    float sums[PIECES] = {}, total = 0.f;
+    each([&](int i) { sums[i / VEC] = fmaf(a[i], b[i], sums[i / VEC]); });
+    UNROLL for (int piece = 0; piece < PIECES; piece++) sums[piece] = warp_sum(sums[piece]);
+    __syncthreads();  // the previous call's readers are done
+    UNROLL for (int piece = 0; piece < PIECES; piece++)
+        if (lane_id() == 0) of_warp[piece * THREADS / 32 + warp_id()] = sums[piece];
+    __syncthreads();
+    UNROLL for (int warp = 0; warp < ceil_div(WIDTH / VEC, 32); warp++) total += of_warp[warp];
+    return total * (1.f / WIDTH);
 }
 
 inline void center(Row& x) {
-    float sum = 0.f;
-    each([&](int i) { sum += x[i]; });
-    float mean = block_sum<THREADS>(sum) * (1.f / WIDTH);
+    Row ones;
+    each([&](int i) { ones[i] = 1.f; });
+    float mean = mean_product(x, ones);
     each([&](int i) { x[i] = Row::inside(i) ? x[i] - mean : 0.f; });
 }
 
@@ -55,6 +72,19 @@ inline float normalize(Row& x, float eps) {
     float scale = rsqrtf(mean_product(x, x) + eps);
     each([&](int i) { x[i] *= scale; });
     return scale;
+}
+
+// The two norms, on their own and ahead of a product in gemm/gemm_token.cu.
+template <bool CENTERED> inline void layer_norm(Row& x, Row& gain, Row& shift, float eps) {
+    if constexpr (CENTERED) center(x);
+    normalize(x, eps);
+    each([&](int i) { x[i] = fmaf(x[i], gain[i], shift[i]); });
+}
+
+template <bool GATED_FIRST> inline void gated_rms_norm(Row& x, Row& gate, Row& gain, float eps) {
+    if constexpr (GATED_FIRST) each([&](int i) { x[i] *= silu(gate[i]); });
+    normalize(x, eps);
+    each([&](int i) { x[i] *= GATED_FIRST ? gain[i] : gain[i] * silu(gate[i]); });
 }
 
 // Turns the gradient of normalize's result `unit` into that of its input.

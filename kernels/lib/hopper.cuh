@@ -25,12 +25,10 @@ template <int N> inline void pin(float (&c)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(c[i])::"memory");
 }
 
-#define REGISTERS_0 \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_1 \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define REGISTERS_0 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define THIRD_16 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_1 THIRD_16 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define REGISTERS_2 \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
     "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -50,7 +48,15 @@ template <int N> inline void pin(float (&c)[N]) {
 template <class Half, bool A_K_IN_ROW, bool B_K_IN_ROW, int REGISTERS>
 inline void wgmma(float (&c)[REGISTERS], u64 a, u64 b) {
 #define INPUTS "l"(a), "l"(b), "n"(int(!A_K_IN_ROW)), "n"(int(!B_K_IN_ROW))
-    if constexpr (REGISTERS == 32) {
+    if constexpr (REGISTERS == 4) {
+        WGMMA("m64n8k16", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", OUT_4(0) : INPUTS);
+    } else if constexpr (REGISTERS == 8) {
+        WGMMA("m64n16k16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, %10, %11;", OUT_4(0), OUT_4(4) : INPUTS);
+    } else if constexpr (REGISTERS == 16) {
+        WGMMA("m64n32k16", "{" FIRST_16 "}, %16, %17, 1, 1, 1, %18, %19;", OUT_16(0) : INPUTS);
+    } else if constexpr (REGISTERS == 48) {
+        WGMMA("m64n96k16", "{" REGISTERS_0 ", " THIRD_16 "}, %48, %49, 1, 1, 1, %50, %51;", OUT_32(0), OUT_16(32) : INPUTS);
+    } else if constexpr (REGISTERS == 32) {
         WGMMA("m64n64k16", "{" REGISTERS_0 "}, %32, %33, 1, 1, 1, %34, %35;", OUT_32(0) : INPUTS);
     } else if constexpr (REGISTERS == 64) {
         WGMMA("m64n128k16", "{" REGISTERS_0 ", " REGISTERS_1 "}, %64, %65, 1, 1, 1, %66, %67;",
@@ -129,6 +135,16 @@ struct alignas(64) TensorMap {
             asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                          ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)), "l"(this),
                          "r"(col), "r"(row), "r"(shared_address(&landed)), "h"(u16((1 << BLOCKS) - 1)) : "memory");
+    }
+
+    // For a map whose box is several tiles along the rows. What is read ONCE is the first to leave L2.
+    template <bool ONCE> void load_tiles(void* shared, int row, int first_tile, Barrier& landed) const {
+        u64 policy;
+        if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)), "l"(this), "r"(0), "r"(row),
+                     "r"(first_tile), "r"(shared_address(&landed)), "l"(policy) : "memory");
     }
 
     void store(const void* shared, int row, int col) const {

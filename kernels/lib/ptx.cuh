@@ -14,13 +14,20 @@ template <class Layout> inline Layout& shared_memory() {
 
 inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// On Hopper a kernel starts while earlier ones still run. Every kernel calls this before it
-// touches anything but weights, which no program writes before it reads them.
-inline void wait_for_inputs() {
+// On Hopper a kernel starts while earlier ones still run. Every kernel calls this before it touches anything
+// but weights, which no program writes before it reads them, and what a FENCE has made safe.
+//
+// With FENCE, later kernels start only once all earlier ones have ended. A pass begins with such a kernel, so
+// its other kernels may read the positions and the initial state early, with __ldcg.
+template <bool FENCE = false> inline void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+    if constexpr (FENCE) asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+    else asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// __syncthreads for four neighbouring warps.
+inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
 inline void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
@@ -31,6 +38,11 @@ inline float fast_exp2(float x) {
 
 inline float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+inline float fast_root(float x) {
+    asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 

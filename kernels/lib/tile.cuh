@@ -46,6 +46,8 @@ struct Place {
     int which_col() const { return index / 4 * 2 + index % 2; }
 };
 
+// Through a shuffle, so that the compiler knows it is the same in every lane.
+inline int warpgroup_id() { return shuffle(warp_id(), 0) / 4; }
 inline int first_row() { return warp_id() % 4 * 16; }
 
 inline Place place(int index) {
@@ -88,12 +90,18 @@ inline Left to_left(const Tile& tile) {
 
 // ---- global memory to shared ----
 
-// Starts loading a window, with zeros beyond its edges. All THREADS of the block take part.
+// Starts loading a window, with zeros beyond its edges. THREADS neighbouring threads take part.
 template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
     constexpr int ACROSS = TILE / PER_COPY, DOWN = THREADS / ACROSS;
-    int top = threadIdx.x / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    int top = threadIdx.x % THREADS / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    if (ALIGNED && from.rows >= TILE && from.cols >= TILE) {
+        const T* source = from.at(top, col);
+        UNROLL for (int step = 0; step < TILE; step += DOWN, source += DOWN * from.stride)
+            copy_async(to.at(top, col) + step * TILE, source);
+        return;
+    }
     int count = larger(0, smaller(from.cols - col, PER_COPY));
-    UNROLL for (int step = 0; step < TILE; step += DOWN) {
+    NO_UNROLL for (int step = 0; step < TILE; step += DOWN) {
         int row = top + step;
         T* target = to.at(top, col) + step * TILE;
         if constexpr (ALIGNED) {
@@ -108,7 +116,7 @@ template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
 // The same for a whole structure.
 template <int THREADS, class Record> inline void load_async(Record& to, const Record* from) {
     static_assert(sizeof(Record) % 16 == 0 && sizeof(Record) <= 16 * THREADS);
-    int offset = threadIdx.x * 16;
+    int offset = threadIdx.x % THREADS * 16;
     if (offset < sizeof(Record)) copy_async((char*)&to + offset, (const char*)from + offset);
 }
 
@@ -119,6 +127,14 @@ template <int PENDING = 0> inline void tiles_ready() {
     fence_shared();
 #endif
     __syncthreads();
+}
+
+// The same for tiles that a warpgroup has stored for its own use.
+inline void warpgroup_tiles_ready() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    fence_shared();
+#endif
+    sync_warpgroup();
 }
 
 // Calls use(i, stage) for each i < count, while fetch(i, stage) loads up to STAGES - 1 items ahead.
@@ -157,10 +173,35 @@ template <bool TRANSPOSE = false> inline Left load_left(Shared& from) {
     }
 }
 
-inline void store(Shared& to, const Tile& tile) {
-    each([&](Place at) {
-        if (at.index % 2 == 0) store<2>(to.at(at.row, at.col), {tile[at], tile.values[at.index + 1]});
-    });
+constexpr int PER_WORD = 4 / sizeof(T);
+
+inline void store(Shared& to, const Left& left) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (sizeof(T) == 2) {
+        int row = first_row() + lane_id() % 16;
+        UNROLL for (int k = 0; k < 4; k++) store_matrices(to.at(row, 16 * k + lane_id() / 16 * 8), left.words + 4 * k);
+        return;
+    }
+#endif
+    UNROLL for (int i = 0; i < 32; i += PER_WORD) *(u32*)to.at(place(i).row, place(i).col) = left.words[i / PER_WORD];
+}
+
+inline void store(Shared& to, const Tile& tile) { store(to, to_left(tile)); }
+
+// Fills a row, or a column, that holds zeros with the 64 values at `from`, in shared memory.
+inline void set_row(Left& left, int row, const T* from) {
+    UNROLL for (int i = 0; i < 32; i += PER_WORD)
+        if (place(i).row == row) left.words[i / PER_WORD] = *(const u32*)(from + place(i).col);
+}
+
+inline void set_column(Left& left, int col, const T* from) {
+    u32 bits[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        if constexpr (sizeof(T) == 4) bits[i] = __float_as_uint(widen(from[place(2 * i).row]));
+        else bits[i] = u32(*(const u16*)(from + place(2 * i).row)) << col % 2 * 16;
+    }
+    UNROLL for (int i = 0; i < 32; i += PER_WORD)
+        if (place(i).col == col - col % PER_WORD) left.words[i / PER_WORD] |= bits[place(i).which_row()];
 }
 
 // ---- products ----
@@ -218,6 +259,30 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
 inline void add_ab(Tile& c, const Left& a, Shared& b) { multiply<false>(c, a, b); }
 inline void add_abt(Tile& c, const Left& a, Shared& b) { multiply<true>(c, a, b); }
 
+// One column of a Tile. The four lanes that share two rows all hold both values.
+struct Column {
+    float values[4] = {};
+
+    static int row(int i) { return place(2 * i).row; }
+    float& operator[](int i) { return values[2 * i]; }
+};
+
+// c += a v, with the bits of a whole product. The 64 values of v lie in shared memory.
+inline void add_av(Column& c, const Left& a, const T* v) {
+    if constexpr (sizeof(T) == 4) {
+        UNROLL for (int k = 0; k < TILE; k++) {
+            UNROLL for (int i = 0; i < 2; i++)
+                c[i] = fmaf(shuffle(a[place(k / 8 * 4 + 2 * i + k % 2)], lane_id() / 4 * 4 + k % 8 / 2), widen(v[k]), c[i]);
+        }
+    } else {
+        const u32* words = (const u32*)v + lane_id() % 4;
+        UNROLL for (int k = 0; k < 4; k++) {
+            u32 right[2] = {words[8 * k], words[8 * k + 4]};
+            mma_16x8x16<T>(c.values, a.words + 4 * k, right);
+        }
+    }
+}
+
 // ---- sums ----
 
 // A thread's running sums for its two rows.
@@ -257,6 +322,29 @@ struct ColumnSums {
 };
 
 // ---- registers and global memory ----
+
+// Rounds a window of f32, or its transpose, to T. It bypasses L1, so it may come before wait_for_inputs.
+template <bool TRANSPOSE = false> inline Left read_left(Window<float> from) {
+    Tile tile = {};
+    each([&](Place at) {
+        if constexpr (TRANSPOSE || !ALIGNED) {
+            int row = TRANSPOSE ? at.col : at.row, col = TRANSPOSE ? at.row : at.col;
+            if (from.holds(row, col)) tile[at] = __ldcg(from.at(row, col));
+        } else if (at.index % 2 == 0 && from.holds(at.row, at.col)) {
+            float2 pair = __ldcg((const float2*)from.at(at.row, at.col));
+            tile[at] = pair.x, tile.values[at.index + 1] = pair.y;
+        }
+    });
+    return to_left(tile);
+}
+
+// A whole tile, by a warpgroup, to a window that is whole and aligned.
+inline void copy_out(Window<T> to, Shared& from) {
+    constexpr int ACROSS = TILE / PER_COPY;
+    int top = threadIdx.x % WARPGROUP / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    UNROLL for (int step = 0; step < TILE; step += WARPGROUP / ACROSS)
+        *(Packed<T, PER_COPY>*)to.at(top + step, col) = load<PER_COPY>(from.at(top, col) + step * TILE);
+}
 
 template <class E> inline void add(Tile& tile, Window<E> from) {
     each([&](Place at) {

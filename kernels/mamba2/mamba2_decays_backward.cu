@@ -5,8 +5,8 @@
 
 extern "C" __global__ void __launch_bounds__(CHUNK)
 mamba2_decays_backward(Matrix<T> d_raw_dt, Matrix<float> partials, Vector<DecayGradients> d_decays, Vector<Decays> decays,
-                       Matrix<T> raw_dt, Vector<float> dt_bias, Vector<float> a_log, Matrix<int> positions, int length, int heads,
-                       int parts, float dt_min, float dt_max) {
+                       Matrix<T> raw_dt, Vector<float> dt_bias, Vector<float> a_log, Matrix<int> positions, int length,
+                       float dt_min, float dt_max, int heads, int parts) {
     int head = blockIdx.x % heads, chunk = blockIdx.x / heads, chunks = ceil_div(length, CHUNK);
     int sequence = chunk / chunks, t = chunk % chunks * CHUNK + threadIdx.x;
     i64 token = i64(sequence) * length + t;

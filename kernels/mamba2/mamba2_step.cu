@@ -1,46 +1,91 @@
-// One token of the recurrence:  S = exp(-dt exp(a_log)) S + dt x b^T,  y = S c + skip x.
-// Eight lanes share a row of S, VEC values at a time. `initial` and `final` may be the same tensor.
-// Constants: T, VEC, HEADS, HEAD_DIM, GROUPS, STATE.
+// One token of each sequence, as one row of ssd/ssd_forward.cu's products: the same sums in the same order.
+// The token joins the open chunk, and only the chunk's last token writes S. A block takes a strip.
+#include "mamba2/open_chunk.cuh"
 #include "mamba2/step_size.cuh"
+#include "ssd/ssd.cuh"
 
-constexpr int THREADS = 128, LANES = 8, CHANNELS = HEADS * HEAD_DIM, PIECES = ceil_div(STATE, LANES * VEC);
+struct Memory {
+    Shared keys;  // for the fold
+    Decays decays;
+    alignas(16) T b[STATE_TILES * TILE], c[STATE_TILES * TILE], x[TILE], mix[CHUNK];
+};
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-mamba2_step(Matrix<T> y, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> b, Matrix<T> c, Matrix<T> raw_dt,
+extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE <= 128 ? 3 : 1)
+mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix<T> x, Matrix<T> b, Matrix<T> c, Matrix<T> raw_dt,
             Vector<float> dt_bias, Vector<float> a_log, Vector<float> skip, Matrix<int> positions, float dt_min, float dt_max) {
-    constexpr int BLOCKS = ceil_div(CHANNELS, THREADS / LANES);
-    int sequence = blockIdx.x / BLOCKS, wanted = blockIdx.x % BLOCKS * (THREADS / LANES) + threadIdx.x / LANES;
-    int channel = smaller(wanted, CHANNELS - 1), head = channel / HEAD_DIM, keys = head / (HEADS / GROUPS) * STATE;
-    auto column = [&](int piece) { return int(piece * LANES + threadIdx.x % LANES) * VEC; };
-    auto inside = [&](int piece) { return wanted < CHANNELS && column(piece) < STATE; };
-    const float* old_row = initial[sequence] + i64(channel) * STATE;
+    Memory& memory = shared_memory<Memory>();
+    int sequence = blockIdx.x / STRIPS, strip = blockIdx.x % STRIPS, head = strip / HEAD_STRIPS;
+    int first_x = first_channel(strip), first_key = strip / GROUP_STRIPS * STATE;
+    int channels = strip_width(strip), own = threadIdx.x % CHUNK;
+    float* open = open_chunks[sequence];
     float bias = dt_bias[head], rate = -expf(a_log[head]), through = skip[head];
-    UNROLL for (int i = 0; i < PIECES; i++)
-        if (inside(i)) prefetch(old_row + column(i));
+
+    // All that earlier tokens left is in registers before this token's inputs exist.
+    int position = __ldcg(positions[sequence]), t = open_before(position);
+    Left state[STATE_TILES], keys[STATE_TILES];
+    UNROLL for (int n = 0; n < STATE_TILES; n++) state[n] = read_left(carried(states, sequence, strip, n));
+    UNROLL for (int n = 0; n < STATE_TILES; n++)
+        keys[n] = read_left(Window<float>{open + OPEN_B + first_key + n * TILE, OPEN_WIDTH, t, tile_width(n)});
+    Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
+    float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
     wait_for_inputs();
 
-    Packed<float, VEC> old[PIECES];
-    Packed<T, VEC> key[PIECES], query[PIECES];
-    UNROLL for (int i = 0; i < PIECES; i++) {
-        old[i] = load<VEC>(old_row + column(i), inside(i));
-        key[i] = load<VEC>(b[sequence] + keys + column(i), inside(i));
-        query[i] = load<VEC>(c[sequence] + keys + column(i), inside(i));
+    T raw = raw_dt[sequence][head], input = own < channels ? x[sequence][first_x + own] : T{};
+    UNROLL for (int first = 0; first < STATE_TILES * TILE; first += WARPGROUP) {
+        int n = first + threadIdx.x;
+        T key = n < STATE ? b[sequence][first_key + n] : T{}, query = n < STATE ? c[sequence][first_key + n] : T{};
+        if (n < STATE_TILES * TILE) memory.b[n] = key, memory.c[n] = query;
+        if (n < STATE && strip % GROUP_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_B + first_key + n] = widen(key);
     }
-    int position = positions[sequence][0];
-    float input = widen(x[sequence][channel]), dt = step_size(widen(raw_dt[sequence][head]) + bias, dt_min, dt_max);
-    if (position < 0) dt = 0.f;
-    float decay = fast_exp(dt * rate), written = dt * input, sum = 0.f;
+    if (own == t) dt = step_size(widen(raw) + bias, dt_min, dt_max);
+    if (threadIdx.x < CHUNK) memory.x[own] = input;
+    if (threadIdx.x < channels && position >= 0) open[t * OPEN_WIDTH + first_x + own] = widen(input);
+    if (threadIdx.x == t && strip % HEAD_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_DT + head] = dt;
+    write_decays(memory.decays, position - t + own == 0 ? 0.f : dt * rate, dt, false);
+    __syncthreads();
 
-    UNROLL for (int i = 0; i < PIECES; i++) {
-        float state[VEC];
-        UNROLL for (int j = 0; j < VEC; j++) {
-            state[j] = fmaf(written, key[i][j], position == 0 ? 0.f : decay * old[i][j]);
-            sum = fmaf(state[j], query[i][j], sum);
-        }
-        if (inside(i)) store(final[sequence] + i64(channel) * STATE + column(i), state);
+    const Decays& decays = memory.decays;
+    set_column(inputs, t, memory.x);
+    UNROLL for (int n = 0; n < STATE_TILES; n++) {
+        set_row(keys[n], t, memory.b + n * TILE);
+        if (position == 0) state[n] = {};  // a new document: the old state may hold anything
     }
-    sum = warp_sum<LANES>(sum);
-    if (wanted < CHANNELS && threadIdx.x % LANES == 0) y[sequence][channel] = narrow<T>(fmaf(through, input, sum));
+    T result[2];
+    UNROLL for (int first = 0; first < STATE_TILES; first += SLICE) {
+        Column scores, out;
+        UNROLL for (int n = first; n < first + SLICE; n++) {
+            add_av(scores, keys[n], memory.c + n * TILE);
+            add_av(out, state[n], memory.c + n * TILE);
+        }
+        if (first > 0) __syncthreads();
+        UNROLL for (int i = 0; i < 2; i++) {
+            int s = Column::row(i);
+            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * decays.between<1>(t, s) * decays.weight[s]);
+            out[i] *= decays.from_start[t];
+        }
+        __syncthreads();
+        add_av(out, inputs, memory.mix);
+        UNROLL for (int i = 0; i < 2; i++) {
+            float value = fmaf(first == 0 ? through : 0.f, widen(memory.x[Column::row(i)]), out[i]);
+            result[i] = narrow<T>(first == 0 ? value : value + widen(result[i]));
+        }
+    }
+    UNROLL for (int i = 0; i < 2; i++)
+        if (lane_id() % 4 == 0 && Column::row(i) < channels) y[sequence][first_x + Column::row(i)] = result[i];
+
+    if (position != 0 && t != CHUNK - 1) return;
+    Left written = decays_to_end(inputs, decays);
+    UNROLL for (int n = 0; n < STATE_TILES; n++) {
+        Tile next = {};
+        if (position != 0) {
+            __syncthreads();
+            store(memory.keys, keys[n]);
+            tiles_ready();
+            add(next, carried(states, sequence, strip, n));
+            advance(next, written, memory.keys, decays);
+        }
+        store(carried(states, sequence, strip, n), next);
+    }
 }
 
-LAUNCH(THREADS, 0)
+LAUNCH(WARPGROUP, sizeof(Memory))

@@ -9,8 +9,6 @@ adamw(Vector<float> master, Vector<T> copy, Vector<float> gradient, Vector<float
     i64 at = 4 * global_thread();
     auto old_w = load<4>(master + at), g = load<4>(gradient + at), old_m = load<4>(mean + at), old_v = load<4>(square + at);
     float factor = statuses[0].gradient_factor, updates = statuses[0].updates, rate = learning_rate[0];
-    store<4>(gradient + at, {});
-    if (factor == 0.f) return;
 
     float step = rate / -expm1f(updates * log1pf(-one_minus_beta1));
     float unbias = rsqrtf(-expm1f(updates * log1pf(-one_minus_beta2)));
@@ -19,12 +17,15 @@ adamw(Vector<float> master, Vector<T> copy, Vector<float> gradient, Vector<float
         float clipped = g[i] * factor;
         m[i] = fmaf(one_minus_beta1, clipped - old_m[i], old_m[i]);
         v[i] = fmaf(one_minus_beta2, fmaf(clipped, clipped, -old_v[i]), old_v[i]);
-        w[i] = fmaf(-rate * decay, old_w[i], old_w[i]) - step * m[i] / fmaf(sqrtf(v[i]), unbias, eps);
+        w[i] = fmaf(-rate * decay, old_w[i], old_w[i]) - step * m[i] * fast_reciprocal(fmaf(fast_root(v[i]), unbias, eps));
     }
-    store(master + at, w);
-    store(mean + at, m);
-    store(square + at, v);
-    if (copy) store(copy + at, w);
+    if (factor != 0.f) {
+        store(master + at, w);
+        store(mean + at, m);
+        store(square + at, v);
+        if (copy) store(copy + at, w);
+    }
+    store<4>(gradient + at, {});
 }
 
 LAUNCH(256, 0)

@@ -32,24 +32,38 @@ struct alignas(16) DecayGradients {
     float skip[4];
 };
 
-// Padding has a log_decay and a weight of zero, and starts nothing.
-inline void write_decays(Decays& out, float log_decay, float weight, bool starts_document) {
-    __shared__ float terms[CHUNK], last_sum;
-    __shared__ int starts[CHUNK];
-    int t = threadIdx.x;
-    terms[t] = log_decay * LOG2_E;
-    starts[t] = starts_document;
-    __syncthreads();
-
-    float sum = 0.f;
-    int document = 0, documents = 0;
-    UNROLL for (int s = 0; s < CHUNK; s++) {
-        documents += starts[s];
-        if (s <= t) sum = starts[s] ? 0.f : sum + terms[s], document = documents;
+// The sum of `value` over this token and those before it in its document, or else those after it.
+// The order of its additions depends on the tokens that it covers alone.
+template <bool AFTER = false> inline float running_sum(float value, int document) {
+    __shared__ float edge_sum;
+    __shared__ int edge_document;
+    UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+        int other = lane_id() + (AFTER ? gap : -gap), its_document = shuffle(document, other);
+        float its_sum = shuffle(value, other);
+        if (other >= 0 && other < 32 && its_document == document) value += its_sum;
     }
-    if (t == CHUNK - 1) last_sum = sum;
+    if (threadIdx.x == (AFTER ? 32 : 31)) edge_sum = value, edge_document = document;
+    __syncthreads();
+    return warp_id() % 2 != AFTER && edge_document == document ? value + edge_sum : value;
+}
+
+// Padding has a log_decay and a weight of zero, and starts nothing. A block may also have a second CHUNK threads
+// that repeat the first.
+inline void write_decays(Decays& out, float log_decay, float weight, bool starts_document) {
+    __shared__ u32 starts[2];
+    __shared__ float last_sum;
+    int t = threadIdx.x % CHUNK;
+    u32 votes = __ballot_sync(~0u, starts_document);
+    if (threadIdx.x == t && lane_id() == 0) starts[t / 32] = votes;
     __syncthreads();
 
+    int document = __popc(votes << (31 - lane_id())) + (t < 32 ? 0 : __popc(starts[0]));
+    int documents = __popc(starts[0]) + __popc(starts[1]);
+    float sum = running_sum(starts_document ? 0.f : log_decay * LOG2_E, document);
+    if (threadIdx.x == CHUNK - 1) last_sum = sum;
+    __syncthreads();
+
+    if (threadIdx.x >= CHUNK) return;
     out.log2_sum[t] = sum;
     out.weight[t] = weight;
     out.from_start[t] = document == 0 ? fast_exp2(sum) : 0.f;
@@ -65,12 +79,9 @@ struct TokenGradients {
 // A decay's gradient is the flow of every path that crosses it. The paths within the chunk enter
 // `arriving` and `leaving` with the same values, so those that do not cross cancel.
 inline TokenGradients read_gradients(const Decays& decays, const DecayGradients* parts, int count, bool starts_document) {
-    __shared__ float net[CHUNK], to_end[CHUNK];
-    __shared__ int document[CHUNK];
-    int t = threadIdx.x;
+    int t = threadIdx.x, document = decays.document[t];
     TokenGradients d = {};
-    net[t] = to_end[t] = 0.f;
-    document[t] = decays.document[t];
+    float net = 0.f, to_end = 0.f;  // the second is that of the token before
     for (const DecayGradients* part = parts; part < parts + count; part++) {
         float leaving = 0.f;
         UNROLL for (int warp = 0; warp < 4; warp++) {
@@ -78,14 +89,11 @@ inline TokenGradients read_gradients(const Decays& decays, const DecayGradients*
             d.log_decay += part->across[warp];
             d.skip += part->skip[warp];
         }
-        net[t] += part->arriving[t] - leaving;
-        to_end[t] += part->to_end[t] * decays.weight[t];
+        net += part->arriving[t] - leaving;
+        if (t > 0 && !starts_document) to_end += part->to_end[t - 1] * decays.weight[t - 1];
         d.weight += part->weight[t];
     }
-    __syncthreads();
-
-    UNROLL for (int s = 0; s < CHUNK; s++)
-        if (document[s] == document[t]) d.log_decay += s < t ? to_end[s] : net[s];
+    d.log_decay += running_sum<true>(net, document) + running_sum(to_end, document);
     if (starts_document) d.log_decay = 0.f;
     return d;
 }

@@ -2,8 +2,9 @@
 //
 //     S_t = exp(a_t) S_{t-1} + weight_t x_t b_t^T          y_t = S_t c_t + skip x_t
 //
-// Time is cut into chunks of 64 tokens, counted from the start of the row. ssd_states walks the
-// chunks in order and keeps S at each one's start; after that every chunk is independent.
+// Time is cut into chunks of 64 tokens, counted from the start of the row. The forward pass walks them in
+// order and keeps S at each one's start. Backward, a walk gives dS at each one's end, and then every
+// chunk is independent.
 //
 // Constants: T, ALIGNED, HEADS, HEAD_DIM, GROUPS, STATE, RANK (see Decays::between), and SLICE, the tiles of the state's
 // width that one launch covers. A strip is 64 channels of one head.
@@ -15,24 +16,42 @@ static_assert(CHUNK == TILE);
 constexpr int HEAD_STRIPS = ceil_div(HEAD_DIM, TILE), STRIPS = HEADS * HEAD_STRIPS, GROUP_STRIPS = STRIPS / GROUPS;
 constexpr int STATE_TILES = ceil_div(STATE, TILE);
 
+// Written so that the compiler sees whole tiles where the sizes make them so.
+inline int strip_width(int strip) { return HEAD_DIM % TILE ? smaller(TILE, HEAD_DIM - strip % HEAD_STRIPS * TILE) : TILE; }
+inline int tile_width(int tile) { return STATE % TILE ? STATE - tile * TILE : TILE; }
+inline int first_channel(int strip) { return strip / HEAD_STRIPS * HEAD_DIM + strip % HEAD_STRIPS * TILE; }
+
+// A tile of the state that passes hand on, or of its gradient.
+inline Window<float> carried(Matrix<float> state, int sequence, int strip, int tile) {
+    return {state[sequence] + i64(first_channel(strip)) * STATE + tile * TILE, STATE, strip_width(strip), tile_width(tile)};
+}
+
+// What a chunk's inputs, with a column for each token, leave in the state at its end.
+inline Left decays_to_end(const Left& inputs, const Decays& decays) {
+    return make_left([&](Place at) { return inputs[at] * (decays.weight[at.col] * decays.to_end[at.col]); });
+}
+
+// Takes a tile of the state across a chunk.
+inline void advance(Tile& state, const Left& added, Shared& keys, const Decays& decays) {
+    each([&](Place at) { state[at] *= decays.across(); });
+    add_ab(state, added, keys);
+}
+
 // Where one chunk's data lie. `index` counts the chunks of the whole batch.
 struct Chunk {
     i64 index, first_token;
     int tokens;
 
-    Chunk(i64 index, int length) : index(index) {
-        int chunks = ceil_div(length, CHUNK), start = int(index) % chunks * CHUNK;
-        first_token = i64(int(index) / chunks) * length + start;
-        tokens = length - start;
-    }
+    Chunk(i64 sequence, int i, int length)
+        : index(sequence * ceil_div(length, CHUNK) + i), first_token(sequence * length + i * CHUNK), tokens(length - i * CHUNK) {}
+    Chunk(int index, int length) : Chunk(index / ceil_div(length, CHUNK), index % ceil_div(length, CHUNK), length) {}
 
     Window<T> channels(Matrix<T> x, int strip) const {
-        int offset = strip % HEAD_STRIPS * TILE;
-        return window(x, first_token, strip / HEAD_STRIPS * HEAD_DIM + offset, tokens, HEAD_DIM % TILE ? HEAD_DIM - offset : TILE);
+        return window(x, first_token, first_channel(strip), tokens, strip_width(strip));
     }
 
     Window<T> keys(Matrix<T> b, int group, int tile) const {
-        return window(b, first_token, group * STATE + tile * TILE, tokens, STATE % TILE ? STATE - tile * TILE : TILE);
+        return window(b, first_token, group * STATE + tile * TILE, tokens, tile_width(tile));
     }
 
     Window<T> state(Vector<T> states, int strip, int tile) const {

@@ -100,7 +100,7 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
     Memory& memory = shared_memory<Memory>();
     Chunk chunk(blockIdx.x / GROUPS, length);
     int group = blockIdx.x % GROUPS, first = group * GROUP_STRIPS;
-    bool readers = shuffle(warp_id(), 0) < 4;
+    bool readers = warpgroup_id() == 0;
     Shared *own = readers ? memory.c : memory.b, *other = readers ? memory.b : memory.c;
     wait_for_inputs();
 

@@ -7,7 +7,7 @@ import numpy as np
 from mamba_rt.cpu import maths
 from mamba_rt.cpu.runtime import CpuRuntime
 from mamba_rt.cpu.ssd import ChunkedScan
-from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs
+from mamba_rt.ops.mamba2 import OPEN_TOKENS, Mamba2Scan, ScanInputs
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
 
 
@@ -16,14 +16,19 @@ class Mamba2(CpuRuntime):
         dt = np.clip(maths.softplus(inputs.raw_dt + scan.dt_bias.value), *scan.dt_limit)
         dt[batch.positions.ravel() < 0] = 0
         chunks = ChunkedScan(scan.shape, batch, -dt * np.exp(scan.a_log.value), dt)
-        y = chunks.forward(inputs.x, inputs.b, inputs.c, state)
+        closed, opened = state.split(*scan.state_widths)
+        if not batch.packed:
+            closed = Carry(_close(scan, batch, closed.initial, opened), closed.final)
+        y = chunks.forward(inputs.x, inputs.b, inputs.c, closed)
         return y + inputs.x * scan.skip.value.repeat(scan.shape.head_dim), (inputs, dt, chunks)
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
     ) -> None:
         inputs, dt, chunks = saved
-        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(dy, d_state)
+        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(
+            dy, d_state.split(*scan.state_widths)[0]
+        )
         np.add(dx, dy * scan.skip.value.repeat(scan.shape.head_dim), out=d_inputs.x)
         scan.skip.grad += maths.column_dots(dy, inputs.x).reshape(scan.shape.heads, -1).sum(axis=1)
 
@@ -33,3 +38,25 @@ class Mamba2(CpuRuntime):
         d_biased = (d_log_decay * rate + d_weight) * maths.sigmoid(inputs.raw_dt + scan.dt_bias.value)
         d_inputs.raw_dt[...] = np.where(moves, d_biased, 0)
         scan.dt_bias.grad += d_inputs.raw_dt.sum(axis=0)
+
+
+def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:
+    """S with the tokens that a GPU left open added to it. This backend leaves none."""
+    shape, active = scan.shape, batch.positions[:, 0] >= 0
+    edges = np.cumsum([shape.channels, shape.keys, shape.heads])
+
+    def parts(side: np.ndarray) -> list[np.ndarray]:
+        return np.split(side.reshape(batch.sequences, OPEN_TOKENS, -1), edges, axis=2)[:3]
+
+    if initial is not None:
+        counted = np.arange(OPEN_TOKENS) < np.maximum(batch.positions[:, :1], 0) % OPEN_TOKENS
+        if parts(opened.initial)[2][counted].any():
+            x, b, dt = (
+                np.where(counted[..., None], part, 0).reshape(counted.size, -1) for part in parts(opened.initial)
+            )
+            before, initial = initial, np.empty_like(initial)
+            chunks = ChunkedScan(shape, Batch(np.ones(counted.shape, np.int32)), -dt * np.exp(scan.a_log.value), dt)
+            chunks.forward(x, b, b, Carry(before, initial))
+    if opened.final is not None:
+        parts(opened.final)[2][active] = 0
+    return initial

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant, Kernel
 from mamba_rt.cuda.device import Argument, Device, Launch, Work
+from mamba_rt.cuda.fusion import fuse
 from mamba_rt.cuda.memory import Memory
 from mamba_rt.cuda.program import Program
 from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
@@ -79,7 +80,7 @@ class CudaRuntime:
             result = function()
         finally:
             launches = self._recordings.pop()
-        return Program(self.memory, launches, result, self.graphs, self.isolate)
+        return Program(self.memory, fuse(launches), result, self.graphs, self.isolate)
 
     def reserve(self, advice: str) -> None:
         self.memory.reserve(advice)

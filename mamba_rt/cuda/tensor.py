@@ -77,6 +77,7 @@ class TensorMap:
 
     tensor: Tensor
     rows: int = 64
+    tiles: int | None = None  # so many boxes side by side in one move; the columns must fill whole boxes
 
 
 def vector_width(limit: int, width: int, *tensors: Tensor | None) -> int:

@@ -34,8 +34,12 @@ def encode_map(view: TensorMap) -> bytes:
     tensor, itemsize = view.tensor, view.tensor.dtype.itemsize
     room = ctypes.create_string_buffer(SIZE + ALIGNMENT)
     place = -(-ctypes.addressof(room) // ALIGNMENT) * ALIGNMENT
-    sizes, strides = (ctypes.c_uint64 * 2)(*tensor.shape[::-1]), (ctypes.c_uint64 * 1)(tensor.stride * itemsize)
-    box, steps = (ctypes.c_uint32 * 2)(128 // itemsize, view.rows), (ctypes.c_uint32 * 2)(1, 1)
-    status = _encoder()(place, ELEMENTS[itemsize], 2, tensor.address, sizes, strides, box, steps, *LAYOUT)
+    (rows, cols), across = tensor.shape, 128 // itemsize
+    sizes, strides, box = [cols, rows], [tensor.stride * itemsize], [across, view.rows]
+    if view.tiles:
+        sizes, strides, box = [across, rows, cols // across], [*strides, 128], [*box, view.tiles]
+    wide, narrow = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
+    geometry = wide(*sizes), wide(*strides), narrow(*box), narrow(1, 1, 1)
+    status = _encoder()(place, ELEMENTS[itemsize], len(sizes), tensor.address, *geometry, *LAYOUT)
     check((cu.CUresult(status),))
     return ctypes.string_at(place, SIZE)

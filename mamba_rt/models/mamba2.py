@@ -37,7 +37,7 @@ class Mamba2:
         gain = scope.declare("norm.weight", (channels,), Role.VECTOR, init.constant(1)) if own.rmsnorm else None
         self.norm = (gain, config.norm_eps, own.ngroups, not own.norm_before_gate) if gain else None
         self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, own.bias, config.branches)
-        self.state_widths = self.conv.state_size, channels * own.d_state
+        self.state_widths = self.conv.state_size, sum(self.scan.state_widths)
 
     def state_size(self, capacity: int) -> int:
         return sum(self.state_widths)

@@ -6,7 +6,10 @@ dt = clamp(softplus(raw_dt + dt_bias))      S = exp(-dt exp(a_log)) S + dt x b^T
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from mamba_rt.config import round_up
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
+
+OPEN_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,22 @@ class ScanShape:
 
 @dataclass(frozen=True)
 class Mamba2Scan:
+    """The state is S, as (heads, head_dim, state), and then room for 64 open tokens, each a row of x, b and dt.
+
+    A backend may leave the tokens since the last multiple of 64 open, instead of adding them to S. That lets it give
+    the same bits however a sequence is cut into passes. Packed batches neither read nor write open tokens.
+    """
+
     shape: ScanShape
     dt_bias: Parameter
     a_log: Parameter
     skip: Parameter
     dt_limit: tuple[float, float]
+
+    @property
+    def state_widths(self) -> tuple[int, int]:
+        shape = self.shape
+        return shape.channels * shape.state, OPEN_TOKENS * round_up(shape.channels + shape.keys + shape.heads, 8)
 
 
 class ScanInputs(NamedTuple):
@@ -45,7 +59,7 @@ class ScanInputs(NamedTuple):
 
 class Mamba2Ops(Protocol):
     def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        """y, and what the backward pass needs. The state's columns are (heads, head_dim, state)."""
+        """y, and what the backward pass needs."""
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry

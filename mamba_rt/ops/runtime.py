@@ -46,9 +46,13 @@ class Carry:
     initial: Tensor = None
     final: Tensor = None
 
+    @property
+    def in_place(self) -> bool:
+        return self.initial is self.final is not None
+
     def split(self, *widths: int) -> list["Carry"]:
         sides = [[None] * len(widths) if side is None else split(side, *widths) for side in (self.initial, self.final)]
-        return [Carry(initial, final) for initial, final in zip(*sides, strict=True)]
+        return [Carry(first, first if self.in_place else last) for first, last in zip(*sides, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,8 @@ class Batch:
 
     positions: Tensor
     backward: bool = False  # whether a backward pass follows
+    packed: bool = False  # whether rows may hold several documents, as in training; see Mamba2Scan for the difference
+    aligned: bool = False  # a promise that saves work: every row starts at a multiple of 64
 
     @property
     def sequences(self) -> int:

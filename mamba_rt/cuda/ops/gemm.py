@@ -16,6 +16,7 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
+FEW_ROOM = 104 << 10, 104 << 10
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Gemm(Sums):
         aligned = a.aligned() and b.aligned() and out.aligned()
         fast, exact = aligned and self.dtype.itemsize == 2, self.dtype.itemsize == 4 and not self.tf32
         if fast and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling):
-            return self._skinny(out, a, b, bias)
+            return (self._few if self.device.target.hopper and k % TILE == 0 else self._skinny)(out, a, b, bias)
 
         hopper = fast and self.device.target.hopper
         tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
@@ -113,6 +114,19 @@ class Gemm(Sums):
             self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
+
+    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """At most a block for each SM, in under half its shared memory, so that the next product can load beside it."""
+        (m, n), k = out.shape, x.shape[1]
+        tokens = next(size for size in (8, 16, 32, 64) if size >= m)
+        cols = next((size for size in (8, 16, 32, 64, 96) if size * self.device.multiprocessors >= n), 128)
+        tile_bytes, room = 2 * TILE * (cols + tokens), FEW_ROOM[tokens > 16]
+        depth = max(
+            size for size in (1, 2, 3, 4, 6, 8) if k // TILE % size == 0 and size <= max(1, room // 4 // tile_bytes)
+        )
+        shape = {"COLS": cols, "DEPTH": depth, "STAGES": min(k // TILE // depth, room // (depth * tile_bytes))}
+        arguments = out, TensorMap(x, tokens, depth), TensorMap(weight, cols, depth), bias, m, n, k
+        self.launch("gemm/gemm_few", ceil_div(n, cols), *arguments, Out=out.dtype, TOKENS=tokens, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]

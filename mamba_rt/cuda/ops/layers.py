@@ -9,6 +9,12 @@ from mamba_rt.ops.runtime import Batch, Carry, Parameter
 CONV_THREADS = 128
 
 
+def row_shape(width: int, *tensors: Tensor | None) -> dict[str, int]:
+    """The constants of kernels/layers/row.cuh."""
+    vectors = width // (vector := vector_width(8, width, *tensors))
+    return {"WIDTH": width, "VEC": vector, "THREADS": 32 * ceil_div(vectors, 32 * ceil_div(vectors, 512))}
+
+
 class Layers(Gemm):
     def embed(self, tokens: Tensor, table: Parameter) -> Tensor:
         out = self.empty((tokens.size, table.value.shape[1]), self.wide)
@@ -24,7 +30,7 @@ class Layers(Gemm):
         rows, width = residual.shape
         out, total = self.empty(residual.shape, self.dtype), self.empty(residual.shape, self.wide) if branch else None
         arguments = out, total, residual, branch, weight.value, value_of(bias), eps
-        shape = {"WIDTH": width, "VEC": vector_width(8, width, residual, branch)}
+        shape = row_shape(width, residual, branch)
         self.launch("layers/add_norm", rows, *arguments, **shape, CENTER=bool(bias))
         return out, total or residual
 
@@ -41,7 +47,7 @@ class Layers(Gemm):
         d_residual, d_branch = self.empty(total.shape, self.wide), self.empty(total.shape, self.dtype)
         partials = self.empty((parts, 2 * width), self.wide)
         arguments = d_residual, d_branch, partials, d_out, d_total, total, weight.value, eps, rows, share
-        shape = {"WIDTH": width, "VEC": vector_width(8, width, d_out, d_total, total)}
+        shape = row_shape(width, d_out, d_total, total)
         self.launch("layers/add_norm_backward", parts, *arguments, **shape, CENTER=bool(bias))
         self.add_gradients(partials, weight, bias)
         return d_residual, d_branch
@@ -86,7 +92,7 @@ class Layers(Gemm):
 
     def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
         out, width = self.empty(y.shape, self.dtype), y.shape[1] // groups
-        constants = {"WIDTH": width, "VEC": vector_width(8, width, y, z), "GATE_FIRST": gate_first}
+        constants = {**row_shape(width, y, z), "GATE_FIRST": gate_first}
         self.launch("layers/gated_norm", y.shape[0] * groups, out, y, z, weight.value, eps, groups, **constants)
         return out
 
@@ -105,7 +111,7 @@ class Layers(Gemm):
         rows, width, (parts, share) = y.shape[0], y.shape[1] // groups, self.row_shares(y.shape[0])
         partials = self.empty((parts, y.shape[1]), self.wide)
         arguments = dy, dz, partials, d_out, y, z, weight.value, eps, groups, rows, share
-        constants = {"WIDTH": width, "VEC": vector_width(8, width, dy, dz, d_out, y, z), "GATE_FIRST": gate_first}
+        constants = {**row_shape(width, dy, dz, d_out, y, z), "GATE_FIRST": gate_first}
         self.launch("layers/gated_norm_backward", parts * groups, *arguments, **constants)
         self.add_gradients(partials, weight)
 

@@ -12,12 +12,17 @@ CHUNK = TILE = 64
 DECAYS_BYTES, DECAY_GRADIENTS_BYTES = 1280, 1824  # the structures of kernels/ssd/decays.cuh
 
 
+def scan_sizes(shape: ScanShape) -> dict[str, Constant]:
+    return {"HEADS": shape.heads, "HEAD_DIM": shape.head_dim, "GROUPS": shape.groups, "STATE": shape.state}
+
+
 class ChunkedScan:
     """One pass. The caller fills `decays` before `forward`."""
 
-    def __init__(self, ops: CudaRuntime, shape: ScanShape, batch: Batch) -> None:
-        self.ops, self.shape, self.batch = ops, shape, batch
-        self.chunks = batch.sequences * ceil_div(batch.length, CHUNK)
+    def __init__(self, ops: CudaRuntime, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
+        """`length` is the rows of each sequence, where that is not the batch's."""
+        self.ops, self.shape, self.batch, self.length = ops, shape, batch, length or batch.length
+        self.chunks = batch.sequences * ceil_div(self.length, CHUNK)
         self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
         self.slice = 2 if ops.dtype.itemsize == 2 and self.tiles % 2 == 0 else 1
         self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's decay gradients
@@ -25,40 +30,42 @@ class ChunkedScan:
 
     def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, state: Carry) -> Tensor:
         self.inputs, self.skip = (x, b, c), skip
-        self.states = self._walk(state.final, state.initial, x, b, reverse=False)
-        y = self.ops.empty(x.shape, self.ops.dtype)
-        # A block shares its scores among as many strips as still leaves enough blocks.
-        group, most = (
-            self.strips // self.shape.groups,
-            self.chunks * self.strips // (12 * self.ops.device.multiprocessors),
-        )
-        share = max(size for size in range(1, max(1, most) + 1) if group % size == 0)
-        blocks, constants = self.chunks * self.strips // share, self._constants(x, b, c)
+        self.states = self._states() if self.batch.backward else None
+        y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
+        share = self._share()
         for tile in range(0, self.tiles, self.slice):
-            arguments = y, x, b, c, self.states, self.decays, skip, self.batch.length, share, tile
-            self.ops.launch("ssd/ssd_outputs", blocks, *arguments, **constants)
+            arguments = y, self.states, state.final, state.initial, x, b, c, self.decays, skip, self.length, tile
+            self.ops.launch("ssd/ssd_forward", strips // share, *arguments, **self.constants(x, b, c), SHARE=share)
         return y
 
     def backward(self, dx: Tensor, db: Tensor, dc: Tensor, dy: Tensor, d_state: Carry) -> Tensor:
         """Fills dx, db and dc, and returns the decays' gradients."""
-        d_states = self._walk(d_state.initial, d_state.final, dy, self.inputs[2], reverse=True)
+        d_states = self._state_gradients(dy, self.inputs[2], d_state)
         d_decays = self.ops.empty((self.chunks * self.shape.heads * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
         arguments = dx, db, dc, d_decays, dy, *self.inputs, self.states, d_states, self.decays, self.skip
-        blocks, constants = self.chunks * self.shape.groups, self._constants(dx, db, dc, dy, *self.inputs)
+        blocks, constants = self.chunks * self.shape.groups, self.constants(dx, db, dc, dy, *self.inputs)
         for tile in range(0, self.tiles, self.slice):
-            self.ops.launch("ssd/ssd_backward", blocks, *arguments, self.batch.length, tile, **constants)
+            self.ops.launch("ssd/ssd_backward", blocks, *arguments, self.length, tile, **constants)
         return d_decays
 
-    def _walk(self, last: Tensor | None, first: Tensor | None, x: Tensor, b: Tensor, reverse: bool) -> Tensor:
-        states = self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
-        blocks = self.batch.sequences * self.strips * self.tiles
-        stages = 4 if blocks <= 3 * self.ops.device.multiprocessors and self.ops.dtype.itemsize == 2 else 2
-        arguments = states, last, first, x, b, self.decays, self.batch.length
-        self.ops.launch("ssd/ssd_states", blocks, *arguments, **self._constants(x, b), REVERSE=reverse, STAGES=stages)
-        return states
-
-    def _constants(self, *tensors: Tensor) -> dict[str, Constant]:
+    def constants(self, *tensors: Tensor) -> dict[str, Constant]:
         shape = self.shape
         aligned = all(tensor.aligned() for tensor in tensors) and shape.head_dim % 8 == shape.state % 8 == 0
-        sizes = {"HEADS": shape.heads, "HEAD_DIM": shape.head_dim, "GROUPS": shape.groups, "STATE": shape.state}
-        return {"ALIGNED": aligned, **sizes, "RANK": shape.rank, "SLICE": self.slice}
+        return {"ALIGNED": aligned, **scan_sizes(shape), "RANK": shape.rank, "SLICE": self.slice}
+
+    def _states(self) -> Tensor:
+        return self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
+
+    def _share(self) -> int:
+        """Strips for each block of the forward walk, where three take about twice as long as one."""
+        device, strips = self.ops.device, self.batch.sequences * self.strips
+        roomy = device.target.shared_limit > 160 << 10 and self.ops.dtype.itemsize == 2
+        sizes = [size for size in ((1, 2, 3) if roomy else (1,)) if self.strips // self.shape.groups % size == 0]
+        return min(sizes, key=lambda size: ceil_div(strips // size, device.multiprocessors) * (1 + size))
+
+    def _state_gradients(self, dy: Tensor, c: Tensor, d_state: Carry) -> Tensor:
+        d_states, blocks = self._states(), self.batch.sequences * self.strips * self.tiles
+        stages = 4 if blocks <= 3 * self.ops.device.multiprocessors and self.ops.dtype.itemsize == 2 else 2
+        arguments = d_states, d_state.initial, d_state.final, dy, c, self.decays, self.length
+        self.ops.launch("ssd/ssd_state_gradients", blocks, *arguments, **self.constants(dy, c), STAGES=stages)
+        return d_states

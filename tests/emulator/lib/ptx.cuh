@@ -16,17 +16,31 @@ float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1p
 float sqrtf(float), sinf(float), cosf(float), tanhf(float);
 }
 
+struct alignas(8) float2 {
+    float x, y;
+};
+
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline u32 __ballot_sync(u32, bool vote) {
+    const Parcel* votes = exchange(&vote, 1);
+    u32 bits = 0;
+    for (int lane = 0; lane < 32; lane++) bits |= u32(votes[lane][0]) << lane;
+    return bits;
+}
 inline void __syncwarp() { exchange(nullptr, 0); }
 
 template <class Layout> inline Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared); }
 
-inline void wait_for_inputs() { has_waited = true; }
+template <bool FENCE = false> inline void wait_for_inputs() { has_waited = true; }
+inline void sync_warpgroup() { __syncthreads(); }
+template <class V> inline V __ldcg(const V* from) { return *from; }
 inline void prefetch(const void*) {}
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_root(float x) { return sqrtf(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
 
 template <class Half> inline u32 round_to(float x) {

@@ -1,0 +1,27 @@
+// A causal filter of LENGTH taps on each of N neighbouring channels, fed one token at a time.
+#pragma once
+#include "lib/common.cuh"
+
+template <int LENGTH, int N> struct Filter {
+    float taps[LENGTH][N], bias[N], window[LENGTH][N];  // the window ends with the current input
+
+    void read(Matrix<float> weight, Vector<float> biases, int col) {
+        UNROLL for (int i = 0; i < N; i++) {
+            UNROLL for (int k = 0; k < LENGTH; k++) taps[k][i] = weight[col + i][k];
+            bias[i] = biases ? biases[col + i] : 0.f;
+        }
+    }
+
+    static bool sees(int k, int position) { return LENGTH - 1 - k <= position; }
+
+    // Takes the next input and gives the output before its activation.
+    void step(float (&out)[N], Packed<T, N> input, int position) {
+        UNROLL for (int i = 0; i < N; i++) {
+            UNROLL for (int k = 1; k < LENGTH; k++) window[k - 1][i] = window[k][i];
+            window[LENGTH - 1][i] = input[i];
+            out[i] = bias[i];
+            UNROLL for (int k = 0; k < LENGTH; k++)
+                if (sees(k, position)) out[i] = fmaf(taps[k][i], window[k][i], out[i]);
+        }
+    }
+};

@@ -1,0 +1,62 @@
+"""Joins a single token's norm, product and convolution into one launch, since each launch costs it a microsecond.
+
+The joined kernel writes everything that the separate ones do, with the same bits.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.cuda.compiler import Kernel
+from mamba_rt.cuda.device import Launch, Work
+from mamba_rt.cuda.tensor import Tensor
+
+WIDEST = 8192  # of a norm that a block can hold in registers
+
+
+def fuse(launches: list[Work]) -> list[Work]:
+    fused: list[Work] = []
+    index = 0
+    while index < len(launches):
+        norm, product, conv = [*launches[index : index + 3], None, None][:3]
+        if isinstance(norm, Launch) and isinstance(product, Launch) and _feeds(norm, product):
+            follower = conv if isinstance(conv, Launch) and _follows(product, conv) else None
+            fused.append(_joined(norm, product, follower))
+            index += 3 if follower else 2
+        else:
+            fused.append(launches[index])
+            index += 1
+    return fused
+
+
+def _feeds(norm: Launch, product: Launch) -> bool:
+    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or product.name != "gemm_few":
+        return False
+    shape, x = dict(norm.kernel.constants), product.tensors()[1]
+    return x is norm.arguments[0] and shape["VEC"] == 8 and x.shape[1] <= WIDEST
+
+
+def _follows(product: Launch, conv: Launch) -> bool:
+    if conv.name != "conv":
+        return False
+    _, final, initial, x = conv.arguments[:4]
+    return final is initial is not None and isinstance(x, Tensor) and x.buffer is product.tensors()[0].buffer
+
+
+def _joined(norm: Launch, product: Launch, conv: Launch | None) -> Launch:
+    first: tuple[Any, ...] = norm.arguments
+    if gated := norm.name == "gated_norm":
+        normed, y, z, weight, eps, _ = first
+        first = normed, None, y, z, weight, None, eps
+    out, _, w, bias, _, n, _ = product.arguments
+    last: tuple[Any, ...] = None, None, None, None, None, 0, 0
+    if conv:
+        convolved, state, _, _, conv_weight, conv_bias, positions, _, _, width = conv.arguments
+        column = (conv.tensors()[3].offset - product.tensors()[0].offset) // first[0].dtype.itemsize
+        last = convolved, state, conv_weight, conv_bias, positions, column, width
+
+    constants: dict[str, Any] = {"CENTER": False, "GATE_FIRST": False, "TAPS": 0, "SILU": False}
+    for launch in filter(None, (conv, product, norm)):
+        constants |= launch.kernel.constants
+    constants |= {"THREADS": 256, "GATED": gated, "Main": np.dtype(first[2].dtype)}
+    return Launch(Kernel("gemm/gemm_token", tuple(constants.items())), product.blocks, (*first, out, w, bias, n, *last))
