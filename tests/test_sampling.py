@@ -41,9 +41,20 @@ def test_the_distribution(name, settings, expected):
     np.testing.assert_allclose(counts / rows, expected / expected.sum(), atol=0.045)
 
 
+def test_tokens_that_share_a_group_keep_their_shares(name):
+    rows, ids, logits = 800, [3, 67, 131, 5, 69], np.full(140, -50.0)
+    logits[ids] = np.log(SHARES)
+    counts = np.bincount(sample(name, np.tile(logits, (rows, 1)))[0], minlength=140)
+    np.testing.assert_allclose(counts[ids] / rows, SHARES, atol=0.06)
+
+
 def test_a_seed_gives_the_same_tokens_as_on_the_cpu(name):
     logits = np.random.default_rng(0).normal(0, 3, (8, 5003))
-    for settings in ({}, {"top_k": 50, "top_p": 0.9, "temperature": 1.3}):
+    for settings in (
+        {},
+        {"top_k": 50, "top_p": 0.9, "temperature": 1.3},
+        {"top_p": 0.6, "seen": logits > 7, "penalty": 2},
+    ):
         np.testing.assert_array_equal(sample(name, logits, **settings)[0], sample("cpu-f32", logits, **settings)[0])
 
 

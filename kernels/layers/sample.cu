@@ -1,10 +1,10 @@
 // Picks each row's next token and advances its position; mamba_rt/ops/sampling.py has the rules.
-// A block takes a row. Cuts are found by counting in integers and the draw is an argmax over
-// Gumbel noise, so no result depends on the order of threads.
+// A block takes a row. Cuts are found by counting in integers and the draw is a race with
+// exponential times, so no result depends on the order of threads.
 #include "lib/common.cuh"
 #include "lib/random.cuh"
 
-constexpr int BINS = 256;
+constexpr int BINS = 256, COPIES = THREADS / 64;  // most tokens meet in a few bins, so lanes count apart
 constexpr float WHOLE = 1 << 30;  // a probability of one, as an integer weight
 
 struct Settings {
@@ -18,6 +18,10 @@ struct Row {
     int size;
     const u8* seen;  // null without a penalty
     float penalty;
+
+    float penalized(float logit, bool was_seen) const {
+        return was_seen ? logit * (logit > 0.f ? fast_reciprocal(penalty) : penalty) : logit;
+    }
 };
 
 // Calls visit(id, logit) for this thread's share of the row, after the penalty.
@@ -30,8 +34,7 @@ template <class Visit> inline void each_logit(Row row, Visit visit) {
         if (row.seen) {
             u8 seen[AHEAD];
             UNROLL for (int j = 0; j < AHEAD; j++) seen[j] = row.seen[id(j)];
-            UNROLL for (int j = 0; j < AHEAD; j++)
-                if (seen[j]) logits[j] *= logits[j] > 0.f ? fast_reciprocal(row.penalty) : row.penalty;
+            UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = row.penalized(logits[j], seen[j]);
         }
         UNROLL for (int j = 0; j < AHEAD; j++)
             if (first + j * THREADS < row.size) visit(first + j * THREADS, logits[j]);
@@ -44,29 +47,46 @@ inline float largest(Row row) {
     return block_max<THREADS>(best);
 }
 
-// The id with the highest score; the lowest such id on a tie.
-template <class Score> inline int argmax(Row row, Score score) {
+// Finds the id with the highest score that any thread offers; the lowest such id on a tie.
+struct Contest {
     float best = -infinity();
     int best_id = 0;
-    each_logit(row, [&](int id, float logit) {
-        if (float value = score(id, logit); value > best) best = value, best_id = id;
-    });
-    return block_reduce<THREADS>(best == block_max<THREADS>(best) ? best_id : row.size, [](int a, int b) { return smaller(a, b); });
+
+    void offer(int id, float score) {
+        if (score > best) best = score, best_id = id;
+    }
+
+    int winner() const {
+        int id = best == block_max<THREADS>(best) ? best_id : 0x7fffffff;
+        return block_reduce<THREADS>(id, [](int a, int b) { return smaller(a, b); });
+    }
+};
+
+inline int likeliest(Row row) {
+    Contest contest;
+    each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
+    return contest.winner();
 }
 
 // The smallest limit such that the tokens whose gap is within it weigh at least `wanted`, or all
 // that there is. Gaps are not negative, so their bits sort as they do; each round fixes a byte.
 template <class Gap, class Weight> inline float cut(Row row, u32 wanted, Gap gap, Weight weight) {
-    __shared__ u32 bins[BINS];
+    __shared__ u32 copies[COPIES][BINS + 1], bins[BINS];
     u32 limit = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {
-        __syncthreads();
-        for (int bin = threadIdx.x; bin < BINS; bin += THREADS) bins[bin] = 0;
+        for (int i = threadIdx.x; i < COPIES * BINS; i += THREADS) copies[i / BINS][i % BINS] = 0;
         __syncthreads();
         each_logit(row, [&](int, float logit) {
             u32 bits = __float_as_uint(gap(logit));
-            if ((bits ^ limit) >> shift < BINS) atomicAdd(&bins[bits >> shift & BINS - 1], weight(gap(logit)));
+            if ((bits ^ limit) >> shift >= BINS) return;
+            if (u32 amount = weight(gap(logit))) atomicAdd(&copies[threadIdx.x % COPIES][bits >> shift & BINS - 1], amount);
         });
+        __syncthreads();
+        for (int bin = threadIdx.x; bin < BINS; bin += THREADS) {
+            u32 sum = 0;
+            UNROLL for (int copy = 0; copy < COPIES; copy++) sum += copies[copy][bin];
+            bins[bin] = sum;
+        }
         __syncthreads();
 
         // Every warp finds the bin in which the running weight reaches `wanted`.
@@ -94,21 +114,29 @@ inline int draw(Row row, Settings settings, u64 key) {
     auto gap = [&](float logit) { return logit == best ? 0.f : (best - logit) * coldness; };
 
     float limit = infinity();
+    auto mass = [&](float distance) { return distance <= limit ? fast_exp(-distance) : 0.f; };
     if (settings.top_k > 0.f && settings.top_k < row.size) limit = cut(row, settings.top_k, gap, [](float) { return 1u; });
     if (settings.top_p < 1.f) {
-        auto mass = [=](float distance) { return distance <= limit ? fast_exp(-distance) : 0.f; };
         float sum = 0.f;
         each_logit(row, [&](int, float logit) { sum += mass(gap(logit)); });
         float unit = WHOLE / block_sum<THREADS>(sum);
-        limit = cut(row, fmaxf(settings.top_p * WHOLE, 1.f), gap, [&](float distance) { return u32(fmaf(mass(distance), unit, 0.5f)); });
+        auto weight = [&](float distance) { return u32(fmaf(mass(distance), unit, 0.5f)); };
+        limit = cut(row, fmaxf(settings.top_p * WHOLE, 1.f), gap, weight);
     }
     if (settings.min_p > 0.f) limit = fminf(limit, -logf(settings.min_p));
 
-    return argmax(row, [&](int id, float logit) {
-        if (!(gap(logit) <= limit)) return -infinity();
-        float uniform = fminf((u32(random_bits(key, id) >> 32) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
-        return -gap(logit) - logf(-log1pf(-uniform));
-    });
+    // A thread's share of the row is a group. Two races pick a group by its mass, then a token in it.
+    auto speed = [&](float weight, int runner) {
+        float uniform = fminf((u32(random_bits(key, runner) >> 32) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+        return weight / -log1pf(-uniform);
+    };
+    float group_mass = 0.f;
+    each_logit(row, [&](int, float logit) { group_mass += mass(gap(logit)); });
+    Contest groups, members;
+    groups.offer(threadIdx.x, speed(group_mass, threadIdx.x));
+    for (int id = groups.winner() + threadIdx.x * THREADS; id < row.size; id += THREADS * THREADS)
+        members.offer(id, speed(mass(gap(row.penalized(row.logits[id], row.seen && row.seen[id]))), THREADS + id));
+    return members.winner();
 }
 
 inline float log_sum_exp(Row row) {
@@ -129,8 +157,7 @@ sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vec
     if (position < 0) return;
 
     Row row = {logits, vocab, settings.repetition_penalty == 1.f ? nullptr : seen[sequence], settings.repetition_penalty};
-    int token = settings.temperature == 0.f ? argmax(row, [](int, float logit) { return logit; })
-                                            : draw(row, settings, random_bits(seeds[sequence], position));
+    int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
     float log_total = settings.logprobs == 0.f ? 0.f : log_sum_exp({logits, width, nullptr, 1.f});
     if (threadIdx.x > 0) return;
     tokens[sequence] = token;

@@ -5,7 +5,7 @@ import numpy as np
 from mamba_rt.cpu.random import random_bits
 from mamba_rt.cpu.runtime import CpuRuntime
 from mamba_rt.ops.runtime import Tensor
-from mamba_rt.ops.sampling import Settings
+from mamba_rt.ops.sampling import Settings, groups_of
 
 
 class Sampling(CpuRuntime):
@@ -24,12 +24,10 @@ class Sampling(CpuRuntime):
             if (penalty := how.repetition_penalty) != 1:
                 scores = np.where(seen[row], np.where(scores > 0, scores / penalty, scores * penalty), scores)
             if how.temperature:
-                gaps = (scores.max() - scores) / how.temperature
-                kept = np.flatnonzero(gaps <= _widest_gap(gaps, int(how.top_k), how.top_p, how.min_p))
-                uniform = ((random_bits(random_bits(seeds[row], positions[row]), kept) >> 32) + 0.5) / 2**32
-                scores[~np.isnan(scores)] = -np.inf
-                scores[kept] = -np.log(-np.log1p(-uniform)) - gaps[kept]
-            token = tokens[row] = scores.argmax()
+                key = random_bits(seeds[row], positions[row])
+                token = tokens[row] = _draw(scores, how, key, groups_of(logits.shape[1]))
+            else:
+                token = tokens[row] = scores.argmax()
             logprobs[row] = logits[row, token] - (_log_sum_exp(logits[row]) if how.logprobs else 0)
             seen[row, token] = 1
             positions[row] += 1
@@ -37,6 +35,21 @@ class Sampling(CpuRuntime):
     def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
         likeliest[...] = logits.argmax(axis=1)
         logprobs[...] = logits[np.arange(len(targets)), targets] - _log_sum_exp(logits)
+
+
+def _draw(scores: np.ndarray, how: Settings, key: np.ndarray, groups: int) -> np.intp:
+    gaps = (scores.max() - scores) / how.temperature
+    masses = np.where(gaps <= _widest_gap(gaps, int(how.top_k), how.top_p, how.min_p), np.exp(-gaps), 0)
+    ids = np.arange(len(masses))
+    group = _race(np.bincount(ids % groups, masses, groups), key, np.arange(groups))
+    members = ids[group::groups]
+    return members[_race(masses[members], key, groups + members)]
+
+
+def _race(masses: np.ndarray, key: np.ndarray, runners: np.ndarray) -> np.intp:
+    """Each runner's time is exponential, so each wins in proportion to its mass."""
+    uniform = ((random_bits(key, runners) >> 32) + 0.5) / 2**32
+    return (masses / -np.log1p(-uniform)).argmax()
 
 
 def _log_sum_exp(logits: np.ndarray) -> np.ndarray:

@@ -16,6 +16,11 @@ class Settings(NamedTuple):
     logprobs: float = 0  # whether they are wanted
 
 
+def groups_of(width: int) -> int:
+    """A draw picks one of so many groups, then a token in it. Token i is in group i modulo their number."""
+    return 1024 if width > 2048 else 64
+
+
 class SamplingOps(Protocol):
     def sample(
         self,

@@ -2,6 +2,7 @@
 
 from mamba_rt.cuda.runtime import CudaRuntime
 from mamba_rt.cuda.tensor import Tensor
+from mamba_rt.ops.sampling import groups_of
 
 
 class Sampling(CudaRuntime):
@@ -22,4 +23,4 @@ class Sampling(CudaRuntime):
 
     def _each_row(self, logits: Tensor, *arguments: Tensor | int | None) -> None:
         rows, width = logits.shape
-        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, THREADS=1024 if width > 2048 else 64)
+        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, THREADS=groups_of(width))
