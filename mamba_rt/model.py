@@ -207,9 +207,11 @@ def load(
     dtype: str = "f32",
     tokenizer: str | os.PathLike[str] | None = None,
     a_activation: str | None = None,
+    *,
+    gemm: str = "deterministic",
 ) -> Model:
     """Opens a model. `tokenizer` names one to use in place of the model's own."""
-    ops = open_backend(device, dtype)
+    ops = open_backend(device, dtype, gemm=gemm)
     source = checkpoint.Checkpoint(folder, a_activation=a_activation)
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)
     network = LanguageModel(ops, source.config)

@@ -17,7 +17,7 @@ from mamba_rt import schema
 from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.errors import MambaError
 from mamba_rt.generate import Request, Sampling
-from mamba_rt.model import Model, load, progress_bar
+from mamba_rt.model import load, progress_bar
 from mamba_rt.serving.arguments import KINDS
 from mamba_rt.serving.meter import Meter
 from mamba_rt.serving.prefill import Passage
@@ -65,7 +65,8 @@ def parser() -> Parser:
 
     flag = made.add_argument_group("the model").add_argument
     flag("--device", default="auto", help="auto, cpu or cuda")
-    flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, bf16, f16 or f64")
+    flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, tf32, bf16, f16 or f64")
+    flag("--gemm", default="deterministic", help="on a GPU: deterministic (the default), cublas or cublas-pedantic")
     flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
     flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")
     flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
@@ -121,7 +122,9 @@ class Session:
     def __init__(self, options: argparse.Namespace, sampling: Sampling) -> None:
         state = None if options.state is None else State.load(options.state)
         self.options, self.meter = options, Meter()
-        self.model: Model = load(options.model, options.device, options.dtype, options.tokenizer, options.a_activation)
+        self.model = load(
+            options.model, options.device, options.dtype, options.tokenizer, options.a_activation, gemm=options.gemm
+        )
         self.server, self.tokenizer = self.model._server, self.model._server.tokenizer
         self.memory: Memory | None = self.server.memories(state, 1)[0]
         stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)

@@ -102,8 +102,9 @@ class Server:
                 if meter:
                     meter.count_new(len(piece.ids))
                 yield piece
-        finally:
-            self._engines[shape] = engine
+        except GeneratorExit:
+            pass
+        self._engines[shape] = engine  # not after an error, which may have left NaN in its state
 
     def read(self, passages: Sequence[Passage], meter: Meter | None = None) -> State:
         memories = {}
@@ -124,6 +125,7 @@ class Server:
         for reader, group in self._groups([passage for passage in passages if len(passage.ids)], meter):
             scores.update(zip(group, reader.score(group, meter), strict=True))
         if not all(np.isfinite(each.logprobs).all() for each in scores.values()):
+            self._reader = None
             raise MambaError(NOT_FINITE)
         return list(scores.values())
 

@@ -1,5 +1,6 @@
 """What a model remembers, as a value on the host and as a file."""
 
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,7 +96,7 @@ class State:
                 lengths = file.get_tensor("lengths").tolist()
                 blocks = range((len(file.keys()) - 2) // max(len(lengths), 1))
                 memories = [
-                    Memory(length, [file.get_tensor(f"{number}.{index}") for index in blocks])
+                    Memory(operator.index(length), [file.get_tensor(f"{number}.{index}") for index in blocks])
                     for number, length in enumerate(lengths)
                 ]
                 return State(metadata["model"], [memories[row] for row in file.get_tensor("rows").tolist()])
