@@ -3,6 +3,7 @@
 import codecs
 import glob
 import gzip
+import importlib
 import io
 import json
 import os
@@ -135,11 +136,11 @@ def _lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
 
 def _parquet(file: BinaryIO, path: Path) -> Iterator[Passage]:
     try:
-        import pyarrow.parquet
+        pyarrow, parquet = map(importlib.import_module, ["pyarrow", "pyarrow.parquet"])
     except ImportError:
         raise MambaError(f"reading {str(path)!r} needs pyarrow: pip install 'mamba-rt[parquet]'") from None
     try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
+        table = parquet.ParquetFile(file, buffer_size=BLOCK, pre_buffer=False)
         columns = [name for name in table.schema_arrow.names if name in FIELDS] or None
         rows = (row for batch in table.iter_batches(256, columns=columns) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):

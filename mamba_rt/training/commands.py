@@ -43,7 +43,7 @@ def train(settings: Settings, config_name: str, resume: bool) -> int:
         print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
         if resume:
             print(f"resuming from step {progress.step}", flush=True)
-        trainer = Trainer(learner, data, recipe.tokenizer, folder, progress)
+        trainer = Trainer(recipe, learner, data, folder, progress)
         trainer.run()
 
     if progress.step < config.train.steps:
@@ -131,8 +131,7 @@ def _prompt(recipe: Recipe, data: Data) -> list[int]:
 def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
     sample, tokenizer = recipe.config.sample, recipe.tokenizer
     if tokenizer and sample.max_tokens:
-        stop_ids = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
-        options = {"seed": recipe.config.seed, "stop_ids": stop_ids}
+        options = {"seed": recipe.config.seed, "stop_ids": recipe.stop_ids}
         [new] = Model(learner.network).generate([prompt], sample.max_tokens, sample.temperature, **options)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
         shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)

@@ -6,20 +6,23 @@ import numpy as np
 
 from mamba_rt.data.batches import Windows
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
-from mamba_rt.training.learner import Learner
+from mamba_rt.training.learner import Learner, Loss
 
 
 def first_fault(learner: Learner, step: int, windows: Windows) -> str:
     """Runs the step again without its update, and looks through it in the order in which it is computed."""
     ops, parameters = learner.ops, learner.network.parameters
-    for name in parameters.entries:
+    for name, entry in parameters.entries.items():
         if not _finite(parameters.read(name)):
             return f"{name} is not finite"
-    if not math.isfinite(learner.add_gradients(step, windows).wait()):
+        ops.write(entry.parameter.grad, np.zeros(entry.shape, ops.wide))  # a later step may have begun to add to it
+    if learner.carried is not None:
+        ops.write(learner.carried, np.zeros(learner.carried.shape, ops.wide))
+    if not math.isfinite(Loss(list(learner.passes(step, windows)), 1).wait()):
         for batch in map(Windows, *windows):
             for segment in learner.segments:
-                if name := _first_output(learner, batch.part(segment)):
-                    return f"the output of {name} is not finite"
+                if layer := _first_output(learner, batch.part(segment)):
+                    return f"the output of {layer} is not finite"
         return "the loss is not finite, though the output of every layer is"
     largest = 0.0, ""
     for name, entry in reversed(parameters.entries.items()):

@@ -12,9 +12,9 @@ from typing import Any
 
 from mamba_rt import disk
 from mamba_rt.errors import MambaError
-from mamba_rt.tokenizer import Tokenizer
 from mamba_rt.training import snapshot
 from mamba_rt.training.learner import Learner
+from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
 
 LOCK = ".lock"
@@ -69,14 +69,14 @@ class RunFolder:
     def records(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
 
-    def save(self, learner: Learner, tokenizer: Tokenizer | None, progress: Progress) -> None:
+    def save(self, recipe: Recipe, learner: Learner, progress: Progress) -> None:
         with self._writing():
             with self.metrics.open("ab") as file:
                 os.fsync(file.fileno())
                 progress.metrics_bytes = file.tell()
             (self.path / "checkpoints").mkdir(exist_ok=True)
             with disk.replacing(self.path / "checkpoints" / f"step-{progress.step:010}") as partial:
-                snapshot.write(partial, learner, tokenizer, progress)
+                snapshot.write(partial, recipe, learner, progress)
             self._settle(progress, learner.config.train.keep_checkpoints)
 
     def _settle(self, progress: Progress, keep: int) -> None:

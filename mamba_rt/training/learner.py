@@ -1,7 +1,7 @@
 """Everything that a run keeps on the device, and the work of one step. Nothing here waits unless it says so."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,18 +55,21 @@ class Learner:
         self._forward = LossProgram(self.network, self.shape, dropout=True, state=self.state) if segmented else None
         self._score = LossProgram(self.network, self.shape, state=self.state if segmented else Carry())
 
-    def step(self, step: int, windows: Windows) -> Loss:
-        loss = self.add_gradients(step, windows)
+    def step(self, step: int, windows: Windows, meanwhile: Callable[[], None] = lambda: None) -> Loss:
+        """Calls `meanwhile` whenever the device has just been given a pass to work on."""
+        parts = []
+        for part in self.passes(step, windows):
+            parts.append(part)
+            meanwhile()
         self.optimizer.step(self.config.optim.learning_rate(step, self.config.train.steps))
-        return loss
+        return Loss(parts, windows.scored)
 
-    def add_gradients(self, step: int, windows: Windows) -> Loss:
-        """Those of the mean loss over a step's batches."""
-        parts, scored, train = [], windows.scored, self.config.train
+    def passes(self, step: int, windows: Windows) -> Iterator[Pending]:
+        """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
+        weight, train = 1 / max(1, windows.scored), self.config.train
         for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
             seed = self.config.seed + number * train.segments * SEED_STRIDE
-            parts += self._through_time(batch, 1 / max(1, scored), seed)
-        return Loss(parts, scored)
+            yield from self._through_time(batch, weight, seed)
 
     def evaluate(self, batches: Iterable[Windows]) -> float:
         """Waits for the mean loss, without dropout."""
@@ -89,7 +92,7 @@ class Learner:
         runs += [(self._forward, batches * (segments - 1))] if self._forward else []
         return [timing for owner, count in runs for timing in owner.program.profile() * count]
 
-    def _through_time(self, batch: Windows, weight: float, seed: int) -> list[Pending]:
+    def _through_time(self, batch: Windows, weight: float, seed: int) -> Iterator[Pending]:
         """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
         ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
 
@@ -106,11 +109,10 @@ class Learner:
             ops.copy(state.initial, state.final)
         if last:
             ops.copy(d_state.final, self._no_gradient)
-        losses = [run(self._backward, last)]
+        yield run(self._backward, last)
         if self.carried is not None:
             ops.copy(self.carried, state.final)
         for index in reversed(range(last)):
             ops.copy(state.initial, self._starts[index])
             ops.copy(d_state.final, d_state.initial)
-            losses.append(run(self._backward, index))
-        return losses
+            yield run(self._backward, index)

@@ -1,5 +1,7 @@
 """Reads a YAML config and its overrides into plain data. Numbers stay text until the schema knows what they are for."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,14 +25,11 @@ def read_settings(name: str, overrides: Sequence[str]) -> Settings:
     settings = _read_file(name, Path(), MOST_DEPTH)
     for override in overrides:
         key, equals, text = override.partition("=")
-        parts = key.strip().split(".")
-        if not equals or not all(parts) or len(parts) > MOST_DEPTH:
+        if not equals or not key:
             raise MambaError(f"{override!r} must have the form key=value, such as train.steps=200")
         structured = text.startswith(("[", "{")) and not os.path.exists(text)
         value = parse(text, repr(override)) if structured else WORDS.get(text.lower(), text)
-        for part in reversed(parts):
-            value = {part: value}
-        settings = _merged(settings, value)
+        settings = merged(settings, _nested(key.strip(), value))
     return settings
 
 
@@ -66,11 +65,12 @@ def _read_file(name: str, beside: Path, depth: int) -> Settings:
     settings = parse(data, repr(str(path)))
     if not isinstance(settings, dict):
         raise MambaError(f"{str(path)!r} must be a mapping of keys to values")
+    settings = functools.reduce(merged, itertools.starmap(_nested, settings.items()), {})
     if (base := settings.pop("extends", None)) is None:
         return settings
     if not isinstance(base, str) or not depth:
         raise MambaError(f"'extends' in {str(path)!r} must name one file, and must not lead back to itself")
-    return _merged(_read_file(base, path.parent, depth - 1), settings)
+    return merged(_read_file(base, path.parent, depth - 1), settings)
 
 
 def _value(node: yaml.Node, allowance: Iterator[int], depth: int) -> Any:
@@ -99,7 +99,14 @@ def _refusal(where: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
 
 
-def _merged(base: Any, changes: Any) -> Any:
+def _nested(key: str, value: Any) -> Settings:
+    """`train.steps` and 200 as {"train": {"steps": 200}}."""
+    for part in reversed(key.split(".", MOST_DEPTH)):
+        value = {part: value}
+    return value
+
+
+def merged(base: Any, changes: Any) -> Any:
     if not isinstance(base, dict) or not isinstance(changes, dict):
         return changes
-    return base | {key: _merged(base.get(key), value) for key, value in changes.items()}
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}

@@ -12,7 +12,7 @@ from mamba_rt.data.corpus import Corpus, is_binary
 from mamba_rt.errors import MambaError
 from mamba_rt.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
 from mamba_rt.training.config import Name, RunConfig, dotted, plain
-from mamba_rt.training.reading import Settings
+from mamba_rt.training.reading import Settings, merged
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Recipe:
         self.init = Checkpoint(source) if source else None
         if self.init and isinstance(given, dict):
             sizes = {"d_model": self.init.config.d_model, "n_layer": self.init.config.n_layer}
-            settings = settings | {"model": (sizes if "d_model" in given else plain(self.init.config)) | given}
+            settings = settings | {"model": merged(sizes if "d_model" in given else plain(self.init.config), given)}
         self.config = schema.build(RunConfig, settings)
         self.overruled: list[str] = []  # keys of `model` where `init` says otherwise
         model = self.config.model
@@ -55,6 +55,13 @@ class Recipe:
             return own
         files = sources.find(self.config.data.path + self.config.data.val_path)
         return None if all(map(is_binary, files)) else ByteTokenizer()
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """What ends generation: the token that ends a document in training, or else what `init` declares."""
+        if self.tokenizer and self.tokenizer.end_of_text is not None:
+            return (self.tokenizer.end_of_text,)
+        return self.init.stop_ids if self.init and not self.config.tokenizer else ()
 
     @functools.cached_property
     def _named_tokenizer(self) -> Tokenizer:

@@ -26,11 +26,10 @@ def check_extras(train: TrainConfig) -> None:
 class Reports:
     def __init__(self, folder: RunFolder, train: TrainConfig, done: int) -> None:
         self.folder, self.train, self.plotted = folder, train, time.monotonic()
-        self.events = None
+        self.events: Any = None
         if train.tensorboard:
-            from tensorboardX import SummaryWriter
-
-            self.events = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1, flush_secs=30)
+            writer = importlib.import_module("tensorboardX").SummaryWriter
+            self.events = writer(str(folder.path / "tensorboard"), purge_step=done + 1, flush_secs=30)
         interval = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redrawing
         self.bar = tqdm(total=train.steps, initial=done, unit="step", mininterval=interval, maxinterval=math.inf)
 
@@ -59,9 +58,8 @@ class Reports:
             self._plot()
 
     def _plot(self) -> None:
-        from matplotlib.figure import Figure
-
-        records, figure = self.folder.records(), Figure(figsize=(8, 6), layout="constrained")
+        figure = importlib.import_module("matplotlib.figure").Figure(figsize=(8, 6), layout="constrained")
+        records = self.folder.records()
         losses, speeds = figure.subplots(2, sharex=True, height_ratios=[2, 1])
         lines = [(losses, "loss", "-"), (losses, "val_loss", "o-"), (speeds, "tokens_per_second", "-")]
         for axes, key, style in lines:

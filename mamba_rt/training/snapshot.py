@@ -12,14 +12,14 @@ import yaml
 from mamba_rt import checkpoint, schema
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.runtime import Tensor
-from mamba_rt.tokenizer import Tokenizer
 from mamba_rt.training.config import RunConfig, dotted, plain
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.reading import parse
+from mamba_rt.training.recipe import Recipe
 
 VERSION = 1
 PROGRESS, CONFIG, TENSORS = OWN_FILES = "progress.json", "config.yaml", "training.npz"
-# A run whose settings start with one of these would be another run if they changed.
+# With a change to a key that starts like this, it would be another run.
 FIXED = ("model.", "seed", "data.val_fraction", "train.batch_size", "train.seq_len", "train.accumulate", "train.carry")
 
 
@@ -37,7 +37,7 @@ def config_text(config: RunConfig) -> str:
     return yaml.safe_dump(plain(config), sort_keys=False, default_flow_style=False)
 
 
-def write(folder: Path, learner: Learner, tokenizer: Tokenizer | None, progress: Progress) -> None:
+def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) -> None:
     """Refuses values that are not finite."""
     ops, parameters = learner.ops, learner.network.parameters
 
@@ -48,8 +48,7 @@ def write(folder: Path, learner: Learner, tokenizer: Tokenizer | None, progress:
 
     for name in parameters.entries:
         checked(name, parameters.read(name))
-    folder.mkdir()
-    checkpoint.save(folder, learner.config.model, parameters, tokenizer)
+    checkpoint.save(folder, learner.config.model, parameters, recipe.tokenizer, stop_ids=recipe.stop_ids)
     with zipfile.ZipFile(folder / TENSORS, "w") as archive:
         for name, tensor in _tensors(learner):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:

@@ -1,6 +1,7 @@
 """The training loop. The host stays some steps ahead of the device, and waits only to validate or save."""
 
 import contextlib
+import functools
 import math
 import signal
 import threading
@@ -13,11 +14,10 @@ from mamba_rt.data import batches
 from mamba_rt.data.batches import Windows
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.core import Status
-from mamba_rt.tokenizer import Tokenizer
 from mamba_rt.training.diagnosis import first_fault
 from mamba_rt.training.folder import RunFolder
 from mamba_rt.training.learner import Learner, Loss, Pending
-from mamba_rt.training.recipe import Data
+from mamba_rt.training.recipe import Data, Recipe
 from mamba_rt.training.reports import Reports
 from mamba_rt.training.snapshot import Progress
 
@@ -39,14 +39,13 @@ def steps_after(done: int, learner: Learner, data: Data) -> Iterator[Windows]:
 
 
 class Trainer:
-    def __init__(
-        self, learner: Learner, data: Data, tokenizer: Tokenizer | None, folder: RunFolder, progress: Progress
-    ) -> None:
-        self.learner, self.data, self.tokenizer, self.folder, self.progress = learner, data, tokenizer, folder, progress
+    def __init__(self, recipe: Recipe, learner: Learner, data: Data, folder: RunFolder, progress: Progress) -> None:
+        self.recipe, self.learner, self.data, self.folder, self.progress = recipe, learner, data, folder, progress
         self.ops, self.train = learner.ops, learner.config.train
         self.reports = Reports(folder, self.train, progress.step)
         self.stopped_by = 0  # a signal
         self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
+        self._watched: deque[Watched] = deque()
         self._first_step = progress.step + 1
         self._status = Status(*self.ops.read(learner.optimizer.status).tolist())
         self._origin = time.perf_counter() - progress.elapsed
@@ -55,23 +54,22 @@ class Trainer:
     def run(self) -> None:
         train, learner, done = self.train, self.learner, self.progress.step
         stride = max(1, WATCH_TOKENS // train.step_tokens) if self.ops.asynchronous else 1
-        ahead = min(stride, MOST_AHEAD) if self.ops.asynchronous else 0
-        watched: deque[Watched] = deque()
+        ahead = min(stride, MOST_AHEAD)
         windows = steps_after(done, learner, self.data)
         with self._catching_signals(), contextlib.closing(self.reports):
             for step in range(done + 1, train.steps + 1):
-                loss = learner.step(step, next(windows))
+                loss = learner.step(step, next(windows), functools.partial(self._catch_up, step - ahead))
                 stopping = bool(self.stopped_by)
                 validating = self.data.val is not None and self._due(step, train.eval_every)
                 saving = stopping or self._due(step, train.save_every)
                 pausing = validating or saving or step == self._first_step
                 if pausing or step % stride == 0 or step % train.log_every == 0:
-                    watched.append(Watched(step, loss, self.ops.fetch(learner.optimizer.status)))
-                while watched and (pausing or watched[0].step <= step - ahead):
-                    self._receive(watched.popleft(), validating and not watched)
+                    self._watched.append(Watched(step, loss, self.ops.fetch(learner.optimizer.status)))
+                if pausing or not self.ops.asynchronous:
+                    self._catch_up(step, validating)
                 if saving or self.progress.best_step == step:
                     self.progress.step, self.progress.elapsed = step, time.perf_counter() - self._origin
-                    self.folder.save(learner, self.tokenizer, self.progress)
+                    self.folder.save(self.recipe, learner, self.progress)
                 if pausing:
                     self._lap = step, time.perf_counter()
                 if stopping:
@@ -80,6 +78,12 @@ class Trainer:
 
     def _due(self, step: int, every: int) -> bool:
         return step == self.train.steps or (every > 0 and step % every == 0)
+
+    def _catch_up(self, step: int, validating: bool = False) -> None:
+        """Waits for the watched steps up to this one."""
+        while self._watched and self._watched[0].step <= step:
+            watched = self._watched.popleft()
+            self._receive(watched, validating and watched.step == step)
 
     def _receive(self, watched: Watched, validating: bool) -> None:
         step, loss, status = watched.step, watched.loss.wait(), Status(*watched.status().tolist())
