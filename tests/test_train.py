@@ -165,13 +165,13 @@ def test_segments_give_the_gradient_of_one_pass(case, name):
 @pytest.mark.parametrize("name", [EMULATED[0], *GPU])
 def test_kernels_follow_the_cpu_and_resume_on_it_and_back(name, monkeypatch):
     settings = "train.steps=7 train.save_every=2 train.carry_state=true train.segment_len=8 sample.max_tokens=0"
+    backend(name)
     train(f"out=cpu {settings}")
 
     def leg(device, last_kept):
         """Runs to the end, and then forgets what came after one checkpoint."""
-        with monkeypatch.context() as patch:
-            patch.setattr(devices, "open_backend", lambda *_, ops=backend(device): ops)
-            train(f"out=mixed {settings} train.keep_checkpoints=9 --resume")
+        monkeypatch.setattr(devices, "open_backend", lambda *_: backend(device))
+        train(f"out=mixed {settings} train.keep_checkpoints=9 --resume")
         for path in Path("mixed/checkpoints").iterdir():
             if int(path.name[5:]) > last_kept:
                 path.rename(f"{path}.partial")

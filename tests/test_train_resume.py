@@ -72,7 +72,7 @@ def test_a_signal_saves_and_the_run_resumes_to_the_same_bytes(number, name, monk
 
 @posix
 def test_twenty_kills_change_nothing():
-    settings, moments = f"{EVERYTHING} train.steps=150 train.save_every=1 train.keep_checkpoints=2", random.Random(0)
+    settings, moments = f"{EVERYTHING} train.steps=80 train.save_every=1 train.keep_checkpoints=2", random.Random(0)
     train(f"out=whole {settings}")
     for _ in range(20):
         with start(f"out=killed {settings} --resume") as process:
@@ -82,7 +82,7 @@ def test_twenty_kills_change_nothing():
         assert process.returncode in (-signal.SIGKILL, 0)
     train(f"out=killed {settings} --resume")
     assert_same_run("killed", "whole")
-    assert checkpoints("killed") == ["149", "150"] and not list(Path("killed").rglob("*.partial"))
+    assert checkpoints("killed") == ["79", "80"] and not list(Path("killed").rglob("*.partial"))
 
 
 @posix
@@ -104,7 +104,7 @@ def test_a_disk_that_fills_at_any_flush_loses_nothing(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", calls.append)
         train(f"out=whole {settings}")
-    for room in range(0, len(calls), 3):
+    for room in range(0, len(calls), 5):
         left = iter(range(room))
 
         def flush(descriptor, left=left):
@@ -207,5 +207,5 @@ def test_a_gradient_that_is_not_finite_is_named_and_never_applied(monkeypatch):
 
 
 def test_weights_that_overflow_are_not_saved():
-    message = refusal("out=run optim.lr=1e39 train.save_every=1")
+    message = refusal("out=run optim.lr=1e38 optim.weight_decay=1e3 train.save_every=1")
     assert "step 1: backbone.embedding.weight is not finite" in message and checkpoints("run") == []

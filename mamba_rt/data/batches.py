@@ -16,7 +16,7 @@ ROUNDS = 4
 
 
 class Windows(NamedTuple):
-    """Three int32 arrays of one shape, whose last axes are (sequences, length)."""
+    """Three integer arrays of one shape, whose last axes are (sequences, length)."""
 
     tokens: np.ndarray
     targets: np.ndarray  # -1 where there is no loss
@@ -46,7 +46,8 @@ class Split:
         ids, steps = (codes >> FLAG_BITS).astype(np.int32), np.arange(history + length + 1, dtype=np.int32)
         positions = steps - np.maximum.accumulate(np.where(codes & FIRST, steps, 0), axis=-1)
         targets = np.where(codes & (FIRST | UNSCORED), -1, ids)
-        return Windows(ids[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
+        tokens = ids.astype(np.min_scalar_type(self.corpus.vocab_size - 1))  # narrow ones sort several times faster
+        return Windows(tokens[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
 
 
 def training(split: Split, shape: tuple[int, int, int], seed: int, done: int, carry: bool) -> Iterator[Windows]:

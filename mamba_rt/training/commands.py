@@ -8,6 +8,7 @@ import numpy as np
 from mamba_rt import devices, profiling
 from mamba_rt.errors import MambaError
 from mamba_rt.model import Model
+from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.training import snapshot
 from mamba_rt.training.folder import RunFolder, default_out
 from mamba_rt.training.learner import Learner
@@ -84,7 +85,7 @@ def profile(settings: Settings) -> None:
 
 def _reserve(recipe: Recipe) -> Learner:
     config = recipe.config
-    learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs), config)
+    learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs, config.gemm), config)
     learner.ops.reserve(ADVICE)
     return learner
 
@@ -113,7 +114,8 @@ def _resume(folder: RunFolder, learner: Learner, data: Data) -> tuple[Progress, 
 def _describe(recipe: Recipe, learner: Learner) -> None:
     model, train = recipe.config.model, recipe.config.train
     kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
-    print(f"device: {learner.ops.description}, {learner.ops.dtype.name}")
+    automatic = next(name for name, dtype in DTYPES.items() if dtype == learner.ops.dtype)
+    print(f"device: {learner.ops.description}, {recipe.config.dtype.replace('auto', automatic)}")
     print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
@@ -131,8 +133,8 @@ def _prompt(recipe: Recipe, data: Data) -> list[int]:
 def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
     sample, tokenizer = recipe.config.sample, recipe.tokenizer
     if tokenizer and sample.max_tokens:
-        options = {"seed": recipe.config.seed, "stop_ids": recipe.stop_ids}
-        [new] = Model(learner.network).generate([prompt], sample.max_tokens, sample.temperature, **options)
+        model, seed = Model(learner.network), recipe.config.seed
+        [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
         shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)
         encoding = sys.stdout.encoding or "utf-8"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from mamba_rt.config import ModelConfig
-from mamba_rt.devices import Device, Dtype
+from mamba_rt.devices import Device, Dtype, GemmMode
 from mamba_rt.errors import MambaError
 from mamba_rt.optim import OptimConfig
 from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
@@ -66,6 +66,7 @@ class RunConfig:
     device: Device = "auto"
     dtype: Dtype = "auto"
     graphs: bool = True
+    gemm: GemmMode = "deterministic"
     seed: Seed = 0
     out: Name | None = None
     init: Name | None = None

@@ -62,10 +62,10 @@ def _read_file(name: str, beside: Path, depth: int) -> Settings:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise MambaError(f"{str(path)!r} is larger than a config may be ({MOST_BYTES:,} bytes)")
-    settings = parse(data, repr(str(path)))
-    if not isinstance(settings, dict):
+    written = parse(data, repr(str(path)))
+    if not isinstance(written, dict):
         raise MambaError(f"{str(path)!r} must be a mapping of keys to values")
-    settings = functools.reduce(merged, itertools.starmap(_nested, settings.items()), {})
+    settings: Settings = functools.reduce(merged, itertools.starmap(_nested, written.items()), {})
     if (base := settings.pop("extends", None)) is None:
         return settings
     if not isinstance(base, str) or not depth:

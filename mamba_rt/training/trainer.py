@@ -22,7 +22,7 @@ from mamba_rt.training.reports import Reports
 from mamba_rt.training.snapshot import Progress
 
 WATCH_TOKENS = 1 << 14  # on a GPU, smaller steps are not all looked at
-MOST_AHEAD = 4  # steps
+MOST_AHEAD = 8  # steps
 MOST_OVERFLOWS = 32  # in a row, in f16: by then the loss scale has long been 1
 
 
