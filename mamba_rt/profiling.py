@@ -9,7 +9,7 @@ def table(timings: Iterable[tuple[Any, float]]) -> str:
     """A row for each kernel, slowest first, from the launches and seconds that `Program.profile` gives."""
     by_kernel = defaultdict(list)
     for launch, seconds in timings:
-        by_kernel[launch.kernel.name].append(seconds)
+        by_kernel[launch.name].append(seconds)
     rows = sorted(by_kernel.items(), key=lambda row: -sum(row[1]))
     everything = [seconds for _, times in rows for seconds in times]
     rows.append(("total", everything))

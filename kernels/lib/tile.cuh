@@ -256,6 +256,25 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
     }
 }
 
+// The same for the sum over COUNT pairs of tiles that both lie in shared memory.
+template <bool TRANSPOSE, int COUNT> inline void multiply(Tile& c, Shared* a, Shared* b) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (sizeof(T) == 2) {
+        pin(c.values);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < 4 * COUNT; k++)
+            wgmma<T, true, TRANSPOSE>(c.values, describe<true>(a + k / 4, k % 4), describe<TRANSPOSE>(b + k / 4, k % 4));
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(c.values);
+        return;
+    }
+#endif
+    UNROLL for (int n = 0; n < COUNT; n++) multiply<TRANSPOSE>(c, load_left(a[n]), b[n]);
+}
+
+inline void add_ab(Tile& c, Shared& a, Shared& b) { multiply<false, 1>(c, &a, &b); }
+template <int COUNT = 1> inline void add_abt(Tile& c, Shared* a, Shared* b) { multiply<true, COUNT>(c, a, b); }
 inline void add_ab(Tile& c, const Left& a, Shared& b) { multiply<false>(c, a, b); }
 inline void add_abt(Tile& c, const Left& a, Shared& b) { multiply<true>(c, a, b); }
 

@@ -18,7 +18,6 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     int first_x = first_channel(strip), first_key = strip / GROUP_STRIPS * STATE;
     int channels = strip_width(strip), own = threadIdx.x % CHUNK;
     float* open = open_chunks[sequence];
-    float bias = dt_bias[head], rate = -expf(a_log[head]), through = skip[head];
 
     // All that earlier tokens left is in registers before this token's inputs exist.
     int position = __ldcg(positions[sequence]), t = open_before(position);
@@ -28,6 +27,7 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         keys[n] = read_left(Window<float>{open + OPEN_B + first_key + n * TILE, OPEN_WIDTH, t, tile_width(n)});
     Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
     float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
+    float bias = dt_bias[head], rate = -expf(a_log[head]), through = skip[head];
     wait_for_inputs();
 
     T raw = raw_dt[sequence][head], input = own < channels ? x[sequence][first_x + own] : T{};

@@ -26,11 +26,10 @@ struct Memory {
 
 inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_decays, const Tile& scores, Shared* c, Stage& stage,
                        const Decays& decays) {
-    Left dy = load_left(stage.dy);
     RowSums arriving;
     UNROLL for (int n = 0; n < SLICE; n++) {
         Tile part = {};
-        add_ab(part, dy, stage.state[n]);
+        add_ab(part, stage.dy, stage.state[n]);
         Left queries = load_left(c[n]);
         each([&](Place at) {
             float value = part[at] * decays.from_start[at.row];
@@ -40,7 +39,7 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
     }
 
     Tile pairs = {};
-    add_abt(pairs, dy, stage.x);
+    add_abt(pairs, &stage.dy, &stage.x);
     ColumnSums leaving;
     each([&](Place at) {
         float value = pairs[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col];
@@ -69,7 +68,7 @@ inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& 
     UNROLL for (int n = 0; n < SLICE; n++) add_ab(db[n], scaled, stage.d_state[n]);
 
     Tile dx = {};
-    UNROLL for (int n = 0; n < SLICE; n++) add_abt(dx, load_left(b[n]), stage.d_state[n]);
+    add_abt<SLICE>(dx, b, stage.d_state);
     RowSums to_end;
     each([&](Place at) {
         dx[at] *= decays.to_end[at.row];
@@ -122,9 +121,7 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
             load_async<THREADS>(memory.decays[s], chunk.decays(all_decays, first + i));
         },
         [&](int i, int s) {
-            if (i == 0) {
-                UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(own[n]), other[n]);
-            }
+            if (i == 0) add_abt<SLICE>(scores, own, other);
             int strip = first + i;
             DecayGradients& d_decays = all_d_decays[(chunk.index * STRIPS + strip) * SLICES + first_tile / SLICE];
             if (readers) return as_readers(d_own, d_scores, d_decays, scores, memory.c, memory.stages[s], memory.decays[s]);

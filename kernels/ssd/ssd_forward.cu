@@ -26,10 +26,10 @@ struct Memory {
 
 inline Tile outputs(Stage& stage, Shared& x, Shared* state, const Decays& decays, float skip) {
     Tile scores = {}, y = {};
-    UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(stage.c[n]), stage.b[n]);
+    add_abt<SLICE>(scores, stage.c, stage.b);
     Left mix = make_left([&](Place at) { return scores[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col]; });
 
-    UNROLL for (int n = 0; n < SLICE; n++) add_abt(y, load_left(stage.c[n]), state[n]);
+    add_abt<SLICE>(y, stage.c, state);
     each([&](Place at) { y[at] *= decays.from_start[at.row]; });
     add_ab(y, mix, x);
     Left inputs = load_left(x);

@@ -128,7 +128,7 @@ class Layers(Gemm):
         loss_scale: Tensor | None = None,
     ) -> None:
         rows, vocab = logits.shape
-        shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
+        shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 512 if vocab > 8192 else 64}
         self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
 
     def row_shares(self, rows: int) -> tuple[int, int]:
