@@ -1,0 +1,39 @@
+// Moving entries between the cache and the tiled kernels. A warp takes one entry, VEC values to a lane.
+#pragma once
+#include "attention/attention.cuh"
+
+constexpr int THREADS = 256;
+
+struct Slot {
+    i64 sequence;
+    int index;
+
+    explicit Slot(int slots) : sequence(global_thread() / 32 / slots), index(global_thread() / 32 % slots) {}
+
+    float* in(Matrix<float> cache) const { return cache[sequence] + i64(index) * ENTRY; }
+
+    // The token that writes this slot, which is one of the row's last document, or -1.
+    int writer(const int* positions, int length) const {
+        int end = length;  // of the tokens before the padding
+        if (positions[length - 1] < 0) {
+            for (int low = 0; low < end;) {
+                int middle = (low + end) / 2;
+                if (positions[middle] >= 0) low = middle + 1;
+                else end = middle;
+            }
+        }
+        int back = end > 0 ? positions[end - 1] - index : -1;
+        return back >= 0 && back < end ? end - 1 - back : -1;
+    }
+};
+
+// to = a + b, where a term that is null counts as zero.
+template <class E, class A, class B = float> inline void set_entry(E* to, const A* a, const B* b = nullptr) {
+    _Pragma("unroll 4") for (int col = lane_id() * VEC; col < ENTRY; col += 32 * VEC) {
+        auto first = load<VEC>(a + col, a != nullptr);
+        auto second = load<VEC>(b + col, b != nullptr);
+        float sum[VEC];
+        UNROLL for (int i = 0; i < VEC; i++) sum[i] = first[i] + second[i];
+        store(to + col, sum);
+    }
+}
