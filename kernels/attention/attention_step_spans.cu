@@ -4,7 +4,7 @@
 constexpr int AHEAD = 4, PACKS = HEADS / SHARE;  // AHEAD tokens are in flight for each team
 static_assert(SHARE <= TEAMS && 64 % (AHEAD * TEAMS) == 0);
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
 attention_step_spans(Vector<Blend> blends, Matrix<T> q, Matrix<float> cache, Matrix<int> positions, int capacity, int splits,
                      float scale) {
     __shared__ Blend of_thread[SHARE][THREADS];

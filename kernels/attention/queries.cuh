@@ -31,7 +31,8 @@ struct Queries {
     // Calls use(q k^T, stage) for each tile of keys, in order. A key that is not seen scores minus infinity.
     template <class Use> void walk(Matrix<T> entries, Matrix<T> earlier, Use use) const {
         Memory& memory = shared_memory<Memory>();
-        int first = (row.first_seen(tile * TILE) + row.room) / TILE - row.room / TILE;
+        int first = (row.first_seen(tile * TILE) + row.room) / TILE - row.room / TILE;  // rounded down
+        int seen_by_all = row.first_seen(tile * TILE + TILE - 1);
         pipeline<STAGES>(
             tile - first + 1,
             [&](int i, int s) {
@@ -42,7 +43,7 @@ struct Queries {
                 Tile scores = {};
                 UNROLL for (int n = 0; n < DEPTH; n++) add_abt(scores, q[n], memory.stages[s].keys[n]);
                 int start = (first + i) * TILE;
-                if (first + i == tile || start < first_seen[1]) {
+                if (first + i == tile || start < seen_by_all) {
                     each([&](Place at) {
                         int key = start + at.col;
                         if (key < first_seen[at.which_row()] || key > tile * TILE + at.row) scores[at] = -infinity();

@@ -13,7 +13,7 @@ inline double power(double base, int exponent) {
 }
 
 // The ratio comes as the sum of two floats. Whole turns are dropped in f64, as an f32 angle is coarse at a large position.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
 rotate(Matrix<T> x, Matrix<int> positions, int tokens, int length, float ratio_high, float ratio_low, int direction) {
     auto [token, col] = vector_of_thread<VEC>(PACKS * PAIRS);
     int first = col / PAIRS * SHARE, pair = col % PAIRS;
