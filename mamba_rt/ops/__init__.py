@@ -2,11 +2,12 @@
 
 from typing import Protocol
 
+from mamba_rt.ops.attention import AttentionOps
 from mamba_rt.ops.core import CoreOps
 from mamba_rt.ops.mamba2 import Mamba2Ops
 from mamba_rt.ops.runtime import Runtime
 from mamba_rt.ops.sampling import SamplingOps
 
 
-class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, Protocol):
+class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, AttentionOps, Protocol):
     pass
