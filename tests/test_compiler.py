@@ -17,9 +17,10 @@ from mamba_rt.cuda.device import Launch
 from mamba_rt.generate import Engine
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.lm import LanguageModel
-from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.ops.runtime import DTYPES, Carry
 from mamba_rt.optim import AdamW, OptimConfig
 from mamba_rt.resources import shipped
+from mamba_rt.serving.prefill import Reader
 
 pytest.importorskip("cuda.bindings.nvrtc")
 HOPPER, AMPERE = Target("sm_90a", 227 << 10), Target("sm_80", 99 << 10)
@@ -47,17 +48,22 @@ def kernels_used(target):
         for dtype in ("bf16", "f32"):
             net = LanguageModel(Recorder(device, DTYPES[dtype]), config_of(case, dropout=0.1), training=True)
             LossProgram(net, (16, 2048), AdamW(net.parameters, OptimConfig()).loss_scale, dropout=True)
-            Engine(net, slots=1, capacity=64)
-    for options in ({"tf32": True}, {"gemm_mode": "cublas"}):
-        Engine(LanguageModel(Recorder(device, np.float32, **options), config_of("mamba2-odd")), slots=1, capacity=64)
+            for slots in (1, 2):
+                Engine(net, slots=slots, capacity=64)
+            carry = Carry(*(net.ops.zeros((1, sum(net.stack.state_widths(64))), np.float32) for _ in range(2)))
+            LossProgram(net, (1, 32768), net.ops.zeros((1,), np.float32), state=carry, d_state=carry, capacity=64)
+            Reader(net, rows=1, capacity=64)._compile(1, 64, scoring=True)
+    for case, dtype, mode in (("mamba2", "bf16", "deterministic"), ("mamba2-odd", "f32", "cublas")):
+        Engine(LanguageModel(Recorder(device, DTYPES[dtype], gemm_mode=mode), config_of(case)), slots=1, capacity=64)
     return found
 
 
 @pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=lambda target: target.architecture)
 def test_every_kernel_compiles(target):
     root, kernels = shipped("kernels"), kernels_used(target)
-    files = {path.relative_to(root).with_suffix("").as_posix(): path.read_text() for path in root.rglob("*.cu")}
-    assert set(kernels) == {path for path, text in files.items() if target.hopper or "lib/hopper.cuh" not in text}
+    files = {path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.cu")}
+    hopper_only = {"gemm/gemm_wgmma", "gemm/gemm_few", "gemm/gemm_token"}
+    assert set(kernels) == (files if target.hopper else files - hopper_only)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], kernels.values())
     spills = {

@@ -1,6 +1,7 @@
 // Moving entries between the cache and the tiled kernels. A warp takes one entry, VEC values to a lane.
 #pragma once
 #include "attention/attention.cuh"
+#include "lib/positions.cuh"
 
 constexpr int THREADS = 256;
 
@@ -14,14 +15,7 @@ struct Slot {
 
     // The token that writes this slot, which is one of the row's last document, or -1.
     int writer(const int* positions, int length) const {
-        int end = length;  // of the tokens before the padding
-        if (positions[length - 1] < 0) {
-            for (int low = 0; low < end;) {
-                int middle = (low + end) / 2;
-                if (positions[middle] >= 0) low = middle + 1;
-                else end = middle;
-            }
-        }
+        int end = unpadded(positions, length);
         int back = end > 0 ? positions[end - 1] - index : -1;
         return back >= 0 && back < end ? end - 1 - back : -1;
     }

@@ -221,17 +221,19 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
         }
     } else if constexpr (sizeof(T) == 4) {
         // The four lanes that share a pair of rows take turns to hand out their columns of a.
-        UNROLL for (int eighth = 0; eighth < 8; eighth++) {
+        // Each eighth moves to the front in turn, so that the loop need not be unrolled.
+        Left rest = a;
+        NO_UNROLL for (int first = 0; first < TILE; first += 8) {
             NO_UNROLL for (int owner = 0; owner < 4; owner++) {
                 UNROLL for (int odd = 0; odd < 2; odd++) {
-                    int k = 8 * eighth + 2 * owner + odd, lane = lane_id() / 4 * 4 + owner;
-                    float column[2] = {shuffle(a[place(4 * eighth + odd)], lane),
-                                       shuffle(a[place(4 * eighth + 2 + odd)], lane)};
+                    int k = first + 2 * owner + odd, lane = lane_id() / 4 * 4 + owner;
+                    float column[2] = {shuffle(rest[place(odd)], lane), shuffle(rest[place(2 + odd)], lane)};
                     each([&](Place at) {
                         c[at] = fmaf(column[at.which_row()], widen(TRANSPOSE ? *b.at(at.col, k) : *b.at(k, at.col)), c[at]);
                     });
                 }
             }
+            UNROLL for (int i = 4; i < 8 * sizeof(T); i++) rest.words[i - 4] = rest.words[i];
         }
     } else {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

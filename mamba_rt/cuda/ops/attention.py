@@ -33,7 +33,7 @@ class Attention(CudaRuntime):
     def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
         q, entries = split(qkv, shape.channels, shape.entry)
         y, capacity = self.empty(q.shape, self.dtype), shape.capacity(cache.initial)
-        if batch.length == 1 and capacity and _in_place(cache) and not batch.backward:
+        if batch.length == 1 and capacity and cache.in_place and not batch.backward:
             self._attention_step(y, shape, q, entries, batch, cache.final)
             return y, None
 
@@ -105,8 +105,3 @@ class Attention(CudaRuntime):
 
 def _sizes(shape: AttentionShape) -> dict[str, Constant]:
     return {"HEADS": shape.heads, "KEY_HEADS": shape.key_heads, "HEAD_DIM": shape.head_dim}
-
-
-def _in_place(cache: Carry) -> bool:
-    initial, final = cache.initial, cache.final
-    return bool(initial and final) and (initial.buffer, initial.offset) == (final.buffer, final.offset)
