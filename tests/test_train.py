@@ -14,6 +14,7 @@ import mamba_rt
 from backends import EMULATED, GPU, assert_close, backend
 from families import MAIN, config_of
 from mamba_rt import devices, profiling, schema
+from mamba_rt.cpu import CpuBackend
 from mamba_rt.data.batches import Split, Windows
 from mamba_rt.data.corpus import Corpus
 from mamba_rt.tokenizer import ByteTokenizer
@@ -80,6 +81,18 @@ def test_the_resolved_config_repeats_the_run_and_the_seed_changes_it():
     assert metrics("a")[0] != metrics("c")[0]
 
 
+def test_no_dropout_mask_comes_twice(monkeypatch):
+    masks, dropout = {}, CpuBackend.dropout
+
+    def recorded(ops, x, rate, seed, site):
+        masks[int(seed[0]), site] = dropout(ops, np.ones_like(x), rate, seed, site).tobytes()
+        return dropout(ops, x, rate, seed, site)
+
+    monkeypatch.setattr(CpuBackend, "dropout", recorded)
+    train("model.dropout=0.5 train.accumulate=2 train.segment_len=8")
+    assert len(set(masks.values())) == len(masks) == 6 * 2 * 2 * 2  # steps, batches, segments and sites
+
+
 def test_no_run_overwrites_anything():
     train("out=run")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
@@ -125,14 +138,13 @@ def test_a_run_without_validation():
 @pytest.mark.parametrize("case", MAIN)
 def test_packed_documents_do_not_leak(case):
     def losses(middle):
-        Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in ["0123456", middle, "765432"]))
-        corpus = Corpus(["a.jsonl"], ByteTokenizer(), 61)
+        path = Path(f"{middle}.jsonl")
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in ["0123456", middle, "765432"]))
+        corpus = Corpus([str(path)], ByteTokenizer(), 61)
         windows = Split(corpus, 0, corpus.length).windows(np.array([[0]]), 18)
         return losses_of(learner_of(case, "cpu-f64", batch_size=1, seq_len=18), windows)
 
-    first = losses("11111")
-    Path("a.jsonl").rename("old.jsonl")
-    second = losses("98 76")
+    first, second = losses("11111"), losses("98 76")
     assert np.flatnonzero(np.abs(first - second) > 1e-12).tolist() == [7, 8, 9, 10]
 
 

@@ -16,7 +16,6 @@ from mamba_rt.optim import AdamW
 from mamba_rt.training.config import RunConfig
 
 Pending = Callable[[], np.ndarray]
-SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Learner:
         self.ops, self.config, train = ops, config, config.train
         self.network = LanguageModel(ops, config.model, training=True)
         self.optimizer = AdamW(self.network.parameters, config.optim)
+        self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self.shape = train.batch_size, train.seq_len // train.segments
         self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
 
@@ -68,8 +68,7 @@ class Learner:
         """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
         weight, train = 1 / max(1, windows.scored), self.config.train
         for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
-            seed = self.config.seed + number * train.segments * SEED_STRIDE
-            yield from self._through_time(batch, weight, seed)
+            yield from self._through_time(batch, weight, self._first_seed + number * train.segments)
 
     def evaluate(self, batches: Iterable[Windows]) -> float:
         """Waits for the mean loss, without dropout."""
@@ -99,7 +98,7 @@ class Learner:
         def run(program: LossProgram | None, index: int) -> Pending:
             assert program
             segment = batch.part(self.segments[index]) if last else batch
-            return program(*segment, weight, (seed + index * SEED_STRIDE) % 2**64)
+            return program(*segment, weight, seed + index)
 
         if self.carried is not None:
             ops.copy(state.initial, self.carried)
