@@ -202,7 +202,7 @@ def test_profile_names_the_kernels_of_a_step(capsys):
 
 
 def test_the_profile_table_sums_by_kernel():
-    scan, gemm = (SimpleNamespace(kernel=SimpleNamespace(name=name)) for name in ("scan", "gemm"))
+    scan, gemm = (SimpleNamespace(name=name) for name in ("scan", "gemm"))
     rows = profiling.table([(scan, 0.001), (gemm, 0.001), (gemm, 0.002)]).splitlines()[1:]
     assert [" ".join(row.split()) for row in rows] == [
         "gemm 2 3.000 1500.0 75.0%",
