@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -148,6 +149,12 @@ def test_json_lines_bring_their_own_settings_and_a_bad_one_loses_no_other(run, m
         assert cause in record["error"] and f"line {number}: {record['error']}" in err
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_not_mistaken_for_lines(run, indent):
+    out, _, failure = run("--prompts", "-", stdin=json.dumps([{"prompt": "a"}, "b"], indent=indent).encode())
+    assert not out and "one JSON array" in failure
+
+
 def test_interactive_turns_build_on_each_other(run, model):
     first, second = records(run("--interactive", "--json", "--seed", 4, stdin=b"one\r\ntwo\n")[0])
     assert [first["ids"]] == model.generate([list(b"one")], 8, seed=4)
@@ -214,3 +221,11 @@ def test_a_missing_model_and_a_missing_tokenizer(run):
     assert "tokenizer" in run("--prompt", "0", source="bare")[2]
     assert "outside the vocabulary" in run("--prompt", "a", "--tokenizer", "bytes", source="bare")[2]
     assert run("--prompt", "0", "--tokenizer", "bytes", source="bare")[2] is None
+
+
+def test_the_examples_run(folder, tmp_path, monkeypatch, capsys):
+    (tmp_path / "document").write_text("Some facts. " * 9)
+    for script, *more in (["stream.py"], ["question_a_document.py", tmp_path / "document", tmp_path / "state"]):
+        monkeypatch.setattr(sys, "argv", [script, str(folder), *map(str, more)])
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / script))
+        assert len(capsys.readouterr().out.splitlines()) == 3

@@ -63,6 +63,8 @@ def read_lines(path: str) -> tuple[list[Line], bool]:
     if not texts:
         raise MambaError(f"{path!r} holds no prompts")
     suffix, filled = Path(path).suffix.lower(), [text for text in texts if text.strip()]
+    if re.match(r'\s*\[\s*[{"\[]', "".join(filled[:2])) and _is_json("\n".join(texts)):
+        raise MambaError(f"{path!r} is one JSON array; write each of its items on a line of its own")
     objects = sum(bool(re.match(r'\s*\{\s*"', text)) for text in filled)
     is_json = suffix in (".jsonl", ".ndjson", ".json") or 2 * objects >= len(filled)
     return [Line(number, text) for number, text in enumerate(texts, 1)], is_json
@@ -78,6 +80,14 @@ def sampling_of(record: dict[str, Any], defaults: Sampling) -> Sampling:
     given = [key for key in SETTINGS if record.get(key) is not None]
     own = {SETTINGS[key]: schema.convert(KINDS[SETTINGS[key]], record[key], key) for key in given}
     return dataclasses.replace(defaults, **own | {"stop_ids": defaults.stop_ids + own.get("stop_ids", ())})
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
