@@ -50,6 +50,20 @@ def test_a_document_is_read_once_and_questioned_many_times(case, name):
     assert_close(*logprobs, name) if name == "cpu-f32" else assert_same_bits(*logprobs)
 
 
+@each_family
+@pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16", "cuda-f32"])
+def test_ragged_states_in_one_batch_keep_their_solo_bits(case, name, monkeypatch):
+    monkeypatch.setattr(prefill, "GPU_TOKENS", 128)  # so that one row is all padding in some passes
+    specimen = model(case, name)
+    state, prompts = specimen.read([tokens(5), tokens(70)]), [tokens(67, seed=1), tokens(1, seed=2)]
+
+    def logprobs(rows):
+        pieces = list(specimen.stream([prompts[row] for row in rows], 2, 0, logprobs=True, state=state[rows]))
+        return [[piece.logprobs for piece in pieces if piece.index == index] for index in range(len(rows))]
+
+    assert_same_bits(logprobs([0, 1]), logprobs([0]) + logprobs([1]))
+
+
 def test_one_token_continues_a_state(small):
     document = tokens(2, 30)
     state = small.read(document[:, :-1])
