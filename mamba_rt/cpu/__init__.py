@@ -1,10 +1,11 @@
 """The NumPy backend: the reference, in f32 or f64. Its tensors are plain arrays."""
 
 from mamba_rt.cpu.layers import Layers
+from mamba_rt.cpu.mamba1 import Mamba1
 from mamba_rt.cpu.mamba2 import Mamba2
 from mamba_rt.cpu.optim import Optim
 from mamba_rt.cpu.sampling import Sampling
 
 
-class CpuBackend(Layers, Mamba2, Optim, Sampling):
+class CpuBackend(Mamba1, Layers, Mamba2, Optim, Sampling):
     pass

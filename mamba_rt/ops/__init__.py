@@ -3,9 +3,10 @@
 from typing import Protocol
 
 from mamba_rt.ops.core import CoreOps
+from mamba_rt.ops.mamba1 import Mamba1Ops
 from mamba_rt.ops.mamba2 import Mamba2Ops
 from mamba_rt.ops.runtime import Runtime
 
 
-class Backend(Runtime, CoreOps, Mamba2Ops, Protocol):
+class Backend(Runtime, CoreOps, Mamba2Ops, Mamba1Ops, Protocol):
     pass
