@@ -1,0 +1,251 @@
+// The backward pass. A block walks one strip of one segment (`span` tokens of a sequence) from its end, a chunk at a time.
+//
+// From the chunk's checkpoint it first finds the state ahead of every fourth token. Then, last four first, it repeats
+// their steps with every state and decay kept in registers, and undoes them.
+//
+// The gradients of b and c are sums over channels: in a thread, across a warp by shuffles, across the block in shared
+// memory, and across strips through `key_partials`, which is (token, strip, slice, b or c, SLICE).
+// A segment leaves a row of `partials`: the gradients of a_log, dt_bias and skip.
+#include "mamba1/scan.cuh"
+
+using Own = Spot<STRIP>;
+constexpr int PASSES = CHUNK / Own::DOWN, WARPS = THREADS / 32;
+static_assert(KeySpot::DOWN == CHUNK);
+
+// Each quarter of a warp keeps its quads of the state in an order of its own: place i holds value i ^ twist().
+// What one lane must hand over in a sum across quarters then lies in the same registers in all of them.
+inline int twist() { return lane_id() / 8; }
+
+inline void twist(float (&values)[4]) {
+    UNROLL for (int bit = 1; bit <= 2; bit++) {
+        float other[4];
+        each_of_four([&](int i) { other[i] = values[i ^ bit]; });
+        each_of_four([&](int i) { values[i] = twist() & bit ? other[i] : values[i]; });
+    }
+}
+
+// The sum over the quarters of value twist() of a twisted quad.
+inline float sum_over_quarters(const float (&values)[4]) {
+    float even = values[0] + shuffle(values[2], lane_id() ^ 16), odd = values[1] + shuffle(values[3], lane_id() ^ 16);
+    return even + shuffle(odd, lane_id() ^ 8);
+}
+
+// What a thread carries along for one slice of its two channels, twisted.
+struct Carried {
+    float rates[2][4], d_state[2][4], d_rates[2][4];
+};
+
+// A thread's quads of one token, for the first and last phases.
+struct Inputs {
+    Quad<T> x, z, raw_dt, d_out;
+    int position;
+};
+
+struct Memory {
+    alignas(16) Step steps[CHUNK][STRIP];
+    alignas(16) float dy[CHUNK][STRIP];
+    Quad<float> keys[CHUNK][4][8];  // in each twisted order; odd ones have c first, to use other banks
+    StateSums<CHUNK, STRIP> y, d_written, d_elapsed;
+    alignas(16) float d_keys[WARPS][CHUNK][2 * SLICE];
+    alignas(16) float d_vectors[2][Own::DOWN][STRIP];
+
+    // What each thread sets aside for itself.
+    Inputs inputs[PASSES][THREADS];
+    Quad<float> dt[PASSES][THREADS], states[CHUNK / 4][2][THREADS];
+
+    Steps<2> own_steps(int t) { return reinterpret_cast<Steps<2>*>(steps[t])[channel_group()]; }
+    Quad<float> b(int t) { return keys[t][twist()][state_quad() + twist() % 2 * 4]; }
+    Quad<float> c(int t) { return keys[t][twist()][state_quad() + 4 - twist() % 2 * 4]; }
+};
+
+inline void undo_four_steps(Memory& memory, int top, int slice, Carried& own) {
+    float states[5][2][4], decays[4][2][4], y[2][4], dc[4];
+    UNROLL for (int k = 0; k < 2; k++) copy(states[0][k], memory.states[top / 4][k][threadIdx.x]);
+    UNROLL for (int t = 0; t < 4; t++) {
+        Steps<2> steps = memory.own_steps(top + t);
+        Quad<float> b = memory.b(top + t), c = memory.c(top + t);
+        auto dy = load<2>(memory.dy[top + t] + 2 * channel_group());
+        UNROLL for (int k = 0; k < 2; k++) {
+            each_of_four([&](int i) {
+                decays[t][k][i] = steps.of[k].decay(own.rates[k][i]);
+                states[t + 1][k][i] = fmaf(decays[t][k][i], states[t][k][i], steps.of[k].written * b[i]);
+            });
+            y[k][t] = dot(states[t + 1][k], c);
+        }
+        float terms[4];
+        each_of_four([&](int i) { terms[i] = fmaf(dy[1], states[t + 1][1][i], dy[0] * states[t + 1][0][i]); });
+        dc[t] = sum_over_quarters(terms);
+    }
+    memory.y.add(top, slice, y);
+
+    float d_written[2][4], d_elapsed[2][4] = {};
+    UNROLL for (int t = 3; t >= 0; t--) {
+        Steps<2> steps = memory.own_steps(top + t);
+        Quad<float> b = memory.b(top + t), c = memory.c(top + t);
+        auto dy = load<2>(memory.dy[top + t] + 2 * channel_group());
+        float terms[4] = {};
+        UNROLL for (int k = 0; k < 2; k++) {
+            auto& d = own.d_state[k];
+            each_of_four([&](int i) { d[i] = fmaf(dy[k], c[i], d[i]); });
+            d_written[k][t] = dot(d, b);
+            each_of_four([&](int i) {
+                terms[i] = fmaf(d[i], steps.of[k].written, terms[i]);
+                d[i] *= decays[t][k][i];
+                float d_log_decay = d[i] * states[t][k][i];
+                d_elapsed[k][t] = fmaf(d_log_decay, own.rates[k][i], d_elapsed[k][t]);
+                own.d_rates[k][i] = fmaf(d_log_decay, steps.of[k].elapsed, own.d_rates[k][i]);
+            });
+        }
+        int key = lane_id() % 2 * SLICE + 4 * state_quad() + twist();
+        memory.d_keys[warp_id()][top + t][key] = trade<1>(sum_over_quarters(terms), dc[t]);
+    }
+    memory.d_written.add(top, slice, d_written);
+    memory.d_elapsed.add(top, slice, d_elapsed);
+}
+
+inline void undo_chunk(Memory& memory, int slice, float (&state)[2][4], Carried& own) {
+    UNROLL for (int t = 0; t <= CHUNK - 4; t++) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            if (t % 4 == 0) store(memory.states[t / 4][k][threadIdx.x].items, state[k]);
+        }
+        if (t == CHUNK - 4) break;
+        Steps<2> steps = memory.own_steps(t);
+        UNROLL for (int k = 0; k < 2; k++) steps.of[k].advance(state[k], own.rates[k], memory.b(t));
+    }
+    NO_UNROLL for (int top = CHUNK - 4; top >= 0; top -= 4) undo_four_steps(memory, top, slice, own);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, ALIGNED && SLICES == 1 ? 3 : 2)
+mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<float> key_partials, Matrix<float> partials,
+                     Matrix<float> d_initial, Matrix<T> d_out, Matrix<float> d_final, Matrix<float> summaries,
+                     Matrix<T> checkpoints, Matrix<T> x, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c,
+                     Vector<float> skip, Vector<float> dt_bias, Matrix<float> a_log, Matrix<int> positions, int length,
+                     int span) {
+    Memory& memory = shared_memory<Memory>();
+    int strip = blockIdx.x % STRIPS, part = blockIdx.x / STRIPS, segments = ceil_div(length, span);
+    int sequence = part / segments, segment = part % segments, first = segment * span;
+    int col = strip * STRIP + Own::col(), channel = strip * STRIP + 2 * channel_group();
+    i64 first_token = i64(sequence) * length, first_chunk = i64(sequence) * ceil_div(length, CHUNK);
+    wait_for_inputs();
+
+    Carried carried[SLICES] = {};
+    NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            auto &rates = carried[slice].rates[k], &d = carried[slice].d_state[k];
+            int state_col = slice * SLICE + 4 * state_quad();
+            load_rates(rates, a_log, channel + k, state_col);
+            copy(d, load_state(d_final[sequence], channel + k, state_col, bool(d_final)));
+            for (int later = segments - 1; later > segment; later--) {
+                const float* summary = summaries[sequence * (segments - 1) + later - 1];
+                Quad<float> own = load_state(summary, channel + k, state_col);
+                float elapsed = summary[CHANNELS * STATE + smaller(channel + k, CHANNELS - 1)];
+                each_of_four([&](int i) { d[i] = fmaf(fast_exp2(elapsed * rates[i]), d[i], own[i]); });
+            }
+            twist(rates), twist(d);
+        }
+    }
+
+    auto fetch = [&](Inputs (&inputs)[PASSES], int start) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            int t = start + Own::row(pass);
+            bool present = t >= first && t < length;
+            auto quad_of = [&](Matrix<T> rows) { return load_quad<CHANNELS>(rows[first_token + t], col, present); };
+            inputs[pass] = {quad_of(x), quad_of(z), quad_of(raw_dt), quad_of(d_out), present ? positions[sequence][t] : -1};
+        }
+    };
+    Quad<T> keys, checkpoint[2];
+    auto fetch_slice = [&](int start, int slice) {
+        int t = start + KeySpot::row(0);
+        keys = load_keys(b, c, first_token + t, slice, start >= first && t < length);
+        const T* row = checkpoints[first_chunk + start / CHUNK];
+        UNROLL for (int k = 0; k < 2; k++)
+            checkpoint[k] = load<4>(row + checkpoint_column(slice, channel + k), start >= first && channel + k < CHANNELS);
+    };
+
+    int last = (smaller(first + span, length) - 1) / CHUNK * CHUNK;
+    Inputs next[PASSES];
+    fetch(next, last), fetch_slice(last, 0);
+    float d_bias[4] = {}, d_skip[4] = {};
+    NO_UNROLL for (int start = last; start >= first; start -= CHUNK) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            Inputs in = next[pass];
+            memory.inputs[pass][threadIdx.x] = in;
+            Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col);
+            Steps<4> steps;
+            float dt[4], dy[4];
+            each_of_four([&](int i) {
+                dt[i] = step_size(in.raw_dt[i] + bias[i], in.position);
+                steps.of[i] = Step::of(dt[i], in.x[i], in.position);
+                dy[i] = in.d_out[i] * silu(in.z[i]);
+            });
+            *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
+            store(memory.dy[Own::row(pass)] + Own::col(), dy);
+            store(memory.dt[pass][threadIdx.x].items, dt);
+        }
+
+        NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
+            if (slice > 0) fetch_slice(start, slice);
+            UNROLL for (int by = 0; by < 4; by++) {
+                auto& to = memory.keys[KeySpot::row(0)][by][KeySpot::col() / 4 ^ by % 2 * 4];
+                store<4>(to.items, {keys[by], keys[1 ^ by], keys[2 ^ by], keys[3 ^ by]});
+            }
+            float state[2][4];
+            UNROLL for (int k = 0; k < 2; k++) copy(state[k], checkpoint[k]), twist(state[k]);
+            __syncthreads();
+            undo_chunk(memory, slice, state, carried[slice]);
+            // Only now are there registers for the next chunk's inputs.
+            if (slice == SLICES - 1) fetch(next, start - CHUNK), fetch_slice(start - CHUNK, 0);
+            __syncthreads();
+
+            float d_keys[4] = {};
+            UNROLL for (int warp = 0; warp < WARPS; warp++) {
+                Quad<float> of_warp = load<4>(memory.d_keys[warp][KeySpot::row(0)] + KeySpot::col());
+                each_of_four([&](int i) { d_keys[i] += of_warp[i]; });
+            }
+            int t = start + KeySpot::row(0);
+            if (t < length) store(key_partials[first_token + t] + (strip * SLICES + slice) * 2 * SLICE + KeySpot::col(), d_keys);
+        }
+
+        Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col), through = load_quad<CHANNELS>(skip.data, col);
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            int row = Own::row(pass), t = start + row;
+            Inputs in = memory.inputs[pass][threadIdx.x];
+            Quad<float> dt = memory.dt[pass][threadIdx.x], y = memory.y.quad(row);
+            Quad<float> d_written = memory.d_written.quad(row), d_elapsed = memory.d_elapsed.quad(row);
+            float d_input[4], d_gate[4], d_biased[4];
+            each_of_four([&](int i) {
+                float dy = in.d_out[i] * silu(in.z[i]), d_dt = fmaf(d_written[i], in.x[i], d_elapsed[i] * LN_2);
+                d_input[i] = fmaf(d_written[i], dt[i], dy * through[i]);
+                d_gate[i] = in.d_out[i] * fmaf(through[i], in.x[i], y[i]) * silu_slope(in.z[i]);
+                d_biased[i] = in.position < 0 ? 0.f : d_dt * sigmoid(in.raw_dt[i] + bias[i]);
+                d_bias[i] += d_biased[i];
+                d_skip[i] = fmaf(dy, in.x[i], d_skip[i]);
+            });
+            store_quad<CHANNELS>(dx[first_token + t], col, d_input, t < length);
+            store_quad<CHANNELS>(dz[first_token + t], col, d_gate, t < length);
+            store_quad<CHANNELS>(d_raw_dt[first_token + t], col, d_biased, t < length);
+        }
+    }
+
+    NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            Carried& own = carried[slice];
+            float d_a_log[4];
+            each_of_four([&](int i) { d_a_log[i] = own.d_rates[k][i] * own.rates[k][i] * LN_2; });
+            twist(d_a_log), twist(own.d_state[k]);
+            int state_col = slice * SLICE + 4 * state_quad();
+            store_state(partials[part], channel + k, state_col, d_a_log);
+            store_state(d_initial[sequence], channel + k, state_col, own.d_state[k], d_initial && segment == 0);
+        }
+    }
+
+    store(memory.d_vectors[0][Own::row(0)] + Own::col(), d_bias);
+    store(memory.d_vectors[1][Own::row(0)] + Own::col(), d_skip);
+    __syncthreads();
+    int which = threadIdx.x / STRIP, offset = threadIdx.x % STRIP;
+    float sum = 0.f;
+    UNROLL for (int row = 0; row < Own::DOWN; row++) sum += memory.d_vectors[which][row][offset];
+    if (strip * STRIP + offset < CHANNELS) partials[part][CHANNELS * (STATE + which) + strip * STRIP + offset] = sum;
+}
+
+LAUNCH(THREADS, sizeof(Memory))

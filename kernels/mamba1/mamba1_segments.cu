@@ -1,0 +1,64 @@
+// Sums up a segment of `span` tokens, so that the backward passes of a sequence's segments can run side by side:
+//
+//     the state's gradient ahead of the segment = exp2(elapsed rate) (its gradient behind the segment) + own
+//
+// Each segment but a sequence's first gets a row of `summaries`: `own` as (CHANNELS, STATE), then each channel's `elapsed`.
+// A block takes one slice of one strip.
+#include "mamba1/scan.cuh"
+
+constexpr int TOKENS = 2 * CHUNK;
+using Own = Spot<STRIP>;
+
+struct Memory {
+    alignas(16) Step steps[TOKENS][STRIP];  // dy takes the place of what is written
+    alignas(16) float c[TOKENS][SLICE];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> c, Vector<float> dt_bias,
+                Matrix<float> a_log, Matrix<int> positions, int length, int span) {
+    Memory& memory = shared_memory<Memory>();
+    int left = blockIdx.x % STRIPS * STRIP, slice = blockIdx.x / STRIPS % SLICES, summary = blockIdx.x / STRIPS / SLICES;
+    int later = ceil_div(length, span) - 1, sequence = summary / later, first = (summary % later + 1) * span;
+    int col = left + Own::col(), channel = left + 2 * channel_group(), state_col = slice * SLICE + 4 * state_quad();
+    i64 first_token = i64(sequence) * length;
+    Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col);
+    float rates[2][4], d_state[2][4] = {}, elapsed[2] = {};
+    UNROLL for (int k = 0; k < 2; k++) load_rates(rates[k], a_log, channel + k, state_col);
+    wait_for_inputs();
+
+    NO_UNROLL for (int start = (smaller(first + span, length) - 1) / TOKENS * TOKENS; start >= first; start -= TOKENS) {
+        int key_row = Spot<SLICE>::row(0), key_col = Spot<SLICE>::col();
+        Quad<T> query = load_quad<STATE>(c[first_token + start + key_row], slice * SLICE + key_col, start + key_row < length);
+        UNROLL for (int pass = 0; pass < TOKENS / Own::DOWN; pass++) {
+            int t = start + Own::row(pass), position = t < length ? positions[sequence][t] : -1;
+            auto quad_of = [&](Matrix<T> rows) { return load_quad<CHANNELS>(rows[first_token + t], col, t < length); };
+            Quad<T> d = quad_of(d_out), gate = quad_of(z), raw = quad_of(raw_dt);
+            Steps<4> steps;
+            each_of_four([&](int i) {
+                steps.of[i] = {Step::of(step_size(raw[i] + bias[i], position), 0.f, position).elapsed, d[i] * silu(gate[i])};
+            });
+            *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
+        }
+        store<4>(memory.c[key_row] + key_col, {query[0], query[1], query[2], query[3]});
+        __syncthreads();
+
+        _Pragma("unroll 8") for (int t = TOKENS - 1; t >= 0; t--) {
+            auto steps = reinterpret_cast<Steps<2>*>(memory.steps[t])[channel_group()];
+            Quad<float> read = load<4>(memory.c[t] + 4 * state_quad());
+            UNROLL for (int k = 0; k < 2; k++) {
+                Step step = steps.of[k];
+                each_of_four([&](int i) { d_state[k][i] = fmaf(step.written, read[i], d_state[k][i]) * step.decay(rates[k][i]); });
+                elapsed[k] += step.elapsed;
+            }
+        }
+        __syncthreads();
+    }
+
+    UNROLL for (int k = 0; k < 2; k++) {
+        store_state(summaries[summary], channel + k, state_col, d_state[k]);
+        if (state_col == 0 && channel + k < CHANNELS) summaries[summary][CHANNELS * STATE + channel + k] = elapsed[k];
+    }
+}
+
+LAUNCH(THREADS, sizeof(Memory))

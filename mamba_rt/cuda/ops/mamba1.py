@@ -1,0 +1,95 @@
+"""Launches for Mamba-1's scan. kernels/mamba1/scan.cuh says how the work is laid out."""
+
+from typing import Any
+
+from mamba_rt.config import round_up
+from mamba_rt.cuda.compiler import Constant
+from mamba_rt.cuda.ops.gemm import TILE
+from mamba_rt.cuda.ops.layers import Layers
+from mamba_rt.cuda.runtime import ceil_div
+from mamba_rt.cuda.tensor import Tensor, vector_width
+from mamba_rt.ops.mamba1 import Mamba1Scan
+from mamba_rt.ops.runtime import Batch, Carry, split
+
+CHUNK = 16  # tokens from one checkpoint to the next
+SLICE = 16  # values of a channel's state that are worked on at a time
+STRIP = 64  # channels for each block
+RESIDENT = 3  # blocks of the backward pass that fit on a multiprocessor
+
+
+class Mamba1(Layers):
+    def mamba1_scan(self, scan: Mamba1Scan, x: Tensor, z: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        selected = projected = self.linear(x, scan.x_proj)
+        if scan.eps:
+            selected = self.empty(projected.shape, self.dtype)
+            self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
+        (r, b, c), out = split(selected, *scan.widths), self.empty(x.shape, self.dtype)
+        weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
+        constants = _constants(scan, x, z, r, b, c, state.initial, state.final)
+
+        if batch.length == 1 and state.initial and state.final and not batch.backward:
+            share = 1 if batch.sequences <= 8 else 4
+            blocks = ceil_div(batch.sequences, share) * ceil_div(scan.channels, STRIP)
+            inputs = state.initial, x, z, r, b, c, scan.dt_proj.value, *weights, batch.positions, batch.sequences
+            constants |= {"RANK": scan.rank, "SHARE": share}
+            self.launch("mamba1/mamba1_step", blocks, out, state.final, *inputs, **constants)
+            return out, None
+
+        checkpoints = None
+        if batch.backward:
+            chunks = batch.sequences * ceil_div(batch.length, CHUNK)
+            checkpoints = self.empty((chunks, round_up(scan.channels, STRIP) * round_up(scan.state, SLICE)), self.dtype)
+        # Half a strip for each block spreads few sequences more evenly, but takes a little over half the time.
+        halves, whole = (batch.sequences * ceil_div(scan.channels, width) for width in (STRIP // 2, STRIP))
+        rounds = [ceil_div(blocks, self.device.multiprocessors) for blocks in (halves, whole)]
+        blocks, own = (halves, 1) if 0.6 * rounds[0] < rounds[1] else (whole, 2)
+        sequences = x, z, self.linear(r, scan.dt_proj), b, c, *weights, batch.positions, batch.length
+        arguments = out, checkpoints, state.final, state.initial, *sequences
+        self.launch("mamba1/mamba1_scan", blocks, *arguments, **constants, OWN=own)
+        return out, (x, z, projected, selected, checkpoints)
+
+    def mamba1_scan_backward(
+        self, dx: Tensor, dz: Tensor, d_out: Tensor, scan: Mamba1Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        x, z, projected, selected, checkpoints = saved
+        d_selected, d_raw_dt = self.empty(selected.shape, self.dtype), self.empty(x.shape, self.dtype)
+        (r, b, c), (dr, d_keys) = split(selected, *scan.widths), split(d_selected, scan.rank, 2 * scan.state)
+        raw_dt = self.linear(r, scan.dt_proj)  # cheaper to make again than to keep
+        tokens, strips, slices = x.shape[0], ceil_div(scan.channels, STRIP), ceil_div(scan.state, SLICE)
+        constants = _constants(scan, dx, dz, d_out, x, z, b, c, d_state.initial, d_state.final)
+
+        # Too few sequences to fill the GPU are cut into segments, after a cheap pass that sums up each one.
+        wanted = max(1, RESIDENT * self.device.multiprocessors // (batch.sequences * strips))
+        span = round_up(ceil_div(batch.length, wanted), 2 * CHUNK)
+        segments, summaries = ceil_div(batch.length, span), None
+        rest = scan.dt_bias.value, scan.a_log.value, batch.positions, batch.length, span
+        if segments > 1:
+            later = batch.sequences * (segments - 1)
+            summaries = self.empty((later, scan.channels * (scan.state + 1)), self.wide)
+            blocks = later * strips * slices
+            self.launch("mamba1/mamba1_segments", blocks, summaries, d_out, z, raw_dt, c, *rest, **constants)
+
+        partials = self.empty((batch.sequences * segments, scan.channels * (scan.state + 2)), self.wide)
+        key_partials = self.empty((tokens, strips * slices * 2 * SLICE), self.wide)
+        outputs = dx, dz, d_raw_dt, key_partials, partials, d_state.initial
+        inputs = d_out, d_state.final, summaries, checkpoints, x, z, raw_dt, b, c, scan.skip.value, *rest
+        self.launch("mamba1/mamba1_scan_backward", partials.shape[0] * strips, *outputs, *inputs, **constants)
+        self.add_gradients(partials, scan.a_log, scan.dt_bias, scan.skip)
+        blocks = ceil_div(tokens * slices * 2 * SLICE // 4, 128)
+        self.launch("mamba1/mamba1_add_keys", blocks, d_keys, key_partials, tokens, **constants)
+
+        self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
+        if scan.eps:
+            self.launch("mamba1/mamba1_norms_backward", tokens, d_selected, projected, scan.rank, scan.state, scan.eps)
+        self.gemm(scan.x_proj.grad, d_selected, x, transpose_a=True, accumulate=True)
+        self._add_product(dx, d_selected, scan.x_proj.value)
+
+    def _add_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
+        (m, n), aligned = out.shape, all(each.aligned() for each in (out, a, b))
+        blocks = ceil_div(m, TILE) * ceil_div(n, TILE)
+        self.launch("mamba1/mamba1_add_product", blocks, out, a, b, m, n, a.shape[1], ALIGNED=aligned)
+
+
+def _constants(scan: Mamba1Scan, *tensors: Tensor | None) -> dict[str, Constant]:
+    aligned = all(vector_width(4, width, *tensors) == 4 for width in (scan.channels, scan.rank, scan.state))
+    return {"CHANNELS": scan.channels, "STATE": scan.state, "ALIGNED": aligned}

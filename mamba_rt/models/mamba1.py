@@ -1,0 +1,61 @@
+"""The Mamba-1 mixer: project, convolve, scan and gate, project back."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.config import ModelConfig
+from mamba_rt.models import init
+from mamba_rt.models.layers import Conv, Linear
+from mamba_rt.ops import Backend
+from mamba_rt.ops.mamba1 import Mamba1Scan
+from mamba_rt.ops.runtime import Batch, Carry, Tensor, split
+from mamba_rt.parameters import Role, Scope, Shape
+
+
+def _first_a_log(random: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.tile(np.log(np.arange(1, shape[1] + 1, dtype=np.float32)), (shape[0], 1))
+
+
+class Mamba1:
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+        own, channels = config.mamba1, config.mamba1.expand * config.d_model
+        rank = own.dt_rank or math.ceil(config.d_model / 16)
+        self.ops, self.widths = ops, (channels, channels)  # x, z
+
+        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, 2 * channels, own.bias)
+        self.conv = Conv(ops, scope.within("conv1d"), channels, own.d_conv, own.conv_bias)
+        self.scan = Mamba1Scan(
+            channels,
+            rank,
+            own.d_state,
+            x_proj=Linear(ops, scope.within("x_proj"), channels, rank + 2 * own.d_state, bias=False).weight,
+            dt_proj=Linear(ops, scope.within("dt_proj"), rank, channels, bias=False).weight,
+            dt_bias=scope.declare("dt_proj.bias", (channels,), Role.VECTOR, init.dt_bias),
+            a_log=scope.declare("A_log", (channels, own.d_state), Role.VECTOR, _first_a_log),
+            skip=scope.declare("D", (channels,), Role.VECTOR, init.constant(1)),
+            eps=own.mixer_rms_eps,
+        )
+        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, own.bias, config.branches)
+        self.state_widths = self.conv.state_size, channels * own.d_state
+
+    def state_size(self, capacity: int) -> int:
+        return sum(self.state_widths)
+
+    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        conv_state, scan_state = state.split(*self.state_widths)
+        x, z = split(self.in_proj.forward(u), *self.widths)
+        gated, scanned = self.ops.mamba1_scan(self.scan, self.conv.forward(x, batch, conv_state), z, batch, scan_state)
+        return self.out_proj.forward(gated), (u, x, conv_state, scanned, gated)
+
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+        ops, (u, x, conv_state, scanned, gated) = self.ops, saved
+        d_conv_state, d_scan_state = d_state.split(*self.state_widths)
+        d_projected, d_convolved = ops.empty((u.shape[0], sum(self.widths)), ops.dtype), ops.empty(x.shape, ops.dtype)
+        dx, dz = split(d_projected, *self.widths)
+
+        d_gated = self.out_proj.backward(gated, d_out)
+        ops.mamba1_scan_backward(d_convolved, dz, d_gated, self.scan, scanned, batch, d_scan_state)
+        self.conv.backward(dx, d_convolved, x, batch, conv_state, d_conv_state)
+        return self.in_proj.backward(u, d_projected)
