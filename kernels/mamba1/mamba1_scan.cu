@@ -39,23 +39,19 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
     Memory& memory = shared_memory<Memory>();
     int sequence = blockIdx.x / BLOCKS, left = blockIdx.x % BLOCKS * WIDTH;
     int col = left + Own::col(), channel = left + channel_group() * OWN;
-    i64 first_token = i64(sequence) * length, first_chunk = i64(sequence) * ceil_div(length, CHUNK);
+    i64 first_chunk = i64(sequence) * ceil_div(length, CHUNK);
     Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col), through = load_quad<CHANNELS>(skip.data, col);
     wait_for_inputs();
 
     auto fetch = [&](int start) {
         Inputs inputs;
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            int t = start + Own::row(pass);
-            inputs.x[pass] = load_quad<CHANNELS>(x[first_token + t], col, t < length);
-            inputs.z[pass] = load_quad<CHANNELS>(z[first_token + t], col, t < length);
-            inputs.raw_dt[pass] = load_quad<CHANNELS>(raw_dt[first_token + t], col, t < length);
-            inputs.positions[pass] = t < length ? positions[sequence][t] : -1;
+            Token token(sequence, start + Own::row(pass), length);
+            inputs.x[pass] = token.read(x, col), inputs.z[pass] = token.read(z, col);
+            inputs.raw_dt[pass] = token.read(raw_dt, col), inputs.positions[pass] = token.position(positions);
         }
-        UNROLL for (int pass = 0; pass < KEY_PASSES; pass++) {
-            int t = start + KeySpot::row(pass);
-            inputs.keys[pass] = load_keys(b, c, first_token + t, 0, t < length);
-        }
+        UNROLL for (int pass = 0; pass < KEY_PASSES; pass++)
+            inputs.keys[pass] = load_keys(b, c, Token(sequence, start + KeySpot::row(pass), length), 0);
         return inputs;
     };
     Inputs next = fetch(0);
@@ -71,21 +67,21 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
 
     NO_UNROLL for (int start = 0; start < length; start += TOKENS) {
         Inputs now = next;
-        next = fetch(start + TOKENS);
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Steps<4> steps;
             each_of_four([&](int i) {
-                float dt = step_size(now.raw_dt[pass][i] + bias[i], now.positions[pass]);
+                float dt = step_size(with_bias(now.raw_dt[pass][i], bias[i], now.positions[pass]));
                 steps.of[i] = Step::of(dt, now.x[pass][i], now.positions[pass]);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
         }
+        next = fetch(start + TOKENS);
 
         NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
             UNROLL for (int pass = 0; pass < KEY_PASSES; pass++) {
-                int t = start + KeySpot::row(pass);
+                Token token(sequence, start + KeySpot::row(pass), length);
                 float keys[4];
-                copy(keys, slice == 0 ? now.keys[pass] : load_keys(b, c, first_token + t, slice, t < length));
+                copy(keys, slice == 0 ? now.keys[pass] : load_keys(b, c, token, slice));
                 store(memory.keys[KeySpot::row(pass)] + KeySpot::col(), keys);
             }
             __syncthreads();
@@ -99,11 +95,10 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
         }
 
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            int t = start + Own::row(pass);
             Quad<float> y = memory.y.quad(Own::row(pass));
             float result[4];
             each_of_four([&](int i) { result[i] = gated_output(y[i], through[i], now.x[pass][i], now.z[pass][i]); });
-            store_quad<CHANNELS>(out[first_token + t], col, result, t < length);
+            Token(sequence, start + Own::row(pass), length).write(out, col, result);
         }
     }
 

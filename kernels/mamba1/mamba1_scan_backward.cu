@@ -35,7 +35,7 @@ struct Carried {
     float rates[2][4], d_state[2][4], d_rates[2][4];
 };
 
-// A thread's quads of one token, for the first and last phases.
+// A thread's quads of one token, on their way from memory.
 struct Inputs {
     Quad<T> x, z, raw_dt, d_out;
     int position;
@@ -43,24 +43,26 @@ struct Inputs {
 
 struct Memory {
     alignas(16) Step steps[CHUNK][STRIP];
-    alignas(16) float dy[CHUNK][STRIP];
+    alignas(16) float dy[CHUNK][STRIP], bias[STRIP], skip[STRIP];
     Quad<float> keys[CHUNK][4][8];  // in each twisted order; odd ones have c first, to use other banks
     StateSums<CHUNK, STRIP> y, d_written, d_elapsed;
     alignas(16) float d_keys[WARPS][CHUNK][2 * SLICE];
-    alignas(16) float d_vectors[2][Own::DOWN][STRIP];
 
     // What each thread sets aside for itself.
-    Inputs inputs[PASSES][THREADS];
-    Quad<float> dt[PASSES][THREADS], states[CHUNK / 4][2][THREADS];
+    Quad<T> x[PASSES][THREADS];
+    Quad<float> dt[PASSES][THREADS], dt_slope[PASSES][THREADS], gate_slope[PASSES][THREADS];
+    Quad<float> states[CHUNK / 4 - 1][2][THREADS], d_bias[THREADS], d_skip[THREADS];
 
     Steps<2> own_steps(int t) { return reinterpret_cast<Steps<2>*>(steps[t])[channel_group()]; }
     Quad<float> b(int t) { return keys[t][twist()][state_quad() + twist() % 2 * 4]; }
     Quad<float> c(int t) { return keys[t][twist()][state_quad() + 4 - twist() % 2 * 4]; }
 };
 
-inline void undo_four_steps(Memory& memory, int top, int slice, Carried& own) {
+static_assert(sizeof(T) == 4 || sizeof(Memory) <= 75 * 1024, "three blocks share a multiprocessor of an H100");
+
+inline void undo_four_steps(Memory& memory, int top, int slice, const float (&before)[2][4], Carried& own) {
     float states[5][2][4], decays[4][2][4], y[2][4], dc[4];
-    UNROLL for (int k = 0; k < 2; k++) copy(states[0][k], memory.states[top / 4][k][threadIdx.x]);
+    UNROLL for (int k = 0; k < 2; k++) each_of_four([&](int i) { states[0][k][i] = before[k][i]; });
     UNROLL for (int t = 0; t < 4; t++) {
         Steps<2> steps = memory.own_steps(top + t);
         Quad<float> b = memory.b(top + t), c = memory.c(top + t);
@@ -104,18 +106,21 @@ inline void undo_four_steps(Memory& memory, int top, int slice, Carried& own) {
 }
 
 inline void undo_chunk(Memory& memory, int slice, float (&state)[2][4], Carried& own) {
-    UNROLL for (int t = 0; t <= CHUNK - 4; t++) {
-        UNROLL for (int k = 0; k < 2; k++) {
-            if (t % 4 == 0) store(memory.states[t / 4][k][threadIdx.x].items, state[k]);
-        }
-        if (t == CHUNK - 4) break;
+    UNROLL for (int t = 0; t < CHUNK - 4; t++) {
         Steps<2> steps = memory.own_steps(t);
-        UNROLL for (int k = 0; k < 2; k++) steps.of[k].advance(state[k], own.rates[k], memory.b(t));
+        UNROLL for (int k = 0; k < 2; k++) {
+            if (t % 4 == 0) memory.states[t / 4][k][threadIdx.x].set(state[k]);
+            steps.of[k].advance(state[k], own.rates[k], memory.b(t));
+        }
     }
-    NO_UNROLL for (int top = CHUNK - 4; top >= 0; top -= 4) undo_four_steps(memory, top, slice, own);
+    NO_UNROLL for (int top = CHUNK - 4; top >= 0; top -= 4) {
+        undo_four_steps(memory, top, slice, state, own);
+        UNROLL for (int k = 0; k < 2; k++)
+            if (top > 0) copy(state[k], memory.states[top / 4 - 1][k][threadIdx.x]);
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, ALIGNED && SLICES == 1 ? 3 : 2)
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 && ALIGNED && SLICES == 1 ? 3 : 2)
 mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<float> key_partials, Matrix<float> partials,
                      Matrix<float> d_initial, Matrix<T> d_out, Matrix<float> d_final, Matrix<float> summaries,
                      Matrix<T> checkpoints, Matrix<T> x, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c,
@@ -125,7 +130,12 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
     int strip = blockIdx.x % STRIPS, part = blockIdx.x / STRIPS, segments = ceil_div(length, span);
     int sequence = part / segments, segment = part % segments, first = segment * span;
     int col = strip * STRIP + Own::col(), channel = strip * STRIP + 2 * channel_group();
-    i64 first_token = i64(sequence) * length, first_chunk = i64(sequence) * ceil_div(length, CHUNK);
+    i64 first_chunk = i64(sequence) * ceil_div(length, CHUNK);
+    if (threadIdx.x < STRIP) {
+        int own = smaller(strip * STRIP + threadIdx.x, CHANNELS - 1);
+        memory.bias[threadIdx.x] = dt_bias[own], memory.skip[threadIdx.x] = skip[own];
+    }
+    __syncthreads();
     wait_for_inputs();
 
     Carried carried[SLICES] = {};
@@ -145,42 +155,46 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
         }
     }
 
-    auto fetch = [&](Inputs (&inputs)[PASSES], int start) {
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            int t = start + Own::row(pass);
-            bool present = t >= first && t < length;
-            auto quad_of = [&](Matrix<T> rows) { return load_quad<CHANNELS>(rows[first_token + t], col, present); };
-            inputs[pass] = {quad_of(x), quad_of(z), quad_of(raw_dt), quad_of(d_out), present ? positions[sequence][t] : -1};
-        }
-    };
+    Inputs next[PASSES];
     Quad<T> keys, checkpoint[2];
     auto fetch_slice = [&](int start, int slice) {
-        int t = start + KeySpot::row(0);
-        keys = load_keys(b, c, first_token + t, slice, start >= first && t < length);
-        const T* row = checkpoints[first_chunk + start / CHUNK];
+        keys = load_keys(b, c, Token(sequence, start + KeySpot::row(0), length), slice);
+        const T* row = checkpoints[first_chunk + larger(start, 0) / CHUNK];
         UNROLL for (int k = 0; k < 2; k++)
-            checkpoint[k] = load<4>(row + checkpoint_column(slice, channel + k), start >= first && channel + k < CHANNELS);
+            checkpoint[k] = load<4>(row + checkpoint_column(slice, channel + k), within<CHANNELS>(channel + k));
+    };
+    auto fetch = [&](int start) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            Token token(sequence, start + Own::row(pass), length);
+            next[pass] = {token.read(x, col), token.read(z, col), token.read(raw_dt, col), token.read(d_out, col),
+                          token.position(positions)};
+        }
+        fetch_slice(start, 0);
     };
 
     int last = (smaller(first + span, length) - 1) / CHUNK * CHUNK;
-    Inputs next[PASSES];
-    fetch(next, last), fetch_slice(last, 0);
-    float d_bias[4] = {}, d_skip[4] = {};
+    memory.d_bias[threadIdx.x] = memory.d_skip[threadIdx.x] = {};
+    fetch(last);
     NO_UNROLL for (int start = last; start >= first; start -= CHUNK) {
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Inputs in = next[pass];
-            memory.inputs[pass][threadIdx.x] = in;
-            Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col);
+            Quad<float> bias = load<4>(memory.bias + Own::col());
             Steps<4> steps;
-            float dt[4], dy[4];
+            float dt[4], dy[4], dt_slope[4], gate_slope[4];
             each_of_four([&](int i) {
-                dt[i] = step_size(in.raw_dt[i] + bias[i], in.position);
+                float biased = with_bias(in.raw_dt[i], bias[i], in.position);
+                float d = in.position < 0 ? 0.f : in.d_out[i], open = sigmoid(in.z[i]);
+                dt[i] = step_size(biased), dt_slope[i] = sigmoid(biased);
                 steps.of[i] = Step::of(dt[i], in.x[i], in.position);
-                dy[i] = in.d_out[i] * silu(in.z[i]);
+                dy[i] = d * open * in.z[i];
+                gate_slope[i] = fmaf(dy[i], 1.f - open, d * open);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
             store(memory.dy[Own::row(pass)] + Own::col(), dy);
-            store(memory.dt[pass][threadIdx.x].items, dt);
+            memory.x[pass][threadIdx.x] = in.x;
+            memory.dt[pass][threadIdx.x].set(dt);
+            memory.dt_slope[pass][threadIdx.x].set(dt_slope);
+            memory.gate_slope[pass][threadIdx.x].set(gate_slope);
         }
 
         NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
@@ -194,7 +208,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
             __syncthreads();
             undo_chunk(memory, slice, state, carried[slice]);
             // Only now are there registers for the next chunk's inputs.
-            if (slice == SLICES - 1) fetch(next, start - CHUNK), fetch_slice(start - CHUNK, 0);
+            if (slice == SLICES - 1) fetch(start - CHUNK);
             __syncthreads();
 
             float d_keys[4] = {};
@@ -202,29 +216,31 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
                 Quad<float> of_warp = load<4>(memory.d_keys[warp][KeySpot::row(0)] + KeySpot::col());
                 each_of_four([&](int i) { d_keys[i] += of_warp[i]; });
             }
-            int t = start + KeySpot::row(0);
-            if (t < length) store(key_partials[first_token + t] + (strip * SLICES + slice) * 2 * SLICE + KeySpot::col(), d_keys);
+            Token token(sequence, start + KeySpot::row(0), length);
+            if (token.inside) store(token.in(key_partials) + (strip * SLICES + slice) * 2 * SLICE + KeySpot::col(), d_keys);
         }
 
-        Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col), through = load_quad<CHANNELS>(skip.data, col);
+        float d_bias[4], d_skip[4];
+        copy(d_bias, memory.d_bias[threadIdx.x]), copy(d_skip, memory.d_skip[threadIdx.x]);
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            int row = Own::row(pass), t = start + row;
-            Inputs in = memory.inputs[pass][threadIdx.x];
-            Quad<float> dt = memory.dt[pass][threadIdx.x], y = memory.y.quad(row);
-            Quad<float> d_written = memory.d_written.quad(row), d_elapsed = memory.d_elapsed.quad(row);
+            int row = Own::row(pass);
+            Quad<T> input = memory.x[pass][threadIdx.x];
+            Quad<float> dt = memory.dt[pass][threadIdx.x], dt_slope = memory.dt_slope[pass][threadIdx.x];
+            Quad<float> gate_slope = memory.gate_slope[pass][threadIdx.x];
+            Quad<float> dy = load<4>(memory.dy[row] + Own::col()), through = load<4>(memory.skip + Own::col());
+            Quad<float> y = memory.y.quad(row), d_written = memory.d_written.quad(row), d_elapsed = memory.d_elapsed.quad(row);
             float d_input[4], d_gate[4], d_biased[4];
             each_of_four([&](int i) {
-                float dy = in.d_out[i] * silu(in.z[i]), d_dt = fmaf(d_written[i], in.x[i], d_elapsed[i] * LN_2);
-                d_input[i] = fmaf(d_written[i], dt[i], dy * through[i]);
-                d_gate[i] = in.d_out[i] * fmaf(through[i], in.x[i], y[i]) * silu_slope(in.z[i]);
-                d_biased[i] = in.position < 0 ? 0.f : d_dt * sigmoid(in.raw_dt[i] + bias[i]);
+                d_input[i] = fmaf(d_written[i], dt[i], dy[i] * through[i]);
+                d_gate[i] = fmaf(through[i], input[i], y[i]) * gate_slope[i];
+                d_biased[i] = fmaf(d_written[i], input[i], d_elapsed[i] * LN_2) * dt_slope[i];
                 d_bias[i] += d_biased[i];
-                d_skip[i] = fmaf(dy, in.x[i], d_skip[i]);
+                d_skip[i] = fmaf(dy[i], input[i], d_skip[i]);
             });
-            store_quad<CHANNELS>(dx[first_token + t], col, d_input, t < length);
-            store_quad<CHANNELS>(dz[first_token + t], col, d_gate, t < length);
-            store_quad<CHANNELS>(d_raw_dt[first_token + t], col, d_biased, t < length);
+            Token token(sequence, start + row, length);
+            token.write(dx, col, d_input), token.write(dz, col, d_gate), token.write(d_raw_dt, col, d_biased);
         }
+        memory.d_bias[threadIdx.x].set(d_bias), memory.d_skip[threadIdx.x].set(d_skip);
     }
 
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
@@ -239,13 +255,14 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
         }
     }
 
-    store(memory.d_vectors[0][Own::row(0)] + Own::col(), d_bias);
-    store(memory.d_vectors[1][Own::row(0)] + Own::col(), d_skip);
     __syncthreads();
-    int which = threadIdx.x / STRIP, offset = threadIdx.x % STRIP;
-    float sum = 0.f;
-    UNROLL for (int row = 0; row < Own::DOWN; row++) sum += memory.d_vectors[which][row][offset];
-    if (strip * STRIP + offset < CHANNELS) partials[part][CHANNELS * (STATE + which) + strip * STRIP + offset] = sum;
+    if (Own::row(0) < 2) {
+        const Quad<float>* parts = Own::row(0) ? memory.d_skip : memory.d_bias;
+        float sum[4] = {};
+        UNROLL for (int row = 0; row < Own::DOWN; row++)
+            each_of_four([&](int i) { sum[i] += parts[(row * STRIP + Own::col()) / 4][i]; });
+        store_quad<CHANNELS>(partials[part] + CHANNELS * (STATE + Own::row(0)), col, sum);
+    }
 }
 
 LAUNCH(THREADS, sizeof(Memory))

@@ -6,8 +6,9 @@
 // A block takes one slice of one strip.
 #include "mamba1/scan.cuh"
 
-constexpr int TOKENS = 2 * CHUNK;
 using Own = Spot<STRIP>;
+using Query = Spot<SLICE>;
+constexpr int TOKENS = Query::DOWN, PASSES = TOKENS / Own::DOWN;
 
 struct Memory {
     alignas(16) Step steps[TOKENS][STRIP];  // dy takes the place of what is written
@@ -21,26 +22,35 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
     int left = blockIdx.x % STRIPS * STRIP, slice = blockIdx.x / STRIPS % SLICES, summary = blockIdx.x / STRIPS / SLICES;
     int later = ceil_div(length, span) - 1, sequence = summary / later, first = (summary % later + 1) * span;
     int col = left + Own::col(), channel = left + 2 * channel_group(), state_col = slice * SLICE + 4 * state_quad();
-    i64 first_token = i64(sequence) * length;
     Quad<float> bias = load_quad<CHANNELS>(dt_bias.data, col);
     float rates[2][4], d_state[2][4] = {}, elapsed[2] = {};
     UNROLL for (int k = 0; k < 2; k++) load_rates(rates[k], a_log, channel + k, state_col);
     wait_for_inputs();
 
-    NO_UNROLL for (int start = (smaller(first + span, length) - 1) / TOKENS * TOKENS; start >= first; start -= TOKENS) {
-        int key_row = Spot<SLICE>::row(0), key_col = Spot<SLICE>::col();
-        Quad<T> query = load_quad<STATE>(c[first_token + start + key_row], slice * SLICE + key_col, start + key_row < length);
-        UNROLL for (int pass = 0; pass < TOKENS / Own::DOWN; pass++) {
-            int t = start + Own::row(pass), position = t < length ? positions[sequence][t] : -1;
-            auto quad_of = [&](Matrix<T> rows) { return load_quad<CHANNELS>(rows[first_token + t], col, t < length); };
-            Quad<T> d = quad_of(d_out), gate = quad_of(z), raw = quad_of(raw_dt);
+    Quad<T> d[PASSES], gate[PASSES], raw[PASSES], query;
+    int position[PASSES];
+    auto fetch = [&](int start) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            Token token(sequence, start + Own::row(pass), length);
+            d[pass] = token.read(d_out, col), gate[pass] = token.read(z, col), raw[pass] = token.read(raw_dt, col);
+            position[pass] = token.position(positions);
+        }
+        query = load_quad<STATE>(Token(sequence, start + Query::row(0), length).in(c), slice * SLICE + Query::col());
+    };
+
+    int last = (smaller(first + span, length) - 1) / TOKENS * TOKENS;
+    fetch(last);
+    NO_UNROLL for (int start = last; start >= first; start -= TOKENS) {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Steps<4> steps;
             each_of_four([&](int i) {
-                steps.of[i] = {Step::of(step_size(raw[i] + bias[i], position), 0.f, position).elapsed, d[i] * silu(gate[i])};
+                steps.of[i] = Step::of(step_size(with_bias(raw[pass][i], bias[i], position[pass])), 0.f, position[pass]);
+                steps.of[i].written = (position[pass] < 0 ? 0.f : d[pass][i]) * silu(gate[pass][i]);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
         }
-        store<4>(memory.c[key_row] + key_col, {query[0], query[1], query[2], query[3]});
+        store<4>(memory.c[Query::row(0)] + Query::col(), {query[0], query[1], query[2], query[3]});
+        fetch(start - TOKENS);
         __syncthreads();
 
         _Pragma("unroll 8") for (int t = TOKENS - 1; t >= 0; t--) {
@@ -48,7 +58,8 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
             Quad<float> read = load<4>(memory.c[t] + 4 * state_quad());
             UNROLL for (int k = 0; k < 2; k++) {
                 Step step = steps.of[k];
-                each_of_four([&](int i) { d_state[k][i] = fmaf(step.written, read[i], d_state[k][i]) * step.decay(rates[k][i]); });
+                auto& own = d_state[k];
+                each_of_four([&](int i) { own[i] = fmaf(step.written, read[i], own[i]) * step.decay(rates[k][i]); });
                 elapsed[k] += step.elapsed;
             }
         }

@@ -99,8 +99,8 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
             UNROLL for (int k = 0; k < 2; k++) {
                 float state[4];
                 each_of_four([&](int i) { state[i] = position[s] == 0 ? 0.f : old[s][k][i]; });
-                Step step = Step::of(step_size(raw_dt[s][k] + bias[k], position[s]), input[s][k], position[s]);
-                step.advance(state, rates[k], key[s]);
+                float dt = step_size(with_bias(raw_dt[s][k], bias[k], position[s]));
+                Step::of(dt, input[s][k], position[s]).advance(state, rates[k], key[s]);
                 store_state(final[sequence(s)], channel + 8 * k, col, state, s < count);
                 float sum = warp_sum<4>(dot(state, query[s]));
                 y[s][k] = slice == 0 ? sum : sum + y[s][k];

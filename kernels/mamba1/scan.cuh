@@ -22,10 +22,13 @@ template <class Visit> inline void each_of_four(Visit visit) {
     UNROLL for (int i = 0; i < 4; i++) visit(i);
 }
 
+// Whether a column of channels, or of the state, exists. Only a partial strip or slice has any that do not.
+template <int WIDTH> inline bool within(int col) { return WIDTH % (WIDTH == CHANNELS ? STRIP : SLICE) == 0 || col < WIDTH; }
+
 // Four values from column `col` of a row of WIDTH, with zeros beyond its end, or throughout if not `present`.
 template <int WIDTH, class E> inline Quad<E> load_quad(const E* row, int col, bool present = true) {
     if constexpr (ALIGNED) {
-        return load<4>(row + col, present && col < WIDTH);
+        return load<4>(row + col, present && within<WIDTH>(col));
     } else {
         alignas(Quad<E>) E items[4] = {};
         each_of_four([&](int i) {
@@ -37,7 +40,7 @@ template <int WIDTH, class E> inline Quad<E> load_quad(const E* row, int col, bo
 
 template <int WIDTH, class E> inline void store_quad(E* row, int col, const float (&values)[4], bool present = true) {
     if constexpr (ALIGNED) {
-        if (present && col < WIDTH) store(row + col, values);
+        if (present && within<WIDTH>(col)) store(row + col, values);
     } else {
         each_of_four([&](int i) {
             if (present && col + i < WIDTH) row[col + i] = narrow<E>(values[i]);
@@ -68,13 +71,16 @@ inline void load_rates(float (&rates)[4], Matrix<float> a_log, int channel, int 
     each_of_four([&](int i) { rates[i] = fminf(-expf(logs[i]) * LOG2_E, -1000.f / FOREVER); });
 }
 
-// softplus, and zero for padding. The polynomial gives log(1 + e) / e to 2.4e-7, in far fewer instructions than log1pf.
-inline float step_size(float biased, int position) {
+// Padding gets a step of zero, and no slope.
+inline float with_bias(float raw_dt, float bias, int position) { return position < 0 ? -infinity() : raw_dt + bias; }
+
+// softplus. The polynomial gives log(1 + e) / e to 2.4e-7, in far fewer instructions than log1pf.
+inline float step_size(float biased) {
     constexpr float TERMS[] = {-0.008335844f, 0.043368503f, -0.106674545f, 0.1767525f,
                                -0.24470374f,  0.33271167f,  -0.49997124f,  0.99999976f};
     float e = fast_exp(-fabsf(biased)), ratio = TERMS[0];
     UNROLL for (int i = 1; i < 8; i++) ratio = fmaf(ratio, e, TERMS[i]);
-    return position < 0 ? 0.f : fmaf(ratio, e, fmaxf(biased, 0.f));
+    return fmaf(ratio, e, fmaxf(biased, 0.f));
 }
 
 // What one token does to one channel.
@@ -105,6 +111,24 @@ inline float gated_output(float y, float skip, float x, float z) { return fmaf(s
 //
 // They take a tile of tokens at a time, in three phases with shared memory between them: what is done once for each
 // channel and token before the recurrence, the recurrence, and what is done after it.
+
+// A token of a sequence. Beyond the sequence's ends it is padding that reads the nearest token's rows, which spares
+// every load a branch.
+struct Token {
+    int sequence, t, row;
+    bool inside;
+
+    Token(int sequence, int wanted, int length)
+        : sequence(sequence), t(larger(0, smaller(wanted, length - 1))), row(sequence * length + t), inside(t == wanted) {}
+
+    template <class E> E* in(Matrix<E> rows) const {
+        return reinterpret_cast<E*>(reinterpret_cast<char*>(rows.data) + u64(u32(row)) * u32(rows.stride * sizeof(E)));
+    }
+
+    int position(Matrix<int> positions) const { return inside ? positions[sequence][t] : -1; }
+    Quad<T> read(Matrix<T> rows, int col) const { return load_quad<CHANNELS>(in(rows), col); }
+    void write(Matrix<T> rows, int col, const float (&values)[4]) const { store_quad<CHANNELS>(in(rows), col, values, inside); }
+};
 
 // A thread's place in the first and last phases: a quad of a tile that is WIDTH wide, in every DOWN-th row.
 template <int WIDTH> struct Spot {
@@ -150,9 +174,8 @@ template <int TOKENS, int WIDTH> struct alignas(16) StateSums {
 // A thread's quad of a token's keys: a slice of b, and then the same slice of c.
 using KeySpot = Spot<2 * SLICE>;
 
-inline Quad<T> load_keys(Matrix<T> b, Matrix<T> c, i64 token, int slice, bool present) {
-    const T* row = KeySpot::col() < SLICE ? b[token] : c[token];
-    return load_quad<STATE>(row, slice * SLICE + KeySpot::col() % SLICE, present);
+inline Quad<T> load_keys(Matrix<T> b, Matrix<T> c, Token token, int slice) {
+    return load_quad<STATE>(KeySpot::col() < SLICE ? token.in(b) : token.in(c), slice * SLICE + KeySpot::col() % SLICE);
 }
 
 // Where a thread's quad of a channel's state lies in a checkpoint.
