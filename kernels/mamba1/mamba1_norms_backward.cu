@@ -2,13 +2,14 @@
 #include "mamba1/norms.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-mamba1_norms_backward(Matrix<T> gradients, Matrix<T> inputs, int rank, int state, float eps) {
+mamba1_norms_backward(Matrix<T> gradients, Matrix<float> inputs, int rank, int state, float eps) {
     Part part(rank, state);
-    T *d = gradients[blockIdx.x], *x = inputs[blockIdx.x];
+    T* d = gradients[blockIdx.x];
+    const float* x = inputs[blockIdx.x];
     wait_for_inputs();
 
     float scale = part.scale(x, eps), along = part.mean_product(d, x) * scale * scale;
-    part.each([&](int col) { d[col] = narrow<T>(fmaf(-along, widen(x[col]), widen(d[col])) * scale); });
+    part.each([&](int col) { d[col] = narrow<T>(fmaf(-along, x[col], widen(d[col])) * scale); });
 }
 
 LAUNCH(THREADS, 0)

@@ -32,7 +32,7 @@ inline void walk_chunk(Memory& memory, int top, int slice, float (&state)[OWN][4
     UNROLL for (int t = 0; t < CHUNK; t += 4) memory.y.add(top + t, slice, y[t / 4]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 && ALIGNED && SLICES == 1 ? 3 : 2)
 mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z,
             Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, int length) {

@@ -56,12 +56,20 @@ struct Memory {
     Steps<2> own_steps(int t) { return reinterpret_cast<Steps<2>*>(steps[t])[channel_group()]; }
     Quad<float> b(int t) { return keys[t][twist()][state_quad() + twist() % 2 * 4]; }
     Quad<float> c(int t) { return keys[t][twist()][state_quad() + 4 - twist() % 2 * 4]; }
+
+    // Odd tokens have c first here too.
+    float* d_key(int warp, int t, int col) { return d_keys[warp][t] + (col ^ t % 2 * SLICE); }
+
+    // Finishes the warp's sums for the even token t and the next, in the columns from `first`.
+    void put_keys(int t, int first, const float (&sums)[2]) {
+        *d_key(warp_id(), t + lane_id() % 2, first + 4 * state_quad() + twist()) = trade<1>(sums[0], sums[1]);
+    }
 };
 
 static_assert(sizeof(T) == 4 || sizeof(Memory) <= 75 * 1024, "three blocks share a multiprocessor of an H100");
 
 inline void undo_four_steps(Memory& memory, int top, int slice, const float (&before)[2][4], Carried& own) {
-    float states[5][2][4], decays[4][2][4], y[2][4], dc[4];
+    float states[5][2][4], decays[4][2][4], y[2][4], dc[2];
     UNROLL for (int k = 0; k < 2; k++) each_of_four([&](int i) { states[0][k][i] = before[k][i]; });
     UNROLL for (int t = 0; t < 4; t++) {
         Steps<2> steps = memory.own_steps(top + t);
@@ -76,11 +84,12 @@ inline void undo_four_steps(Memory& memory, int top, int slice, const float (&be
         }
         float terms[4];
         each_of_four([&](int i) { terms[i] = fmaf(dy[1], states[t + 1][1][i], dy[0] * states[t + 1][0][i]); });
-        dc[t] = sum_over_quarters(terms);
+        dc[t % 2] = sum_over_quarters(terms);
+        if (t % 2 == 1) memory.put_keys(top + t - 1, SLICE, dc);
     }
     memory.y.add(top, slice, y);
 
-    float d_written[2][4], d_elapsed[2][4] = {};
+    float d_written[2][4], d_elapsed[2][4] = {}, db[2];
     UNROLL for (int t = 3; t >= 0; t--) {
         Steps<2> steps = memory.own_steps(top + t);
         Quad<float> b = memory.b(top + t), c = memory.c(top + t);
@@ -98,8 +107,8 @@ inline void undo_four_steps(Memory& memory, int top, int slice, const float (&be
                 own.d_rates[k][i] = fmaf(d_log_decay, steps.of[k].elapsed, own.d_rates[k][i]);
             });
         }
-        int key = lane_id() % 2 * SLICE + 4 * state_quad() + twist();
-        memory.d_keys[warp_id()][top + t][key] = trade<1>(sum_over_quarters(terms), dc[t]);
+        db[t % 2] = sum_over_quarters(terms);
+        if (t % 2 == 0) memory.put_keys(top + t, 0, db);
     }
     memory.d_written.add(top, slice, d_written);
     memory.d_elapsed.add(top, slice, d_elapsed);
@@ -213,7 +222,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
 
             float d_keys[4] = {};
             UNROLL for (int warp = 0; warp < WARPS; warp++) {
-                Quad<float> of_warp = load<4>(memory.d_keys[warp][KeySpot::row(0)] + KeySpot::col());
+                Quad<float> of_warp = load<4>(memory.d_key(warp, KeySpot::row(0), KeySpot::col()));
                 each_of_four([&](int i) { d_keys[i] += of_warp[i]; });
             }
             Token token(sequence, start + KeySpot::row(0), length);

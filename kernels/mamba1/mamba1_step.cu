@@ -9,23 +9,23 @@ template <class Half> struct Projection {
     u32 weights[GROUPS][4];
 
     // The two values that a lane holds of the eight columns from `first`.
-    static u32 pair(const Half* row, int first, bool present) {
+    static u32 pair(const Half* row, int first) {
         int col = first + lane_id() % 4 * 2;
-        auto one = [&](int at) { return load<1>(row + at, present && at < RANK).items[0].bits; };
-        if constexpr (ALIGNED) return load<2>(row + col, present && col < RANK).words[0];
+        auto one = [&](int at) { return load<1>(row + at, at < RANK).items[0].bits; };
+        if constexpr (ALIGNED) return load<2>(row + col, col < RANK).words[0];
         else return one(col) | u32(one(col + 1)) << 16;
     }
 
     Projection(Matrix<Half> weight, int channel) {
         UNROLL for (int i = 0; i < 4 * GROUPS; i++)
-            weights[i / 4][i % 4] = pair(weight[channel + i % 2 * 8], i / 2 * 8, channel + i % 2 * 8 < CHANNELS);
+            weights[i / 4][i % 4] = pair(weight[smaller(channel + i % 2 * 8, CHANNELS - 1)], i / 2 * 8);
     }
 
     void apply(float (&raw_dt)[SHARE][2], Matrix<Half> r, int first, int count) const {
-        int own = SHARE == 1 ? 0 : lane_id() / 4;  // a sequence for each column of the product
+        const Half* input = r[first + smaller(lane_id() / 4, count - 1)];  // a sequence for each column of the product
         float sums[4] = {};
         UNROLL for (int group = 0; group < GROUPS; group++) {
-            u32 inputs[2] = {pair(r[first + own], 16 * group, own < count), pair(r[first + own], 16 * group + 8, own < count)};
+            u32 inputs[2] = {pair(input, 16 * group), pair(input, 16 * group + 8)};
             mma_16x8x16<Half>(sums, weights[group], inputs);
         }
         UNROLL for (int s = 0; s < SHARE; s++) {
@@ -56,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, int sequences) {
-    int first = blockIdx.x / STRIPS * SHARE, count = smaller(SHARE, sequences - first), quad = lane_id() % 4;
+    int first = blockIdx.x / STRIPS * SHARE, quad = lane_id() % 4;
+    int count = SHARE == 1 ? 1 : smaller(SHARE, sequences - first);
     int channel = blockIdx.x % STRIPS * STRIP + warp_id() * 16 + lane_id() / 4;
     // Whatever lies beyond an edge repeats the last sequence or channel, and is not stored.
     auto sequence = [&](int s) { return first + smaller(s, count - 1); };
@@ -78,7 +79,7 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
     auto load_slice = [&](int col) {
         UNROLL for (int s = 0; s < SHARE; s++) {
             key[s] = load_quad<STATE>(b[sequence(s)], col), query[s] = load_quad<STATE>(c[sequence(s)], col);
-            UNROLL for (int k = 0; k < 2; k++) old[s][k] = load_state(initial[sequence(s)], channel + 8 * k, col, s < count);
+            UNROLL for (int k = 0; k < 2; k++) old[s][k] = load_state(initial[sequence(s)], channel + 8 * k, col);
         }
     };
     load_slice(4 * quad);
@@ -98,9 +99,10 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
         UNROLL for (int s = 0; s < SHARE; s++) {
             UNROLL for (int k = 0; k < 2; k++) {
                 float state[4];
-                each_of_four([&](int i) { state[i] = position[s] == 0 ? 0.f : old[s][k][i]; });
+                u32 kept = (position[s] | -position[s]) >> 31;  // no bits at position 0; a choice would become a branch
+                each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(old[s][k][i]) & kept); });
                 float dt = step_size(with_bias(raw_dt[s][k], bias[k], position[s]));
-                Step::of(dt, input[s][k], position[s]).advance(state, rates[k], key[s]);
+                Step{dt, dt * input[s][k]}.advance(state, rates[k], key[s]);
                 store_state(final[sequence(s)], channel + 8 * k, col, state, s < count);
                 float sum = warp_sum<4>(dot(state, query[s]));
                 y[s][k] = slice == 0 ? sum : sum + y[s][k];

@@ -13,11 +13,11 @@ struct Part {
         for (int col = first + lane_id(); col < first + width; col += 32) visit(col);
     }
 
-    float mean_product(const T* a, const T* b) const {
+    template <class E> float mean_product(const E* a, const float* b) const {
         float sum = 0.f;
-        each([&](int col) { sum = fmaf(widen(a[col]), widen(b[col]), sum); });
+        each([&](int col) { sum = fmaf(widen(a[col]), b[col], sum); });
         return warp_sum(sum) / width;
     }
 
-    float scale(const T* x, float eps) const { return rsqrtf(mean_product(x, x) + eps); }
+    float scale(const float* x, float eps) const { return rsqrtf(mean_product(x, x) + eps); }
 };

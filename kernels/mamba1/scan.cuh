@@ -54,11 +54,13 @@ template <class E> inline void copy(float (&to)[4], Quad<E> from) {
 
 // A channel's quad in a row of (CHANNELS, STATE) values.
 inline Quad<float> load_state(const float* row, int channel, int col, bool present = true) {
-    return load_quad<STATE>(row + channel * STATE, col, present && channel < CHANNELS);
+    return load_quad<STATE>(row + channel * STATE, col, present && within<CHANNELS>(channel));
 }
 
 inline void store_state(float* row, int channel, int col, const float (&values)[4], bool present = true) {
-    store_quad<STATE>(row + channel * STATE, col, values, present && channel < CHANNELS);
+    present = present && within<CHANNELS>(channel);
+    if constexpr (!ALIGNED) store_quad<STATE>(row + channel * STATE, col, values, present);
+    else if (present && within<STATE>(col)) store(row + u32(channel * STATE + col), values);  // one offset keeps the store whole
 }
 
 // ---- the recurrence ----
@@ -71,8 +73,10 @@ inline void load_rates(float (&rates)[4], Matrix<float> a_log, int channel, int 
     each_of_four([&](int i) { rates[i] = fminf(-expf(logs[i]) * LOG2_E, -1000.f / FOREVER); });
 }
 
-// Padding gets a step of zero, and no slope.
-inline float with_bias(float raw_dt, float bias, int position) { return position < 0 ? -infinity() : raw_dt + bias; }
+// Padding gets minus infinity, so a step of zero and no slope. A plain choice would be compiled to a branch.
+inline float with_bias(float raw_dt, float bias, int position) {
+    return raw_dt + bias + __uint_as_float(position >> 31 & __float_as_uint(-infinity()));
+}
 
 // softplus. The polynomial gives log(1 + e) / e to 2.4e-7, in far fewer instructions than log1pf.
 inline float step_size(float biased) {

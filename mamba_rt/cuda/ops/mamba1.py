@@ -19,7 +19,7 @@ RESIDENT = 3  # blocks of the backward pass that fit on a multiprocessor
 
 class Mamba1(Layers):
     def mamba1_scan(self, scan: Mamba1Scan, x: Tensor, z: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        selected = projected = self.linear(x, scan.x_proj)
+        selected = projected = self.linear(x, scan.x_proj, wide=bool(scan.eps))
         if scan.eps:
             selected = self.empty(projected.shape, self.dtype)
             self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
