@@ -2,10 +2,11 @@
 
 from mamba_rt.cpu.attention import Attention
 from mamba_rt.cpu.layers import Layers
+from mamba_rt.cpu.mamba1 import Mamba1
 from mamba_rt.cpu.mamba2 import Mamba2
 from mamba_rt.cpu.optim import Optim
 from mamba_rt.cpu.sampling import Sampling
 
 
-class CpuBackend(Attention, Layers, Mamba2, Optim, Sampling):
+class CpuBackend(Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
     pass

@@ -2,10 +2,11 @@
 
 from mamba_rt.cuda.ops.attention import Attention
 from mamba_rt.cuda.ops.layers import Layers
+from mamba_rt.cuda.ops.mamba1 import Mamba1
 from mamba_rt.cuda.ops.mamba2 import Mamba2
 from mamba_rt.cuda.ops.optim import Optim
 from mamba_rt.cuda.ops.sampling import Sampling
 
 
-class CudaBackend(Attention, Layers, Mamba2, Optim, Sampling):
+class CudaBackend(Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
     pass

@@ -4,10 +4,11 @@ from typing import Protocol
 
 from mamba_rt.ops.attention import AttentionOps
 from mamba_rt.ops.core import CoreOps
+from mamba_rt.ops.mamba1 import Mamba1Ops
 from mamba_rt.ops.mamba2 import Mamba2Ops
 from mamba_rt.ops.runtime import Runtime
 from mamba_rt.ops.sampling import SamplingOps
 
 
-class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, AttentionOps, Protocol):
+class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, AttentionOps, Mamba1Ops, Protocol):
     pass
