@@ -2,9 +2,10 @@
 
 from mamba_rt.cpu.layers import Layers
 from mamba_rt.cpu.mamba2 import Mamba2
+from mamba_rt.cpu.mamba3 import Mamba3
 from mamba_rt.cpu.optim import Optim
 from mamba_rt.cpu.sampling import Sampling
 
 
-class CpuBackend(Layers, Mamba2, Optim, Sampling):
+class CpuBackend(Mamba3, Layers, Mamba2, Optim, Sampling):
     pass

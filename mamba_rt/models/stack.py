@@ -7,12 +7,13 @@ from typing import Any
 from mamba_rt.config import ModelConfig, round_up
 from mamba_rt.models.layers import AddNorm, Mixer
 from mamba_rt.models.mamba2 import Mamba2
+from mamba_rt.models.mamba3 import Mamba3
 from mamba_rt.models.mlp import GatedMlp
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
 from mamba_rt.parameters import Scope
 
-MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {"mamba2": Mamba2}
+MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {"mamba2": Mamba2, "mamba3": Mamba3}
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from typing import Protocol
 
 from mamba_rt.ops.core import CoreOps
 from mamba_rt.ops.mamba2 import Mamba2Ops
+from mamba_rt.ops.mamba3 import Mamba3Ops
 from mamba_rt.ops.runtime import Runtime
 
 
-class Backend(Runtime, CoreOps, Mamba2Ops, Protocol):
+class Backend(Runtime, CoreOps, Mamba2Ops, Mamba3Ops, Protocol):
     pass
