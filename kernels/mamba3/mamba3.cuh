@@ -1,0 +1,126 @@
+// Mamba-3 around the chunked scan; mamba_rt/ops/mamba3.py has the formulas. The scan gets every head's own queries,
+// and the keys and values of the token before. A token is ROWS rows to it: one for each rank, then zeros.
+//
+// Constants: T, HEADS, HEAD_DIM, GROUPS, STATE, RANK, ROWS, ANGLES, MIMO, HEAVY_TAIL.
+#pragma once
+#include "ssd/decays.cuh"
+
+constexpr int SPAN = CHUNK / ROWS;  // tokens in a chunk
+
+// Where each input starts in a token's row of `inputs`.
+constexpr int CHANNELS = HEADS * HEAD_DIM, KEYS = RANK * GROUPS;
+constexpr int Z_AT = 0, X_AT = CHANNELS, B_AT = 2 * CHANNELS, C_AT = B_AT + KEYS * STATE, DT_AT = C_AT + KEYS * STATE;
+constexpr int A_AT = DT_AT + HEADS, TRAP_AT = A_AT + HEADS, ANGLE_AT = TRAP_AT + HEADS;
+
+// Two columns that rotate together, or a rotation: a complex number.
+struct Pair {
+    float re, im;
+
+    Pair operator+(Pair o) const { return {re + o.re, im + o.im}; }
+    Pair operator*(float by) const { return {re * by, im * by}; }
+    Pair operator*(Pair o) const { return {fmaf(re, o.re, -im * o.im), fmaf(re, o.im, im * o.re)}; }
+    Pair conjugate() const { return {re, -im}; }
+    void add(Pair o, float times) { re = fmaf(o.re, times, re), im = fmaf(o.im, times, im); }
+};
+
+inline float dot(Pair a, Pair b, float sum) { return fmaf(a.re, b.re, fmaf(a.im, b.im, sum)); }
+
+// The gradient of the angle by which `value` was rotated.
+inline float torque(Pair value, Pair gradient) { return fmaf(value.re, gradient.im, -value.im * gradient.re); }
+
+// Angles are counted in whole turns, so that wrapping them is exact.
+constexpr float TURN = 6.283185307179586f;  // in radians, which the gradients of angles are per
+inline float wrap(float turns) { return turns - rintf(turns); }
+inline float turn_rate(float angle) { return 0.5f * tanhf(angle); }
+
+// Taylor series for half the angle, squared.
+inline Pair rotation(float turns) {
+    float half = TURN / 2 * wrap(turns), square = half * half, sin = -1.f / 39916800, cos = 1.f / 479001600;
+    const float SIN[] = {1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1.f};
+    const float COS[] = {-1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -0.5f};
+    UNROLL for (int i = 0; i < 5; i++) sin = fmaf(sin, square, SIN[i]), cos = fmaf(cos, square, COS[i]);
+    Pair root = {fmaf(cos, square, 1.f), sin * half};
+    return root * root;
+}
+
+// Keeps a carried rotation from drifting off the unit circle. Zeros mean no rotation.
+inline Pair renormalize(Pair turn) {
+    float square = dot(turn, turn, 0.f);
+    return square > 0.f ? turn * rsqrtf(square) : Pair{1.f, 0.f};
+}
+
+// What the state holds of a head's last token.
+struct Last {
+    Pair key[RANK][STATE / 2];
+    float x[HEAD_DIM];
+    Pair turn[ANGLES];
+    float own;
+};
+
+inline Last* last_of(Matrix<float> state, int sequence, int head) {
+    return state ? reinterpret_cast<Last*>(state[sequence]) + head : nullptr;
+}
+
+// Zeros if `from` is null.
+inline void copy_last(Last* to, const Last* from) {
+    for (int i = threadIdx.x; i < sizeof(Last) / sizeof(float); i += blockDim.x)
+        reinterpret_cast<float*>(to)[i] = from ? reinterpret_cast<const float*>(from)[i] : 0.f;
+}
+
+inline bool is_last(const int* positions, int t, int length) {
+    return positions[t] >= 0 && (t + 1 == length || positions[t + 1] < 0);
+}
+
+// The tokens of a chunk. `index` counts the chunks of the whole batch.
+struct Span {
+    int sequence, start, count;
+    i64 first_token;
+
+    Span(int index, int length) {
+        int chunks = ceil_div(length, SPAN);
+        sequence = index / chunks, start = index % chunks * SPAN, count = smaller(SPAN, length - start);
+        first_token = i64(sequence) * length + start;
+    }
+};
+
+// One token's scalars for one head. Padding, whose row is null, takes no step.
+struct Step {
+    float biased = 0.f, dt = 0.f, lambda = 0.f, rate = 0.f, rate_slope = 0.f;
+
+    Step(const T* inputs, int head, float dt_bias, float a_floor) {
+        if (!inputs) return;
+        float a = widen(inputs[A_AT + head]), below = 1.f / (1.f - fminf(a, 0.f));
+        biased = widen(inputs[DT_AT + head]) + dt_bias;
+        dt = softplus(biased), lambda = sigmoid(widen(inputs[TRAP_AT + head]));
+        rate = fmaxf(HEAVY_TAIL ? below + fmaxf(a, 0.f) : softplus(a), a_floor);
+        rate_slope = rate == a_floor ? 0.f : HEAVY_TAIL ? below * below : sigmoid(a);
+    }
+
+    float log_decay() const { return -dt * rate; }
+    float decay() const { return fast_exp(log_decay()); }
+    float own() const { return lambda * dt; }  // the weight of this token's input
+    float weight(float previous_own) const { return decay() * fmaf(1.f - lambda, dt, previous_own); }
+};
+
+// The part of a Step that the keys need, or its gradient.
+struct alignas(8) Pace {
+    float dt, own;
+};
+
+// Sums each of COUNT values over LANES neighbouring lanes. Lane l gets the total of value l % COUNT.
+template <int LANES, int COUNT> inline float scatter_sums(float (&values)[COUNT]) {
+    UNROLL for (int kept = COUNT / 2; kept > 0; kept /= 2) {
+        bool upper = lane_id() & kept;
+        UNROLL for (int i = 0; i < COUNT / 2; i++) {
+            if (i >= kept) continue;
+            float given = shuffle(upper ? values[i] : values[i + kept], lane_id() ^ kept);
+            values[i] = (upper ? values[i + kept] : values[i]) + given;
+        }
+    }
+    UNROLL for (int gap = COUNT; gap < LANES; gap *= 2) values[0] += shuffle(values[0], lane_id() ^ gap);
+    return values[0];
+}
+
+template <int COUNT, class Visit> inline void repeat(Visit visit) {
+    UNROLL for (int i = 0; i < COUNT; i++) visit(i);
+}

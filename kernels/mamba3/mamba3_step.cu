@@ -1,0 +1,119 @@
+// One token, from the projection's output to the gated output. A block takes one head of one sequence, so
+// `initial` and `final` may be the same tensor. The first warps each make a key or a query; then every warp
+// updates BATCH rows of Z at a time; then the first one gates.
+#include "mamba3/channels.cuh"
+#include "mamba3/key.cuh"
+
+constexpr int WARPS = 8, BATCH = PIECES <= 2 ? 8 : 4, MADE = ceil_div(2 * RANK, WARPS);
+static_assert(LANES == 32);
+
+struct Memory {
+    alignas(16) float keys[2 * RANK][STATE];  // and then the queries, rotated
+    alignas(16) float y[RANK][HEAD_DIM];
+    float mix[RANK * RANK];
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS)
+mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<float> initial_z, Matrix<float> initial,
+            Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain, Vector<float> c_gain,
+            Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o,
+            Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
+    Memory& memory = shared_memory<Memory>();
+    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM;
+    const T* inputs = all_inputs[sequence];
+    const float* old_z = initial_z[sequence] + i64(column) * STATE;
+    Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);
+    auto vector = [&](int i) { return smaller(i * WARPS + warp_id(), 2 * RANK - 1); };
+
+    Gate gate(mimo_x, mimo_z, mimo_o, gain, head);
+    Key gains[MADE], biases[MADE];
+    repeat<MADE>([&](int i) {
+        gains[i] = Key::from_stored(vector(i) < RANK ? b_gain.data : c_gain.data);
+        biases[i] = Key::from_stored((vector(i) < RANK ? b_bias : c_bias) + (head * RANK + vector(i) % RANK) * STATE);
+    });
+    float bias = dt_bias[head], through = skip[head];
+    for (int i = 32 * threadIdx.x; i < HEAD_DIM * STATE; i += 32 * 32 * WARPS) prefetch(old_z + i);
+    if (32 * threadIdx.x < sizeof(Last) / sizeof(float)) prefetch(reinterpret_cast<float*>(old) + 32 * threadIdx.x);
+    wait_for_inputs();
+
+    // Every load starts before the position is looked at.
+    Key rows[BATCH], old_keys[RANK], raw[MADE];
+    float old_x[BATCH], angle[TURNING];
+    Pair turn[TURNING];
+    auto load_rows = [&](int first) {
+        repeat<BATCH>([&](int i) {
+            rows[i] = Key::from(old_z + (first + i) * STATE, first + i < HEAD_DIM);
+            old_x[i] = first + i < HEAD_DIM ? old->x[first + i] : 0.f;
+        });
+    };
+    int position = positions[sequence][0];
+    repeat<MADE>([&](int i) { raw[i] = Key::from_stored(inputs + B_AT + (vector(i) * GROUPS + head / (HEADS / GROUPS)) * STATE); });
+    repeat<TURNING>([&](int i) {
+        angle[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f;
+        turn[i] = turns(i) ? old->turn[pair_of(i)] : Pair{};
+    });
+    repeat<RANK>([&](int r) { old_keys[r] = Key::from_state(old->key[r]); });
+    Channels x = Channels::from(inputs + X_AT + column), z = Channels::from(inputs + Z_AT + column);
+    float old_own = old->own;
+    load_rows(warp_id() * BATCH);
+    Step step(inputs, head, bias, a_floor);
+
+    repeat<TURNING>([&](int i) {
+        turn[i] = renormalize(position == 0 ? Pair{} : turn[i]) * rotation(turn_rate(angle[i]) * step.dt);
+    });
+    repeat<MADE>([&](int i) {
+        if (i * WARPS + warp_id() >= 2 * RANK) return;
+        (raw[i] * inverse_rms(raw[i], eps) * gains[i] + biases[i]).rotated(turn).to(memory.keys[vector(i)]);
+    });
+    __syncthreads();
+
+    Key queries[RANK];
+    repeat<RANK>([&](int r) { queries[r] = Key::from(memory.keys[RANK + r]); });
+    float decay = step.decay(), weight = step.weight(old_own);
+    for (int first = warp_id() * BATCH; first < HEAD_DIM; first += WARPS * BATCH) {
+        if (first >= WARPS * BATCH) load_rows(first);
+        repeat<BATCH>([&](int i) {
+            if (first + i >= HEAD_DIM) return;
+            if (position == 0) rows[i] = {};
+            if (position > 0) {
+                rows[i] = rows[i] * decay;
+                repeat<RANK>([&](int r) {
+                    float scale = MIMO ? mimo_x[(head * RANK + r) * HEAD_DIM + first + i] : 1.f;
+                    rows[i].add(old_keys[r], weight * old_x[i] * scale);
+                });
+            }
+            rows[i].to(final_z[sequence] + i64(column + first + i) * STATE);
+        });
+        repeat<RANK>([&](int r) {
+            float sums[BATCH];
+            repeat<BATCH>([&](int i) { sums[i] = dot(rows[i], queries[r]); });
+            float total = scatter_sums<32>(sums);
+            if (lane_id() < BATCH && first + lane_id() < HEAD_DIM) memory.y[r][first + lane_id()] = total;
+        });
+    }
+    Key keys[RANK];
+    repeat<RANK>([&](int r) { keys[r] = Key::from(memory.keys[r]); });
+    for (int r = warp_id(); r < RANK; r += WARPS) {
+        float value = mix_row(r, Key::from(memory.keys[RANK + r]), keys, step.own(), through);
+        if (lane_id() < RANK) memory.mix[r * RANK + lane_id()] = value;
+    }
+    __syncthreads();  // also: the old record has been read
+
+    if (warp_id() == 0) {
+        Ranks y;
+        repeat<RANK>([&](int r) { y[r] = Channels::from(memory.y[r]); });
+        gate.output(y, x, z, memory.mix, eps).to(out[sequence] + column);
+    }
+    if (position < 0) {
+        copy_last(last, old);
+    } else if (warp_id() == 1) {
+        repeat<RANK>([&](int r) { keys[r].to_state(last->key[r]); });
+        repeat<TURNING>([&](int i) {
+            if (turns(i)) last->turn[pair_of(i)] = turn[i];
+        });
+        x.to_state(last->x);
+        if (lane_id() == 0) last->own = step.own();
+    }
+}
+
+LAUNCH(32 * WARPS, sizeof(Memory))
