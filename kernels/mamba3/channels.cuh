@@ -39,17 +39,6 @@ struct Channels {
         });
     }
 
-    // The state's rows are not aligned.
-    static Channels from_state(const float* row) {
-        return make([&](int i) { return inside(i / VEC) ? row[column(i / VEC) + i % VEC] : 0.f; });
-    }
-
-    void to_state(float* row) const {
-        each([&](int i) {
-            if (inside(i / VEC)) row[column(i / VEC) + i % VEC] = values[i];
-        });
-    }
-
     Channels operator*(const Channels& other) const {
         return make([&](int i) { return values[i] * other[i]; });
     }
@@ -75,6 +64,7 @@ inline float dot(const Channels& a, const Channels& b) {
 }
 
 inline float mean_product(const Channels& a, const Channels& b) { return warp_sum<LANES>(dot(a, b)) * (1.f / HEAD_DIM); }
+inline float inverse_rms(const Channels& y, float eps) { return rsqrtf(mean_product(y, y) + eps); }
 
 // One head's part of mimo_x, mimo_z or mimo_o, or of its gradient.
 struct Ranks {
@@ -108,29 +98,17 @@ struct Job {
 
 // The weights that take a head from the scan's output to the mixer's.
 struct Gate {
-    Ranks mimo_x, mimo_z, mimo_o;
+    Ranks mimo_z, mimo_o;
     Channels gain;
 
-    Gate(Vector<float> x, Vector<float> z, Vector<float> o, Vector<float> gains, int head)
-        : mimo_x(x, head), mimo_z(z, head), mimo_o(o, head), gain(Channels::from(gains + head * HEAD_DIM, NORM)) {}
+    Gate(Vector<float> z, Vector<float> o, Vector<float> gains, int head)
+        : mimo_z(z, head), mimo_o(o, head), gain(Channels::from(gains + head * HEAD_DIM, NORM)) {}
 
-    // Adds what rank r sees of its own token to `y`, and norms it if NORM. Returns the norm's factor.
-    float complete(Channels& y, int r, const Channels& x, const float* mix, float eps) const {
-        Channels seen;
-        repeat<RANK>([&](int s) { seen.add(mimo_x[s], mix[r * RANK + s]); });
-        y.add(seen, x);
-        if constexpr (!NORM) return 1.f;
-        float scale = rsqrtf(mean_product(y, y) + eps);
-        y = y * scale;
-        return scale;
-    }
-
-    Channels output(Ranks y, const Channels& x, const Channels& z, const float* mix, float eps) const {
+    Channels output(const Ranks& y, const Channels& z, float eps) const {
         Channels out;
         repeat<RANK>([&](int r) {
-            complete(y[r], r, x, mix, eps);
             auto opened = Channels::make([&](int i) { return silu(z[i] * mimo_z[r][i]); });
-            out.add((NORM ? y[r] * gain : y[r]) * opened, mimo_o[r]);
+            out.add((NORM ? y[r] * inverse_rms(y[r], eps) * gain : y[r]) * opened, mimo_o[r]);
         });
         return out;
     }

@@ -91,9 +91,15 @@ inline float dot(const Key& a, const Key& b, float sum = 0.f) {
 
 inline float inverse_rms(const Key& key, float eps) { return rsqrtf(warp_sum(dot(key, key)) * (1.f / STATE) + eps); }
 
-// Row r of a head's `mix`. Lane l gets column l % ROWS.
-inline float mix_row(int r, const Key& query, const Key (&keys)[RANK], float own, float skip) {
-    float dots[ROWS] = {};
-    repeat<RANK>([&](int s) { dots[s] = dot(query, keys[s]); });
-    return fmaf(own, scatter_sums<32>(dots), lane_id() % ROWS == r ? skip : 0.f);
+// A token's rotations, from its head's part of the table.
+inline void load_turns(Pair (&turn)[TURNING], const Turn* table) {
+    repeat<TURNING>([&](int i) {
+        auto both = load<2>(table + 2 * pair_of(i), turns(i));
+        turn[i] = {both[0], both[1]};
+    });
+}
+
+// `normed` has the scan's rows, and in each the b of every group and then the c.
+inline const T* normed_row(Matrix<T> normed, i64 token, int r, int head, bool query) {
+    return normed[token * ROWS + r] + (query * GROUPS + head / (HEADS / GROUPS)) * STATE;
 }

@@ -1,11 +1,12 @@
-// Mamba-3 around the chunked scan; mamba_rt/ops/mamba3.py has the formulas. The scan gets every head's own queries,
-// and the keys and values of the token before. A token is ROWS rows to it: one for each rank, then zeros.
+// Mamba-3; mamba_rt/ops/mamba3.py has the formulas. To the chunked scan a token is ROWS rows: one for each rank, then
+// zeros. Its input counts with the weight `own` for the token itself, and with `weight` for all later ones.
 //
 // Constants: T, HEADS, HEAD_DIM, GROUPS, STATE, RANK, ROWS, ANGLES, MIMO, HEAVY_TAIL.
 #pragma once
 #include "ssd/decays.cuh"
 
 constexpr int SPAN = CHUNK / ROWS;  // tokens in a chunk
+constexpr int HEAD_STRIPS = ceil_div(HEAD_DIM, 64), STRIPS = HEADS * HEAD_STRIPS;  // a strip is 64 channels of one head
 
 // Where each input starts in a token's row of `inputs`.
 constexpr int CHANNELS = HEADS * HEAD_DIM, KEYS = RANK * GROUPS;
@@ -43,6 +44,12 @@ inline Pair rotation(float turns) {
     return root * root;
 }
 
+// The table of rotations has a row for each token: TURN_WIDTH values for each head, the cosine and sine of each pair.
+template <class E> struct Finer { using Type = f16; };
+template <> struct Finer<f32> { using Type = f32; };
+using Turn = Finer<T>::Type;
+constexpr int TURN_WIDTH = ceil_div(2 * ANGLES, 8) * 8;
+
 // Keeps a carried rotation from drifting off the unit circle. Zeros mean no rotation.
 inline Pair renormalize(Pair turn) {
     float square = dot(turn, turn, 0.f);
@@ -69,6 +76,14 @@ inline void copy_last(Last* to, const Last* from) {
 
 inline bool is_last(const int* positions, int t, int length) {
     return positions[t] >= 0 && (t + 1 == length || positions[t + 1] < 0);
+}
+
+// The last token that is not padding, or -1.
+inline int find_last(const int* positions, int length) {
+    int last = -1;
+    for (int gap = 1 << 30; gap > 0; gap /= 2)
+        if (gap < length - last && positions[last + gap] >= 0) last += gap;
+    return last;
 }
 
 // The tokens of a chunk. `index` counts the chunks of the whole batch.
@@ -98,13 +113,17 @@ struct Step {
 
     float log_decay() const { return -dt * rate; }
     float decay() const { return fast_exp(log_decay()); }
-    float own() const { return lambda * dt; }  // the weight of this token's input
-    float weight(float previous_own) const { return decay() * fmaf(1.f - lambda, dt, previous_own); }
+    float own() const { return lambda * dt; }
+    float previous_weight(float previous_own) const { return fmaf(1.f - lambda, dt, previous_own); }
 };
 
-// The part of a Step that the keys need, or its gradient.
-struct alignas(8) Pace {
-    float dt, own;
+// The scalars of one chunk and head, row by row.
+struct Steps {
+    Decays decays;
+    float own[CHUNK], dt[CHUNK];
+
+    bool starts_document(int row) const { return decays.document[row] != (row ? decays.document[row - 1] : 0); }
+    bool reaches_end(int row) const { return decays.document[row] == decays.document[CHUNK - 1]; }
 };
 
 // Sums each of COUNT values over LANES neighbouring lanes. Lane l gets the total of value l % COUNT.

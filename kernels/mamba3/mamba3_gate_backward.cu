@@ -4,22 +4,23 @@
 
 extern "C" __global__ void __launch_bounds__(JOB_THREADS)
 mamba3_gate_backward(Matrix<T> all_dy, Matrix<T> d_inputs, Matrix<float> partials, Matrix<T> all_d_out, Matrix<T> scanned,
-                     Matrix<float> mix, Matrix<T> inputs, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o,
+                     Matrix<T> inputs, Vector<float> mimo_z, Vector<float> mimo_o,
                      Vector<float> gain, float eps, int tokens, int share) {
     Job job(tokens, share);
-    Gate gate(mimo_x, mimo_z, mimo_o, gain, job.head);
+    Gate gate(mimo_z, mimo_o, gain, job.head);
     Ranks d_mimo_z, d_mimo_o;
     Channels d_gain;
     wait_for_inputs();
 
     for (int i = 0; i < share; i++) {
         int token = job.token(i);
-        Channels x = Channels::from(inputs[token] + X_AT + job.column), z = Channels::from(inputs[token] + Z_AT + job.column);
+        Channels z = Channels::from(inputs[token] + Z_AT + job.column);
         Channels d_out = Channels::from(all_d_out[token] + job.column, job.real(i)), dz;
         Ranks units, dy;
         repeat<RANK>([&](int r) { units[r] = Channels::from(job.row(scanned, token, r)); });
         repeat<RANK>([&](int r) {
-            float scale = gate.complete(units[r], r, x, mix[token] + job.head * RANK * RANK, eps);
+            float scale = NORM ? inverse_rms(units[r], eps) : 1.f;
+            units[r] = units[r] * scale;
             Channels y = NORM ? units[r] * gate.gain : units[r], gates = z * gate.mimo_z[r], d_gated = d_out * gate.mimo_o[r];
             auto opened = Channels::make([&](int j) { return silu(gates[j]); });
             auto d_gates = Channels::make([&](int j) { return d_gated[j] * y[j] * silu_slope(gates[j]); });

@@ -1,121 +1,98 @@
-// Takes the gradients of the keys, the queries and `mix` back through the rotation, from a chunk's end to its start.
+// Takes the gradients of the keys and queries back through the rotation. A warp walks one chunk of one head backwards.
 // A token's turn moves every later angle of its document. Those of this chunk are counted here; `torques` gets what
-// the chunk owes to earlier ones. The block adds up what its heads share in a row of `team_sums` for each token.
-// The chunk's row of `partials` is the gradients of b_bias, c_bias and skip.
-#include "mamba3/head.cuh"
+// the chunk owes to earlier ones. The chunk's row of `partials` is the gradients of b_bias and c_bias.
+// A block is a TEAM of heads from one group. For each token it adds up what they share in a row of `team_sums`:
+// the gradients of normed b, normed c and the rates.
+#include "mamba3/key.cuh"
 
-constexpr int THREADS = 32 * TEAM, AHEAD = 4;
+constexpr int THREADS = 32 * TEAM, TEAMS = HEADS / TEAM, SUMS = 2 * RANK * STATE + ANGLES;
+constexpr int AHEAD = 4, BATCH = RANK == 1 ? 2 : 1;  // tokens: prefetched, and handled between two barriers
 
 struct Memory {
-    float shares[TEAM][TEAM_SUMS + TEAM_SUMS % 2];
+    float shares[BATCH][TEAM][SUMS + SUMS % 2];
 };
 
-inline void add_shares(T* sums, const Memory& memory) {
-    __syncthreads();
-    for (int col = 2 * threadIdx.x; col < TEAM_SUMS; col += 2 * THREADS) {
+inline void add_shares(T* sums, const float (&shares)[TEAM][SUMS + SUMS % 2]) {
+    for (int col = 2 * threadIdx.x; col < SUMS; col += 2 * THREADS) {
         float sum[2] = {};
         repeat<TEAM>([&](int warp) {
-            auto share = load<2>(memory.shares[warp] + col);
+            auto share = load<2>(shares[warp] + col);
             sum[0] += share[0], sum[1] += share[1];
         });
         store(sums + col, sum);
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-mamba3_keys_backward(Matrix<T> team_sums, Vector<Pace> d_paces, Vector<float> torques, Matrix<float> partials,
-                     Matrix<float> d_initial, Matrix<float> d_final, Matrix<T> dq, Matrix<T> dk, Matrix<float> d_mix,
-                     Matrix<T> normed, Matrix<float> rates, Vector<Pace> paces, Vector<Pair> phases, Vector<float> b_bias,
-                     Vector<float> c_bias, Matrix<int> all_positions, int length) {
+extern "C" __global__ void __launch_bounds__(THREADS, RANK * PIECES <= 2 ? 3 : 1)
+mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> torques, Matrix<float> partials, Matrix<float> d_final,
+                     Matrix<T> dq, Matrix<T> dk, Matrix<T> normed, Matrix<Turn> table, Matrix<float> rates, Vector<Steps> steps,
+                     Vector<float> b_bias, Vector<float> c_bias, Matrix<int> all_positions, int length) {
     Memory& memory = shared_memory<Memory>();
-    Head head(b_bias, c_bias);
-    Span span(head.chunk, length);
+    int chunk = blockIdx.x / TEAMS, team = blockIdx.x % TEAMS, head = team * TEAM + warp_id();
+    i64 place = i64(chunk) * HEADS + head;
+    Span span(chunk, length);
     const int* positions = all_positions[span.sequence];
-    Last *d_old = last_of(d_initial, span.sequence, head.index), *d_last = last_of(d_final, span.sequence, head.index);
-    float* share = memory.shares[warp_id()];
-    auto compass_at = [&](int last) {
-        Compass compass(phases + head.place * ANGLES);
-        _Pragma("unroll 8") for (int i = 0; i <= last; i++)
-            compass.advance(rates[span.first_token + i], paces[head.place * SPAN + i].dt, positions[span.start + i] == 0);
-        return compass;
-    };
+    const Last* d_last = last_of(d_final, span.sequence, head);
+
+    // Vector j is the key of rank j, or the query of rank j - RANK.
+    auto gradient_of = [&](i64 token, int j) { return (j < RANK ? dk : dq)[token * ROWS + j % RANK] + head * HEAD_STRIPS * STATE; };
+    Key bias[2 * RANK], d_bias[2 * RANK];
+    repeat<2 * RANK>([&](int j) { bias[j] = Key::from_stored((j < RANK ? b_bias : c_bias) + (head * RANK + j % RANK) * STATE); });
+    float d_angle[TURNING] = {};
     wait_for_inputs();
 
-    Compass compass = compass_at(span.count - 1);
-    Key d_b_bias[RANK], d_c_bias[RANK];
-    float d_angle[TURNING] = {}, d_skip = 0.f;
-    for (int i = span.count - 1; i >= 0; i--) {
+    auto take = [&](int i, float* share) {
         i64 token = span.first_token + i;
-        int t = span.start + i;
-        if (i >= AHEAD && lane_id() * 32 < STATE * sizeof(T)) repeat<RANK>([&](int r) {
-            prefetch(head.row(dq, token - AHEAD, r) + lane_id() * 32 / sizeof(T));
-            prefetch(head.row(dk, token - AHEAD + 1, r) + lane_id() * 32 / sizeof(T));
+        if (i >= AHEAD && lane_id() * 32 < STATE * sizeof(T)) {
+            repeat<2 * RANK>([&](int j) { prefetch(gradient_of(token - AHEAD, j) + lane_id() * 32 / sizeof(T)); });
+            if (lane_id() == 0) prefetch(table[token - AHEAD] + head * TURN_WIDTH);
+        }
+        Key plain[2 * RANK], d[2 * RANK];
+        repeat<2 * RANK>([&](int j) {
+            d[j] = Key::from(gradient_of(token, j));
+            for (int strip = 1; strip < HEAD_STRIPS; strip++) d[j] = d[j] + Key::from(gradient_of(token, j) + strip * STATE);
+            plain[j] = Key::from(normed_row(normed, token, j % RANK, head, j >= RANK)) + bias[j];
         });
-        Key keys[RANK], queries[RANK], d_keys[RANK], d_queries[RANK];
-        repeat<RANK>([&](int r) {
-            d_queries[r] = Key::from(head.row(dq, token, r));
-            d_keys[r] = Key::from(head.row(dk, token + 1, r), t + 1 < length);
-        });
-        head.load_keys(keys, queries, normed[token]);
-        Pace pace = paces[head.place * SPAN + i];
         Pair turn[TURNING];
-        compass.read(turn);
-        if (d_last && is_last(positions, t, length)) {
-            repeat<RANK>([&](int r) { d_keys[r] = d_keys[r] + Key::from_state(d_last->key[r]); });
-            repeat<TURNING>([&](int j) { d_angle[j] += turns(j) ? torque(turn[j], d_last->turn[pair_of(j)]) : 0.f; });
+        load_turns(turn, table[token] + head * TURN_WIDTH);
+        float dt = steps[place].dt[i * ROWS], d_dt = 0.f, rate[TURNING];
+        repeat<TURNING>([&](int m) { rate[m] = turns(m) ? rates[token][pair_of(m)] : 0.f; });
+        bool starts_document = positions[span.start + i] == 0;
+        if (d_last && is_last(positions, span.start + i, length)) {
+            repeat<RANK>([&](int r) { d[r] = d[r] + Key::from_state(d_last->key[r]); });
+            repeat<TURNING>([&](int m) { d_angle[m] += turns(m) ? torque(turn[m], d_last->turn[pair_of(m)]) : 0.f; });
         }
 
-        repeat<RANK>([&](int r) {
-            d_keys[r] = d_keys[r].rotated<true>(turn), d_queries[r] = d_queries[r].rotated<true>(turn);
-            repeat<TURNING>([&](int j) {
-                d_angle[j] += torque(keys[r][j], d_keys[r][j]) + torque(queries[r][j], d_queries[r][j]);
-            });
+        repeat<2 * RANK>([&](int j) {
+            d[j] = d[j].rotated<true>(turn);
+            repeat<TURNING>([&](int m) { d_angle[m] += torque(plain[j][m], d[j][m]); });
+            d_bias[j] = d_bias[j] + d[j];
+            d[j].to(share + j * STATE);
         });
+        repeat<TURNING>([&](int m) {
+            if (turns(m)) share[2 * RANK * STATE + pair_of(m)] = d_angle[m] * dt;
+            d_dt = fmaf(d_angle[m], rate[m], d_dt);
+            if (starts_document) d_angle[m] = 0.f;
+        });
+        d_dt = warp_sum(d_dt) * TURN;
+        if (lane_id() == 0) d_dts[place * CHUNK + i * ROWS] = d_dt;
+    };
 
-        float d_pace[2] = {};  // this lane's part of the gradients of dt and own
-        repeat<RANK>([&](int r) {
-            Key seen;
-            repeat<RANK>([&](int s) {
-                float d = d_mix[token][(head.index * RANK + r) * RANK + s];
-                seen.add(keys[s], d);
-                d_keys[s].add(queries[r], d * pace.own);
-                if (r == s) d_skip += d;
-            });
-            d_queries[r].add(seen, pace.own);
-            d_pace[1] = dot(queries[r], seen, d_pace[1]);
+    for (int last = span.count - 1; last >= 0; last -= BATCH) {
+        repeat<BATCH>([&](int b) {
+            if (last >= b) take(last - b, memory.shares[b][warp_id()]);
         });
-
-        __syncthreads();  // the last token's shares have been read
-        repeat<RANK>([&](int r) {
-            d_b_bias[r] = d_b_bias[r] + d_keys[r], d_c_bias[r] = d_c_bias[r] + d_queries[r];
-            d_keys[r].to(share + r * STATE), d_queries[r].to(share + (RANK + r) * STATE);
+        __syncthreads();
+        repeat<BATCH>([&](int b) {
+            if (last >= b) add_shares(team_sums[(span.first_token + last - b) * TEAMS + team], memory.shares[b]);
         });
-        repeat<TURNING>([&](int j) {
-            if (!turns(j)) return;
-            share[2 * RANK * STATE + pair_of(j)] = d_angle[j] * pace.dt;
-            d_pace[0] = fmaf(d_angle[j] * TURN, rates[token][pair_of(j)], d_pace[0]);
-        });
-        float total = scatter_sums<32>(d_pace);
-        if (lane_id() < 2) (lane_id() ? d_paces[head.place * SPAN + i].own : d_paces[head.place * SPAN + i].dt) = total;
-
-        if (positions[t] == 0) {
-            repeat<TURNING>([&](int j) { d_angle[j] = 0.f; });
-            compass = compass_at(i - 1);
-        } else {
-            compass.advance(rates[token], -pace.dt, false);
-        }
-        add_shares(team_sums[token * TEAMS + blockIdx.x % TEAMS], memory);
+        __syncthreads();
     }
 
-    repeat<TURNING>([&](int j) {
-        if (turns(j)) torques[head.place * ANGLES + pair_of(j)] = d_angle[j];
+    repeat<TURNING>([&](int m) {
+        if (turns(m)) torques[place * ANGLES + pair_of(m)] = d_angle[m];
     });
-    repeat<RANK>([&](int r) {
-        d_b_bias[r].to_stored(partials[head.chunk] + (head.index * RANK + r) * STATE);
-        d_c_bias[r].to_stored(partials[head.chunk] + ((HEADS + head.index) * RANK + r) * STATE);
-        if (d_old && span.start == 0) Key::from(head.row(dk, span.first_token, r)).to_state(d_old->key[r]);
-    });
-    if (lane_id() == 0) partials[head.chunk][2 * HEADS * RANK * STATE + head.index] = d_skip;
+    repeat<2 * RANK>([&](int j) { d_bias[j].to_stored(partials[chunk] + ((j / RANK * HEADS + head) * RANK + j % RANK) * STATE); });
 }
 
 LAUNCH(THREADS, sizeof(Memory))

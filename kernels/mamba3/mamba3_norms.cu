@@ -15,7 +15,8 @@ mamba3_norms(Matrix<T> normed, Matrix<float> rates, Matrix<T> inputs, Vector<flo
 
     if (job < 2 * KEYS) {
         Key raw = Key::from_stored(inputs[token] + B_AT + job * STATE);
-        (raw * inverse_rms(raw, eps) * gain).to(normed[token] + job * STATE);
+        int column = (job / KEYS * GROUPS + job % GROUPS) * STATE;
+        (raw * inverse_rms(raw, eps) * gain).to(normed[token * ROWS + job % KEYS / GROUPS] + column);
     } else {
         for (int m = lane_id(); m < ANGLES; m += 32) rates[token][m] = turn_rate(widen(inputs[token][ANGLE_AT + m]));
     }

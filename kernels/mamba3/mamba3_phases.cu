@@ -1,30 +1,26 @@
 // Walks the chunks of one sequence and head, and notes the rotations that each one starts with.
-// Also sets the last token's record aside in `before`, so that later kernels may overwrite it in `final`.
+// `initial` and `final` may be the same tensor, and either may be absent.
 #include "mamba3/mamba3.cuh"
 
 constexpr int THREADS = 64, AHEAD = 16;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-mamba3_phases(Vector<Pair> phases, Matrix<float> before, Matrix<float> final, Matrix<float> initial, Vector<Pair> sweeps,
-              Vector<Decays> decays, Matrix<int> positions, int length) {
+mamba3_phases(Vector<Pair> phases, Matrix<float> final, Matrix<float> initial, Vector<Pair> sweeps,
+              Vector<Steps> steps, Matrix<int> positions, int length) {
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, chunks = ceil_div(length, SPAN);
     auto place = [&](int chunk) { return (i64(sequence) * chunks + chunk) * HEADS + head; };
-    Last *old = last_of(before, sequence, head), *last = last_of(final, sequence, head);
+    Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);
     wait_for_inputs();
 
-    copy_last(old, positions[sequence][0] == 0 ? nullptr : last_of(initial, sequence, head));
-    if (last) copy_last(last, old);
-    __syncthreads();
-
     for (int m = threadIdx.x; m < ANGLES; m += THREADS) {
-        Pair turn = old->turn[m];
+        Pair turn = old && positions[sequence][0] != 0 ? old->turn[m] : Pair{};
         for (int first = 0; first < chunks; first += AHEAD) {
             Pair sweep[AHEAD];
             int documents[AHEAD], position[AHEAD];
             repeat<AHEAD>([&](int i) {
                 int chunk = smaller(first + i, chunks - 1);
                 sweep[i] = sweeps[place(chunk) * ANGLES + m];
-                documents[i] = decays[place(chunk)].document[CHUNK - 1];
+                documents[i] = steps[place(chunk)].decays.document[CHUNK - 1];
                 position[i] = positions[sequence][chunk * SPAN];
             });
             repeat<AHEAD>([&](int i) {

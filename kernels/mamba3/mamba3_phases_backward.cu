@@ -6,7 +6,7 @@ constexpr int THREADS = 64, AHEAD = 16;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 mamba3_phases_backward(Vector<float> later, Matrix<float> d_initial, Matrix<float> d_final, Vector<float> torques,
-                       Matrix<float> before, Vector<Decays> decays, Matrix<int> positions, int length) {
+                       Vector<Pair> phases, Vector<Steps> steps, Matrix<int> positions, int length) {
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, chunks = ceil_div(length, SPAN);
     auto place = [&](int chunk) { return (i64(sequence) * chunks + chunk) * HEADS + head; };
     Last* d_old = last_of(d_initial, sequence, head);
@@ -19,7 +19,7 @@ mamba3_phases_backward(Vector<float> later, Matrix<float> d_initial, Matrix<floa
             int documents[AHEAD];
             repeat<AHEAD>([&](int i) {
                 owed[i] = torques[place(larger(first - i, 0)) * ANGLES + m];
-                documents[i] = decays[place(larger(first - i, 0))].document[CHUNK - 1];
+                documents[i] = steps[place(larger(first - i, 0))].decays.document[CHUNK - 1];
             });
             repeat<AHEAD>([&](int i) {
                 if (first < i) return;
@@ -27,7 +27,7 @@ mamba3_phases_backward(Vector<float> later, Matrix<float> d_initial, Matrix<floa
                 sum = documents[i] ? owed[i] : owed[i] + sum;
             });
         }
-        if (d_old) d_old->turn[m] = last_of(before, sequence, head)->turn[m] * Pair{0.f, sum};
+        if (d_old) d_old->turn[m] = phases[place(0) * ANGLES + m] * Pair{0.f, sum};
     }
     __syncthreads();
     if (d_old && positions[sequence][0] < 0) copy_last(d_old, last_of(d_final, sequence, head));

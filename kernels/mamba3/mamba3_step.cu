@@ -10,7 +10,7 @@ static_assert(LANES == 32);
 struct Memory {
     alignas(16) float keys[2 * RANK][STATE];  // and then the queries, rotated
     alignas(16) float y[RANK][HEAD_DIM];
-    float mix[RANK * RANK];
+    float mix[RANK][RANK];        // the share of each rank's value in each rank's y
 };
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS)
@@ -25,7 +25,8 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);
     auto vector = [&](int i) { return smaller(i * WARPS + warp_id(), 2 * RANK - 1); };
 
-    Gate gate(mimo_x, mimo_z, mimo_o, gain, head);
+    Gate gate(mimo_z, mimo_o, gain, head);
+    Ranks scales(mimo_x, head);
     Key gains[MADE], biases[MADE];
     repeat<MADE>([&](int i) {
         gains[i] = Key::from_stored(vector(i) < RANK ? b_gain.data : c_gain.data);
@@ -69,7 +70,7 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
 
     Key queries[RANK];
     repeat<RANK>([&](int r) { queries[r] = Key::from(memory.keys[RANK + r]); });
-    float decay = step.decay(), weight = step.weight(old_own);
+    float decay = step.decay(), weight = decay * step.previous_weight(old_own);
     for (int first = warp_id() * BATCH; first < HEAD_DIM; first += WARPS * BATCH) {
         if (first >= WARPS * BATCH) load_rows(first);
         repeat<BATCH>([&](int i) {
@@ -94,15 +95,21 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     Key keys[RANK];
     repeat<RANK>([&](int r) { keys[r] = Key::from(memory.keys[r]); });
     for (int r = warp_id(); r < RANK; r += WARPS) {
-        float value = mix_row(r, Key::from(memory.keys[RANK + r]), keys, step.own(), through);
-        if (lane_id() < RANK) memory.mix[r * RANK + lane_id()] = value;
+        Key query = Key::from(memory.keys[RANK + r]);
+        float dots[ROWS] = {};
+        repeat<RANK>([&](int s) { dots[s] = dot(query, keys[s]); });
+        float share = fmaf(step.own(), scatter_sums<32>(dots), lane_id() == r ? through : 0.f);
+        if (lane_id() < RANK) memory.mix[r][lane_id()] = share;
     }
     __syncthreads();  // also: the old record has been read
 
     if (warp_id() == 0) {
         Ranks y;
-        repeat<RANK>([&](int r) { y[r] = Channels::from(memory.y[r]); });
-        gate.output(y, x, z, memory.mix, eps).to(out[sequence] + column);
+        repeat<RANK>([&](int r) {
+            y[r] = Channels::from(memory.y[r]);
+            repeat<RANK>([&](int s) { y[r].add(x * scales[s], memory.mix[r][s]); });
+        });
+        gate.output(y, z, eps).to(out[sequence] + column);
     }
     if (position < 0) {
         copy_last(last, old);
@@ -111,7 +118,9 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
         repeat<TURNING>([&](int i) {
             if (turns(i)) last->turn[pair_of(i)] = turn[i];
         });
-        x.to_state(last->x);
+        each([&](int i) {
+            if (Channels::inside(i / VEC)) last->x[Channels::column(i / VEC) + i % VEC] = x[i];
+        });
         if (lane_id() == 0) last->own = step.own();
     }
 }

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
 
-MAX_RANK = 16
+MAX_RANK = 8
 
 
 @dataclass(frozen=True)

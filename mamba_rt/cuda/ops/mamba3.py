@@ -1,19 +1,21 @@
-"""Launches for Mamba-3. The scan's queries, keys and values are large, so the backward pass makes them again."""
+"""Launches for Mamba-3."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.device import Argument
-from mamba_rt.cuda.ops.ssd import CHUNK, ChunkedScan
+from mamba_rt.cuda.ops.ssd import CHUNK, DECAY_GRADIENTS_BYTES, DECAYS_BYTES, TILE
 from mamba_rt.cuda.ops.sums import Sums
 from mamba_rt.cuda.runtime import ceil_div, value_of
 from mamba_rt.cuda.tensor import Tensor, vector_width
 from mamba_rt.ops.mamba3 import Mamba3Scan
 from mamba_rt.ops.runtime import Batch, Carry
 
+STEPS_BYTES = DECAYS_BYTES + 2 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
 
@@ -55,7 +57,7 @@ class Kernels:
 
     @property
     def gate_weights(self) -> list[Tensor | None]:
-        return [value_of(each) for each in (self.scan.mimo_x, self.scan.mimo_z, self.scan.mimo_o, self.scan.gain)]
+        return [value_of(each) for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain)]
 
 
 def _step(kernels: Kernels, batch: Batch, state: Carry, last: Carry) -> Tensor:
@@ -63,7 +65,7 @@ def _step(kernels: Kernels, batch: Batch, state: Carry, last: Carry) -> Tensor:
     out = kernels.ops.empty((batch.sequences, shape.channels), kernels.ops.dtype)
     weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
     arguments = out, state.final, last.final, state.initial, last.initial, kernels.inputs, *weights
-    arguments += *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
+    arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
     vector = vector_width(2, shape.head_dim, kernels.inputs)
     kernels.launch("step", batch.sequences * shape.heads, *arguments, VEC=vector, LANES=32, NORM=bool(scan.gain))
     return out
@@ -75,111 +77,135 @@ class ChunkedPass:
     def __init__(self, kernels: Kernels, batch: Batch) -> None:
         self.kernels, self.ops, self.scan, self.inputs = kernels, kernels.ops, kernels.scan, kernels.inputs
         self.batch, self.where, self.tokens = batch, (batch.positions, batch.length), kernels.inputs.shape[0]
-        shape, rows = self.scan.shape, self.scan.shape.scan.rank
-        as_rows = Batch(self.ops.empty((batch.sequences, batch.length * rows), np.int32))  # only its shape is read
-        self.chunks = ChunkedScan(self.ops, shape.scan, as_rows)
-        self.places = self.chunks.chunks * shape.heads
-        self.norm_jobs = 2 * shape.rank * shape.groups + 1
+        ops, shape = self.ops, self.scan.shape
+        self.rows, self.norm_jobs = self.tokens * shape.scan.rank, 2 * shape.rank * shape.groups + 1
+        self.chunks = batch.sequences * ceil_div(batch.length * shape.scan.rank, CHUNK)
+        self.places = self.chunks * shape.heads
+        self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
+        self.slice = 2 if ops.dtype.itemsize == 2 and self.tiles % 2 == 0 else 1
+        self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's scalar gradients
 
         self.team_sums = 2 * shape.rank * shape.state + shape.angles
         most = max(1, min(8, TEAM_BYTES // (4 * self.team_sums)))
         self.team = max(size for size in range(1, most + 1) if shape.heads // shape.groups % size == 0)
 
-        self.normed = self.ops.empty((self.tokens, 2 * shape.rank * shape.groups * shape.state), self.ops.dtype)
+        self.normed = ops.empty((self.rows, 2 * shape.groups * shape.state), ops.dtype)
         self.rates = self._floats(self.tokens, shape.angles)
-        self.mix = self._floats(self.tokens, shape.heads * shape.rank**2)
-        self.paces = self._floats(self.places * CHUNK // rows * 2)
+        self.steps = ops.empty((self.places * STEPS_BYTES,), np.uint8)
         self.phases = self._floats(self.places * shape.angles * 2)
-        self.before = self._floats(batch.sequences, shape.state_widths[1])
+        self.turns = ops.empty((self.tokens, shape.heads * round_up(2 * shape.angles, 8)), ops.dtype)
+        self.y = ops.empty((self.rows, shape.channels), ops.dtype)
+        self.states = ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
 
     def forward(self, state: Carry, last: Carry) -> Tensor:
-        scan, launch, decays = self.scan, self.kernels.launch, self.chunks.decays
-        arguments: tuple[Argument, ...] = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value
-        launch("norms", ceil_div(self.tokens * self.norm_jobs, 8), *arguments, scan.eps, self.tokens)
+        scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
+        norms = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens
+        launch("norms", ceil_div(self.tokens * self.norm_jobs, 8), *norms)
 
-        sweeps = self._floats(self.phases.size)
-        arguments = decays, self.paces, sweeps, last.initial, self.inputs, self.rates, scan.dt_bias.value
-        launch("decays", self.places, *arguments, *self.where, scan.a_floor)
-        arguments = self.phases, self.before, last.final, last.initial, sweeps, decays
-        launch("phases", self.batch.sequences * scan.shape.heads, *arguments, *self.where)
+        sweeps, stepping = self._floats(self.phases.size), (scan.dt_bias.value, *self.where, scan.a_floor)
+        launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *stepping)
+        launch("phases", heads, self.phases, last.final, last.initial, sweeps, self.steps, *self.where)
+        launch("turns", self.places, self.turns, self.phases, self.rates, self.steps, self.batch.length)
 
-        self.y = self.chunks.forward(*self._scan_inputs(self.mix, last.final), None, state)
+        self.initial = last.initial
+        self._walk("scan", self.y, self.states, state.final, state.initial, last.initial, *self._sources(), *stepping)
+        if last.final:
+            sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
+            launch("last", heads, last.final, last.initial, *sources)
         out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
         self.kernels.launch_jobs("gate", self._share(8192), out, *self._gate_inputs())
         return out
 
     def backward(self, d_out: Tensor, d_state: Carry, d_last: Carry) -> Tensor:
-        ops, scan, share = self.ops, self.scan, self._share(1024)
-        d_inputs, dy = ops.empty(self.inputs.shape, ops.dtype), ops.empty(self.y.shape, ops.dtype)
-        gating = [each for each in (scan.mimo_z, scan.mimo_o, scan.gain) if each]
-        partials = (
-            self._floats(ceil_div(self.tokens, share), sum(each.value.size for each in gating)) if gating else None
-        )
-        self.kernels.launch_jobs("gate_backward", share, dy, d_inputs, partials, d_out, *self._gate_inputs())
-        if partials:
-            ops.add_gradients(partials, *gating)
+        ops, shape = self.ops, self.scan.shape
+        if self.initial and not d_last.initial:  # other gradients pass through these
+            d_state, d_last = (
+                Carry(self._floats(self.batch.sequences, width), given.final)
+                for width, given in zip(shape.state_widths, (d_state, d_last), strict=True)
+            )
+        d_inputs = ops.empty(self.inputs.shape, ops.dtype)
+        dy = self._gate_backward(d_inputs, d_out)
 
-        self.chunks.inputs = self._scan_inputs(None, None)
-        dv, dk, dq = (ops.empty(each.shape, ops.dtype) for each in self.chunks.inputs)
-        d_decays = self.chunks.backward(dv, dk, dq, dy, d_state)
+        dv = ops.empty(dy.shape, ops.dtype) if shape.mimo else d_inputs[:, shape.channels : 2 * shape.channels]
+        dq, dk = (ops.empty((self.rows, self.strips * shape.state), ops.dtype) for _ in range(2))
+        d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
+        d_owns = self._floats(self.places * self.parts * CHUNK)
+        gradients = dq, dk, dv, d_decays, d_owns, d_state.initial, d_state.final, dy
+        self._walk("scan_backward", *gradients, self.states, *self._sources(), self.batch.length)
 
-        d_mix = self._floats(*self.mix.shape)
-        partials = self._floats(ceil_div(self.tokens, share), scan.mimo_x.value.size) if scan.mimo_x else None
-        arguments = d_inputs, d_mix, partials, d_last.initial, d_last.final, dv, dy, self.mix, self.before, self.inputs
-        self.kernels.launch_jobs("values_backward", share, *arguments, value_of(scan.mimo_x), *self.where)
-        if partials:
-            ops.add_gradients(partials, scan.mimo_x)
-
-        team_sums, d_paces, later = self._keys_backward(dq, dk, d_mix, d_last)
+        self._values_backward(d_inputs, dv, d_state, d_last)
+        team_sums, d_dts, later = self._keys_backward(dq, dk, d_last)
         self._norms_backward(d_inputs, team_sums, later)
-        self._decays_backward(d_inputs, d_decays, d_paces, later, d_last)
+        self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
         return d_inputs
 
-    def _scan_inputs(self, mix: Tensor | None, final: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        shape, rows = self.scan.shape.scan, self.tokens * self.scan.shape.scan.rank
-        v, k, q = (self.ops.empty((rows, width), self.ops.dtype) for width in (shape.channels, shape.keys, shape.keys))
-        arguments = v, final, self.before, self.inputs, value_of(self.scan.mimo_x), *self.where
-        self.kernels.launch_jobs("values", self._share(8192), *arguments)
-        sources = self.before, *self._key_inputs(), self.scan.skip.value, *self.where
-        self.kernels.launch("keys", self.places // self.team, q, k, mix, final, *sources, TEAM=self.team)
-        return v, k, q
+    def _walk(self, name: str, *arguments: Argument) -> None:
+        """One launch for each slice of the state's width."""
+        aligned = self.scan.shape.head_dim % 8 == self.scan.shape.state % 8 == 0 and self.inputs.aligned()
+        blocks = self.batch.sequences * self.strips
+        for tile in range(0, self.tiles, self.slice):
+            self.kernels.launch(name, blocks, *arguments, tile, ALIGNED=aligned, SLICE=self.slice)
 
-    def _keys_backward(self, dq: Tensor, dk: Tensor, d_mix: Tensor, d_last: Carry) -> tuple[Tensor, Tensor, Tensor]:
+    def _gate_backward(self, d_inputs: Tensor, d_out: Tensor) -> Tensor:
+        dy, share = self.ops.empty(self.y.shape, self.ops.dtype), self._share(1024)
+        weights = [each for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain) if each]
+        width = sum(each.value.size for each in weights)
+        partials = self._floats(ceil_div(self.tokens, share), width) if weights else None
+        self.kernels.launch_jobs("gate_backward", share, dy, d_inputs, partials, d_out, *self._gate_inputs())
+        if partials:
+            self.ops.add_gradients(partials, *weights)
+        return dy
+
+    def _values_backward(self, d_inputs: Tensor, dv: Tensor, d_state: Carry, d_last: Carry) -> None:
+        scan, sequences, share = self.scan, self.batch.sequences, self._share(1024)
+        if scan.mimo_x:
+            partials = self._floats(ceil_div(self.tokens, share), scan.mimo_x.value.size)
+            self.kernels.launch_jobs("values_backward", share, d_inputs, partials, dv, self.inputs, scan.mimo_x.value)
+            self.ops.add_gradients(partials, scan.mimo_x)
+        if d_last.initial or d_last.final:
+            by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
+            gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
+            sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
+            self.kernels.launch("last_backward", sequences * scan.shape.heads, *gradients, *sources)
+            if by_sequence:
+                self.ops.add_gradients(by_sequence, scan.mimo_x)
+
+    def _keys_backward(self, dq: Tensor, dk: Tensor, d_last: Carry) -> tuple[Tensor, Tensor, Tensor]:
         scan, heads, launch = self.scan, self.scan.shape.heads, self.kernels.launch
         team_sums = self.ops.empty((self.tokens * heads // self.team, self.team_sums), self.ops.dtype)
-        d_paces = self._floats(self.paces.size)
+        d_dts = self._floats(self.places * CHUNK)
         torques, later = self._floats(self.phases.size // 2), self._floats(self.phases.size // 2)
-        partials = self._floats(self.chunks.chunks, 2 * scan.b_bias.value.size + heads)
-        arguments = team_sums, d_paces, torques, partials, d_last.initial, d_last.final, dq, dk, d_mix
-        launch("keys_backward", self.places // self.team, *arguments, *self._key_inputs(), *self.where, TEAM=self.team)
-        self.ops.add_gradients(partials, scan.b_bias, scan.c_bias, scan.skip)
-        walk = later, d_last.initial, d_last.final, torques, self.before, self.chunks.decays, *self.where
+        partials = self._floats(self.chunks, 2 * scan.b_bias.value.size)
+        gradients = team_sums, d_dts, torques, partials, d_last.final, dq, dk
+        sources = self.normed, self.turns, self.rates, self.steps, scan.b_bias.value, scan.c_bias.value, *self.where
+        launch("keys_backward", self.places // self.team, *gradients, *sources, TEAM=self.team)
+        self.ops.add_gradients(partials, scan.b_bias, scan.c_bias)
+        walk = later, d_last.initial, d_last.final, torques, self.phases, self.steps, *self.where
         launch("phases_backward", self.batch.sequences * heads, *walk)
-        return team_sums, d_paces, later
+        return team_sums, d_dts, later
 
     def _norms_backward(self, d_inputs: Tensor, team_sums: Tensor, later: Tensor) -> None:
         scan, shape, share = self.scan, self.scan.shape, self._share(8192)
         parts = ceil_div(self.tokens, share)
         partials = self._floats(parts * shape.rank * shape.groups, 2 * shape.state)
-        arguments = d_inputs, partials, team_sums, later, self.inputs, self.paces, self.chunks.decays
+        arguments = d_inputs, partials, team_sums, later, self.inputs, self.steps
         rest = scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens, self.batch.length, share
         self.kernels.launch("norms_backward", ceil_div(parts * self.norm_jobs, 4), *arguments, *rest, TEAM=self.team)
         self.ops.add_gradients(partials, scan.b_gain, scan.c_gain)
 
-    def _decays_backward(
-        self, d_inputs: Tensor, d_decays: Tensor, d_paces: Tensor, later: Tensor, d_last: Carry
-    ) -> None:
-        scan, partials = self.scan, self._floats(self.chunks.chunks, self.scan.shape.heads)
-        gradients = d_inputs, partials, d_last.initial, d_last.final, d_decays, d_paces, later
-        sources = self.chunks.decays, self.inputs, self.rates, scan.dt_bias.value, *self.where
-        self.kernels.launch("decays_backward", self.places, *gradients, *sources, self.chunks.parts, scan.a_floor)
-        self.ops.add_gradients(partials, scan.dt_bias)
+    def _decays_backward(self, d_inputs: Tensor, d_last: Carry, *d_scalars: Tensor) -> None:
+        scan, partials = self.scan, self._floats(self.chunks, 2 * self.scan.shape.heads)
+        gradients = d_inputs, partials, d_last.initial, d_last.final, *d_scalars
+        sources = self.steps, self.inputs, self.rates, scan.dt_bias.value, *self.where, scan.a_floor
+        self.kernels.launch("decays_backward", self.places, *gradients, *sources, self.parts)
+        self.ops.add_gradients(partials, scan.dt_bias, scan.skip)
 
-    def _key_inputs(self) -> tuple[Tensor, ...]:
-        return self.normed, self.rates, self.paces, self.phases, self.scan.b_bias.value, self.scan.c_bias.value
+    def _sources(self) -> tuple[Argument, ...]:
+        weights = map(value_of, (self.scan.b_bias, self.scan.c_bias, self.scan.mimo_x, self.scan.skip))
+        return self.inputs, self.normed, self.turns, self.steps, *weights
 
     def _gate_inputs(self) -> tuple[Argument, ...]:
-        return self.y, self.mix, self.inputs, *self.kernels.gate_weights, self.scan.eps
+        return self.y, self.inputs, *self.kernels.gate_weights, self.scan.eps
 
     def _share(self, parts: int) -> int:
         """Tokens for each of at most so many parts."""

@@ -1,0 +1,26 @@
+// Records the last token of one sequence and head, with its keys as mamba3_scan rounds them.
+// mamba3_phases has recorded its rotations. A sequence that is all padding keeps the record that it had.
+#include "mamba3/key.cuh"
+
+extern "C" __global__ void __launch_bounds__(32)
+mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix<T> normed, Matrix<Turn> table, Vector<Steps> steps,
+            Vector<float> b_bias, Matrix<int> positions, int length) {
+    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
+    Last* last = last_of(final, sequence, head);
+    wait_for_inputs();
+
+    int t = find_last(positions[sequence], length);
+    if (t < 0) return copy_last(last, last_of(initial, sequence, head));
+    i64 token = i64(sequence) * length + t, chunk = i64(sequence) * ceil_div(length, SPAN) + t / SPAN;
+    Pair turn[TURNING];
+    load_turns(turn, table[token] + head * TURN_WIDTH);
+    repeat<RANK>([&](int r) {
+        Key bias = Key::from_stored(b_bias + (head * RANK + r) * STATE);
+        Key key = (Key::from(normed_row(normed, token, r, head, false)) + bias).rotated(turn);
+        Key::make([&](int i) { return Pair{widen(narrow<T>(key[i].re)), widen(narrow<T>(key[i].im))}; }).to_state(last->key[r]);
+    });
+    for (int p = threadIdx.x; p < HEAD_DIM; p += 32) last->x[p] = widen(inputs[token][X_AT + head * HEAD_DIM + p]);
+    if (threadIdx.x == 0) last->own = steps[chunk * HEADS + head].own[t % SPAN * ROWS];
+}
+
+LAUNCH(32, 0)

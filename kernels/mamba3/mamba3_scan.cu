@@ -1,0 +1,95 @@
+// The chunked scan. With S the state at a chunk's start, and W being `own` within a token and `weight` elsewhere:
+//
+//     y = from_start * (q S^T) + ((q k^T) * between * W + skip) v          S = across S + (v * weight * to_end)^T k
+//
+// A token's weight needs the next token. So a chunk's last token enters S in a product of its own, which a later
+// pass can make instead, with the same bits. The first slice adds the skip term; later slices add to y.
+// `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
+#include "mamba3/walk.cuh"
+
+struct Memory : Operands {
+    Steps steps;
+};
+
+inline void add_last_token(Tile (&state)[SLICE], Memory& memory, float weight) {
+    Left v = load_left<true>(memory.v);
+    Left scaled = make_left([&](Place at) { return at.index >= 28 && at.col >= TILE - ROWS ? v[at] * weight : 0.f; });
+    UNROLL for (int n = 0; n < SLICE; n++) add_ab(state[n], scaled, memory.k[n]);
+}
+
+// Lays out the token that an earlier pass ended with, as the end of a chunk.
+inline void recall(Memory& memory, const Walk& walk, const Last& old, Vector<float> mimo_x) {
+    walk.make_values(memory.v, mimo_x, [&](int i, int j) {
+        return own_row(i) >= TILE - ROWS && own_column() + j < walk.width ? old.x[walk.offset + own_column() + j] : 0.f;
+    });
+    for (int i = threadIdx.x; i < SLICE * TILE * TILE / 2; i += WARPGROUP) {
+        int pair = i % (TILE / 2), row = i / (TILE / 2) % TILE, n = i / (TILE * TILE / 2), r = row - (TILE - ROWS);
+        Pair key = r >= 0 && r < RANK && 2 * pair < walk.key_width(n) ? old.key[r][walk.first_key(n) / 2 + pair] : Pair{};
+        store<2>(memory.k[n].at(row, 2 * pair), {key.re, key.im});
+    }
+    tiles_ready();
+}
+
+extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
+mamba3_scan(Matrix<T> y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Matrix<T> inputs,
+            Matrix<T> normed, Matrix<Turn> turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+            Vector<float> mimo_x, Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor,
+            int first_tile) {
+    Memory& memory = shared_memory<Memory>();
+    const Decays& decays = memory.steps.decays;
+    Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
+    Walk walk(length, first_tile);
+    float through = walk.first_tile == 0 ? skip[walk.head] : 0.f;
+    wait_for_inputs();
+
+    Tile state[SLICE] = {};
+    int position = shuffle(positions[walk.sequence][0], 0);
+    if (initial && position != 0) {
+        UNROLL for (int n = 0; n < SLICE; n++) add(state[n], walk.carried(initial_z, n));
+    }
+    if (initial && position > 0) {
+        const Last& old = *last_of(initial, walk.sequence, walk.head);
+        Step step(inputs[walk.first_token(0)], walk.head, dt_bias[walk.head], a_floor);
+        recall(memory, walk, old, mimo_x);
+        add_last_token(state, memory, step.previous_weight(old.own));
+    }
+
+    for (int chunk = 0; chunk < walk.chunks; chunk++) {
+        __syncthreads();  // everyone has left the previous chunk
+        UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], state[n]);
+        walk.prepare(memory, memory.steps, sources, chunk);
+        walk.foresee(sources, chunk + 1);
+        if (states) repeat<SLICE * OWN_ROWS>([&](int i) {
+            int n = i / OWN_ROWS, row = own_row(i % OWN_ROWS);
+            auto* to = reinterpret_cast<Packed<T, PER_COPY>*>(walk.saved(states, chunk, n) + row * TILE + own_column());
+            *to = load<PER_COPY>(memory.state[n].at(row, own_column()));
+        });
+
+        Tile scores = {};
+        UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.q[n]), memory.k[n]);
+        Left mix = make_left([&](Place at) {
+            float own = memory.steps.own[at.row], weight = decays.weight[at.col];
+            float share = decays.between<ROWS>(at.row, at.col) * (same_token(at.row, at.col) ? own : weight);
+            return fmaf(scores[at], share, at.row == at.col ? through : 0.f);
+        });
+        Tile out = {};
+        UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);
+        each([&](Place at) { out[at] *= decays.from_start[at.row]; });
+        add_ab(out, mix, memory.v);
+        if (walk.first_tile > 0) add(out, walk.channels(y, chunk));
+        store(walk.channels(y, chunk), out);
+
+        Left v = load_left<true>(memory.v);
+        Left scaled = make_left([&](Place at) {
+            return at.col < TILE - ROWS ? v[at] * (decays.weight[at.col] * decays.to_end[at.col]) : 0.f;
+        });
+        UNROLL for (int n = 0; n < SLICE; n++) {
+            each([&](Place at) { state[n][at] *= decays.across(); });
+            add_ab(state[n], scaled, memory.k[n]);
+        }
+        add_last_token(state, memory, decays.weight[TILE - 1]);
+    }
+    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z, n), state[n]); });
+}
+
+LAUNCH(WARPGROUP, sizeof(Memory))

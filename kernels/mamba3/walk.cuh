@@ -1,0 +1,142 @@
+// A warpgroup that walks the chunks of one sequence for one strip, with SLICE tiles of the state in registers.
+// It makes each chunk's queries, keys and values in shared memory, so that they never exist anywhere else.
+#pragma once
+#include "lib/tile.cuh"
+#include "mamba3/mamba3.cuh"
+
+constexpr int STATE_TILES = ceil_div(STATE, TILE), SLICES = STATE_TILES / SLICE;
+constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && HEAD_DIM % TILE == 0 ? 3 : 1;  // blocks to an SM
+
+// In making a tile, a thread takes 16 bytes of every DOWN-th row. All of those rows have one rank.
+constexpr int DOWN = WARPGROUP * PER_COPY / TILE, OWN_ROWS = TILE / DOWN;
+static_assert(CHUNK == TILE && DOWN % ROWS == 0);
+
+inline int own_row(int i) { return threadIdx.x / (TILE / PER_COPY) + i * DOWN; }
+inline int own_column() { return threadIdx.x % (TILE / PER_COPY) * PER_COPY; }
+inline int own_rank() { return own_row(0) % ROWS; }
+inline bool same_token(int a, int b) { return a / ROWS == b / ROWS; }
+
+// COUNT neighbours, of which only the first `valid` are read. The others are zero.
+template <int COUNT, class E> inline Packed<E, COUNT> load_some(const E* from, int valid) {
+    if constexpr (ALIGNED) return load<COUNT>(from, valid > 0);
+    float values[COUNT];
+    repeat<COUNT>([&](int i) { values[i] = i < valid ? widen(from[i]) : 0.f; });
+    Packed<E, COUNT> packed;
+    packed.set(values);
+    return packed;
+}
+
+struct Operands {
+    Shared q[SLICE], k[SLICE], v;
+    Shared state[SLICE];
+};
+
+struct Sources {
+    Matrix<T> inputs, normed;
+    Matrix<Turn> turns;
+    Vector<Steps> steps;
+    Vector<float> b_bias, c_bias, mimo_x;
+};
+
+struct Walk {
+    int sequence = blockIdx.x / STRIPS, strip = blockIdx.x % STRIPS, head = strip / HEAD_STRIPS;
+    int offset = strip % HEAD_STRIPS * TILE, width = HEAD_DIM % TILE ? HEAD_DIM - offset : TILE;  // within the head
+    int length, chunks, first_tile;
+
+    Walk(int length, int first_tile) : length(length), chunks(ceil_div(length, SPAN)), first_tile(SLICES > 1 ? first_tile : 0) {}
+
+    int first_key(int n) const { return (first_tile + n) * TILE; }
+    int key_width(int n) const { return STATE % TILE ? STATE - first_key(n) : TILE; }
+    int tokens(int chunk) const { return length - chunk * SPAN; }
+    i64 first_token(int chunk) const { return i64(sequence) * length + chunk * SPAN; }
+    i64 number(int chunk) const { return i64(sequence) * chunks + chunk; }
+
+    Window<T> channels(Matrix<T> y, int chunk) const {
+        return window(y, first_token(chunk) * ROWS, head * HEAD_DIM + offset, tokens(chunk) * ROWS, width);
+    }
+
+    // Of a matrix with several keys side by side.
+    Window<T> keys(Matrix<T> k, int which, int chunk, int n) const {
+        return window(k, first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
+    }
+
+    Window<float> carried(Matrix<float> state, int n) const {
+        return {state[sequence] + i64(head * HEAD_DIM + offset) * STATE + first_key(n), STATE, width, key_width(n)};
+    }
+
+    T* saved(Vector<T> states, int chunk, int n) const {
+        return states + ((number(chunk) * STRIPS + strip) * STATE_TILES + first_tile + n) * TILE * TILE;
+    }
+
+    // Brings what `prepare` reads, and no other head shares, closer.
+    void foresee(const Sources& from, int chunk) const {
+        int i = threadIdx.x / 2;
+        if (chunk < 0 || i >= smaller(SPAN, tokens(chunk))) return;
+        if (threadIdx.x % 2) prefetch(from.inputs[first_token(chunk) + i] + X_AT + head * HEAD_DIM + offset);
+        else prefetch(from.turns[first_token(chunk) + i] + head * TURN_WIDTH);
+        if (threadIdx.x * 128 < sizeof(Steps)) prefetch((char*)(from.steps + (number(chunk) * HEADS + head)) + threadIdx.x * 128);
+    }
+
+    // Fills q, k, v and `steps`, and waits for them and for any loads that the caller has started.
+    void prepare(Operands& to, Steps& steps, const Sources& from, int chunk) const {
+        int group = head / (HEADS / GROUPS);
+        repeat<SLICE>([&](int n) {
+            load_async<WARPGROUP>(to.k[n], keys(from.normed, group, chunk, n));
+            load_async<WARPGROUP>(to.q[n], keys(from.normed, GROUPS + group, chunk, n));
+        });
+        load_async<WARPGROUP>(steps, from.steps + (number(chunk) * HEADS + head));
+        commit_copies();
+
+        Packed<Turn, PER_COPY> turns[SLICE][OWN_ROWS];
+        Packed<T, PER_COPY> x[OWN_ROWS];
+        repeat<OWN_ROWS>([&](int i) {
+            int token = own_row(i) / ROWS, channels = token < tokens(chunk) ? width - own_column() : 0;
+            const T* row = from.inputs[first_token(chunk) + token] + X_AT + head * HEAD_DIM + offset;
+            const Turn* table = from.turns[first_token(chunk) + token] + head * TURN_WIDTH + own_column();
+            x[i] = load_some<PER_COPY>(row + own_column(), channels);
+            repeat<SLICE>([&](int n) { turns[n][i] = load<PER_COPY>(table + first_key(n), turning(n) && token < tokens(chunk)); });
+        });
+        make_values(to.v, from.mimo_x, [&](int i, int j) { return x[i][j]; });
+        tiles_ready();
+        repeat<SLICE>([&](int n) {
+            make_keys(to.k[n], from.b_bias, turns[n], n);
+            make_keys(to.q[n], from.c_bias, turns[n], n);
+        });
+        tiles_ready();
+    }
+
+    // x(i, j) is column j of this thread's part of its row i.
+    template <class Input> void make_values(Shared& v, Vector<float> mimo_x, Input x) const {
+        const float* weights = mimo_x + ((head * RANK + own_rank()) * HEAD_DIM + offset + own_column());
+        auto scales = load_some<PER_COPY>(weights, MIMO && own_rank() < RANK ? width - own_column() : 0);
+        repeat<OWN_ROWS>([&](int i) {
+            float values[PER_COPY];
+            repeat<PER_COPY>([&](int j) { values[j] = MIMO ? x(i, j) * scales[j] : x(i, j); });
+            store(v.at(own_row(i), own_column()), values);
+        });
+    }
+
+private:
+    bool turning(int n) const { return first_key(n) + TILE <= TURN_WIDTH || first_key(n) + own_column() < TURN_WIDTH; }
+
+    // Adds the head's bias to a tile of normed b or c, and rotates it.
+    void make_keys(Shared& tile, Vector<float> biases, const Packed<Turn, PER_COPY>* turns, int n) const {
+        constexpr int HALF = PER_COPY / 2;
+        int column = first_key(n) + own_column(), valid = own_rank() < RANK ? key_width(n) - own_column() : 0;
+        const float* stored = biases + ((head * RANK + own_rank()) * STATE + (MIMO ? column / 2 : column));
+        Packed<float, HALF> bias[2] = {load_some<HALF>(stored, MIMO ? valid / 2 : valid),
+                                       load_some<HALF>(stored + (MIMO ? STATE / 2 : HALF), MIMO ? valid / 2 : valid - HALF)};
+        repeat<OWN_ROWS>([&](int i) {
+            T* at = tile.at(own_row(i), own_column());
+            auto normed = load<PER_COPY>(at, own_rank() < RANK);
+            auto biased = [&](int j) { return normed[j] + (MIMO ? bias[j % 2][j / 2] : bias[j / HALF][j % HALF]); };
+            float values[PER_COPY];
+            repeat<HALF>([&](int j) {
+                Pair pair = {biased(2 * j), biased(2 * j + 1)};
+                if (turning(n)) pair = pair * Pair{turns[i][2 * j], turns[i][2 * j + 1]};
+                values[2 * j] = pair.re, values[2 * j + 1] = pair.im;
+            });
+            store(at, values);
+        });
+    }
+};
