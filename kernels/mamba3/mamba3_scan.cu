@@ -1,6 +1,6 @@
 // The chunked scan. With S the state at a chunk's start, and W being `own` within a token and `weight` elsewhere:
 //
-//     y = from_start * (q S^T) + ((q k^T) * between * W + skip) v          S = across S + (v * weight * to_end)^T k
+//     y = from_start * (q S^T) + ((q k^T) * between * W) v + skip v          S = across S + (v * weight * to_end)^T k
 //
 // A token's weight needs the next token. So a chunk's last token enters S in a product of its own, which a later
 // pass can make instead, with the same bits. The first slice adds the skip term; later slices add to y.
@@ -31,8 +31,8 @@ inline void recall(Memory& memory, const Walk& walk, const Last& old, Vector<flo
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
-mamba3_scan(Matrix<T> y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Matrix<T> inputs,
-            Matrix<T> normed, Matrix<Turn> turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Inputs inputs,
+            Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
             Vector<float> mimo_x, Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor,
             int first_tile) {
     Memory& memory = shared_memory<Memory>();
@@ -70,16 +70,17 @@ mamba3_scan(Matrix<T> y, Vector<T> states, Matrix<float> final_z, Matrix<float> 
         Left mix = make_left([&](Place at) {
             float own = memory.steps.own[at.row], weight = decays.weight[at.col];
             float share = decays.between<ROWS>(at.row, at.col) * (same_token(at.row, at.col) ? own : weight);
-            return fmaf(scores[at], share, at.row == at.col ? through : 0.f);
+            return scores[at] * share;
         });
         Tile out = {};
         UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);
-        each([&](Place at) { out[at] *= decays.from_start[at.row]; });
+        Left v = load_left(memory.v);
+        each([&](Place at) { out[at] = fmaf(out[at], decays.from_start[at.row], through * v[at]); });
         add_ab(out, mix, memory.v);
         if (walk.first_tile > 0) add(out, walk.channels(y, chunk));
         store(walk.channels(y, chunk), out);
 
-        Left v = load_left<true>(memory.v);
+        v = load_left<true>(memory.v);
         Left scaled = make_left([&](Place at) {
             return at.col < TILE - ROWS ? v[at] * (decays.weight[at.col] * decays.to_end[at.col]) : 0.f;
         });

@@ -1,11 +1,14 @@
 // Walks a sequence backwards with dS, the gradient of the state at each chunk's end, in registers.
-// With M = (q k^T) * between * W + skip and G = (dy v^T) * between * W, as in mamba3_scan:
+// With M = (q k^T) * between * W and G = (dy v^T) * between * W, as in mamba3_scan:
 //
-//     dv = weight * to_end * (k dS^T) + M^T dy          dk = (weight * to_end * v) dS + G^T q
-//     dq = from_start * (dy S) + G k                    dS = across dS + (from_start * dy)^T q
+//     dv = weight * to_end * (k dS^T) + M^T dy + skip dy      dk = (weight * to_end * v) dS + G^T q
+//     dq = from_start * (dy S) + G k                          dS = across dS + (from_start * dy)^T q
 //
 // Each strip has columns of its own in dq and dk. Later slices add to dv.
 #include "mamba3/walk.cuh"
+
+using KeyGradients = Rows<T, STRIPS * STATE>;
+using ValueGradients = Rows<T, MIMO ? CHANNELS : INPUT_STRIDE>;  // without MIMO, v is x
 
 struct Memory : Operands {  // `state` holds dS and then S; `v` holds v and then G^T
     Shared dy;
@@ -19,16 +22,16 @@ struct Within {
 };
 
 // Here flows arrive by column and leave by row, so `leaving` takes the arrivals, negated.
-inline Within within_chunk(Memory& memory, DecayGradients& d_decays, float* d_own, float skip, bool first_slice) {
+inline Within within_chunk(Memory& memory, DecayGradients& d_decays, float* d_own) {
     const Decays& decays = memory.steps.decays;
-    Tile scores = {}, pairs = {};
-    UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.k[n]), memory.q[n]);
+    Tile products = {}, pairs = {};
+    UNROLL for (int n = 0; n < SLICE; n++) add_abt(products, load_left(memory.k[n]), memory.q[n]);
+    Left scores = to_left(products);
     add_abt(pairs, load_left(memory.v), memory.dy);
 
     Within within;
     RowSums own;
     ColumnSums arrivals;
-    float d_skip = 0.f;
     each([&](Place at) {
         bool same = same_token(at.row, at.col);
         float between = decays.between<ROWS>(at.col, at.row), weight = decays.weight[at.row], own_weight = memory.steps.own[at.row];
@@ -36,23 +39,20 @@ inline Within within_chunk(Memory& memory, DecayGradients& d_decays, float* d_ow
         own.add(at, same ? product : 0.f);
         within.d_weight.add(at, crossing);
         arrivals.add(at, crossing * -weight);
-        d_skip += at.row == at.col ? pairs[at] : 0.f;
         float share = same ? own_weight : between * weight;
-        scores[at] = fmaf(scores[at], share, at.row == at.col ? skip : 0.f);
+        products[at] = scores[at] * share;
         pairs[at] *= share;
     });
-    within.m = to_left(scores), within.g = to_left(pairs);
+    within.m = to_left(products), within.g = to_left(pairs);
     own.store(d_own);
     arrivals.store(d_decays.leaving[warp_id()]);
-    d_skip = warp_sum(d_skip);
-    if (lane_id() == 0) d_decays.skip[warp_id()] = first_slice ? d_skip : 0.f;
     return within;
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
-mamba3_scan_backward(Matrix<T> dq, Matrix<T> dk, Matrix<T> dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
-                     Matrix<float> d_initial_z, Matrix<float> d_final_z, Matrix<T> dy, Vector<T> states, Matrix<T> inputs,
-                     Matrix<T> normed, Matrix<Turn> turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
+                     Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs,
+                     Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
                      Vector<float> mimo_x, Vector<float> skip, int length, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     const Decays& decays = memory.steps.decays;
@@ -75,7 +75,7 @@ mamba3_scan_backward(Matrix<T> dq, Matrix<T> dk, Matrix<T> dv, Vector<DecayGradi
         prefetch(walk.saved(states, chunk, 0) + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
         if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
 
-        Within within = within_chunk(memory, d_decays, d_owns + part * CHUNK, through, walk.first_tile == 0);
+        Within within = within_chunk(memory, d_decays, d_owns + part * CHUNK);
         RowSums net;  // the flow that arrives at a row, less what leaves it for the chunk's other rows
         repeat<2>([&](int i) { net.values[i] = -within.d_weight.values[i] * decays.weight[place(2 * i).row]; });
 
@@ -91,10 +91,19 @@ mamba3_scan_backward(Matrix<T> dq, Matrix<T> dk, Matrix<T> dv, Vector<DecayGradi
         repeat<2>([&](int i) { within.d_weight.values[i] += to_end.values[i]; });
         to_end.store(d_decays.to_end), within.d_weight.store(d_decays.weight);
         add_ab(out, within.m, memory.dy);
+
+        v = load_left(memory.v);  // again: cheaper than holding it
+        Left read = load_left(memory.dy);
+        float d_skip = 0.f;
+        each([&](Place at) {
+            out[at] = fmaf(through, read[at], out[at]);
+            d_skip = fmaf(read[at], v[at], d_skip);
+        });
+        d_skip = warp_sum(d_skip);
+        if (lane_id() == 0) d_decays.skip[warp_id()] = walk.first_tile == 0 ? d_skip : 0.f;
         if (walk.first_tile > 0) add(out, walk.channels(dv, chunk));
         store(walk.channels(dv, chunk), out);
 
-        v = load_left(memory.v);  // again: cheaper than holding it
         Left scaled = make_left([&](Place at) { return v[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
         UNROLL for (int n = 0; n < SLICE; n++) {
             out = {};
@@ -132,7 +141,7 @@ mamba3_scan_backward(Matrix<T> dq, Matrix<T> dk, Matrix<T> dv, Vector<DecayGradi
         across = warp_sum(across);
         if (lane_id() == 0) d_decays.across[warp_id()] = across;
 
-        Left read = load_left<true>(memory.dy);
+        read = load_left<true>(memory.dy);
         scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });
         UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_state[n], scaled, memory.q[n]);
     }

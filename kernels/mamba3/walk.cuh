@@ -1,5 +1,6 @@
 // A warpgroup that walks the chunks of one sequence for one strip, with SLICE tiles of the state in registers.
 // It makes each chunk's queries, keys and values in shared memory, so that they never exist anywhere else.
+// Needs ALIGNED, SLICE and INPUT_STRIDE.
 #pragma once
 #include "lib/tile.cuh"
 #include "mamba3/mamba3.cuh"
@@ -31,9 +32,24 @@ struct Operands {
     Shared state[SLICE];
 };
 
+// A matrix argument whose stride is known, so that the offsets of a thread's rows need no registers.
+template <class E, int STRIDE> struct Rows {
+    E* data;
+    i64 unused_stride;
+
+    E* operator[](i64 row) const { return data + row * STRIDE; }
+    Window<E> window(i64 row, int col, int rows, int cols) const { return {data + row * STRIDE + col, STRIDE, rows, cols}; }
+};
+
+using Inputs = Rows<T, INPUT_STRIDE>;
+using Normed = Rows<T, 2 * GROUPS * STATE>;
+using Turns = Rows<Turn, HEADS * TURN_WIDTH>;
+using Outputs = Rows<T, CHANNELS>;
+
 struct Sources {
-    Matrix<T> inputs, normed;
-    Matrix<Turn> turns;
+    Inputs inputs;
+    Normed normed;
+    Turns turns;
     Vector<Steps> steps;
     Vector<float> b_bias, c_bias, mimo_x;
 };
@@ -51,13 +67,13 @@ struct Walk {
     i64 first_token(int chunk) const { return i64(sequence) * length + chunk * SPAN; }
     i64 number(int chunk) const { return i64(sequence) * chunks + chunk; }
 
-    Window<T> channels(Matrix<T> y, int chunk) const {
-        return window(y, first_token(chunk) * ROWS, head * HEAD_DIM + offset, tokens(chunk) * ROWS, width);
+    template <int STRIDE> Window<T> channels(Rows<T, STRIDE> y, int chunk) const {
+        return y.window(first_token(chunk) * ROWS, head * HEAD_DIM + offset, tokens(chunk) * ROWS, width);
     }
 
     // Of a matrix with several keys side by side.
-    Window<T> keys(Matrix<T> k, int which, int chunk, int n) const {
-        return window(k, first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
+    template <int STRIDE> Window<T> keys(Rows<T, STRIDE> k, int which, int chunk, int n) const {
+        return k.window(first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
     }
 
     Window<float> carried(Matrix<float> state, int n) const {

@@ -89,12 +89,12 @@ class ChunkedPass:
         most = max(1, min(8, TEAM_BYTES // (4 * self.team_sums)))
         self.team = max(size for size in range(1, most + 1) if shape.heads // shape.groups % size == 0)
 
-        self.normed = ops.empty((self.rows, 2 * shape.groups * shape.state), ops.dtype)
+        self.normed = self._dense(self.rows, 2 * shape.groups * shape.state)
         self.rates = self._floats(self.tokens, shape.angles)
         self.steps = ops.empty((self.places * STEPS_BYTES,), np.uint8)
         self.phases = self._floats(self.places * shape.angles * 2)
-        self.turns = ops.empty((self.tokens, shape.heads * round_up(2 * shape.angles, 8)), ops.dtype)
-        self.y = ops.empty((self.rows, shape.channels), ops.dtype)
+        self.turns = self._dense(self.tokens, shape.heads * round_up(2 * shape.angles, 8))
+        self.y = self._dense(self.rows, shape.channels)
         self.states = ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
 
     def forward(self, state: Carry, last: Carry) -> Tensor:
@@ -124,10 +124,11 @@ class ChunkedPass:
                 for width, given in zip(shape.state_widths, (d_state, d_last), strict=True)
             )
         d_inputs = ops.empty(self.inputs.shape, ops.dtype)
+        assert d_inputs.stride == self.inputs.stride
         dy = self._gate_backward(d_inputs, d_out)
 
-        dv = ops.empty(dy.shape, ops.dtype) if shape.mimo else d_inputs[:, shape.channels : 2 * shape.channels]
-        dq, dk = (ops.empty((self.rows, self.strips * shape.state), ops.dtype) for _ in range(2))
+        dv = self._dense(*dy.shape) if shape.mimo else d_inputs[:, shape.channels : 2 * shape.channels]
+        dq, dk = (self._dense(self.rows, self.strips * shape.state) for _ in range(2))
         d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
         d_owns = self._floats(self.places * self.parts * CHUNK)
         gradients = dq, dk, dv, d_decays, d_owns, d_state.initial, d_state.final, dy
@@ -142,12 +143,12 @@ class ChunkedPass:
     def _walk(self, name: str, *arguments: Argument) -> None:
         """One launch for each slice of the state's width."""
         aligned = self.scan.shape.head_dim % 8 == self.scan.shape.state % 8 == 0 and self.inputs.aligned()
-        blocks = self.batch.sequences * self.strips
+        constants = {"ALIGNED": aligned, "SLICE": self.slice, "INPUT_STRIDE": self.inputs.stride}
         for tile in range(0, self.tiles, self.slice):
-            self.kernels.launch(name, blocks, *arguments, tile, ALIGNED=aligned, SLICE=self.slice)
+            self.kernels.launch(name, self.batch.sequences * self.strips, *arguments, tile, **constants)
 
     def _gate_backward(self, d_inputs: Tensor, d_out: Tensor) -> Tensor:
-        dy, share = self.ops.empty(self.y.shape, self.ops.dtype), self._share(1024)
+        dy, share = self._dense(*self.y.shape), self._share(1024)
         weights = [each for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain) if each]
         width = sum(each.value.size for each in weights)
         partials = self._floats(ceil_div(self.tokens, share), width) if weights else None
@@ -210,6 +211,10 @@ class ChunkedPass:
     def _share(self, parts: int) -> int:
         """Tokens for each of at most so many parts."""
         return max(2, ceil_div(self.tokens, parts))
+
+    def _dense(self, rows: int, width: int) -> Tensor:
+        """With no gaps between rows, as the walks expect."""
+        return self.ops.empty((rows * width,), self.ops.dtype).reshape(rows, width)
 
     def _floats(self, *shape: int) -> Tensor:
         return self.ops.empty(shape, self.ops.wide)
