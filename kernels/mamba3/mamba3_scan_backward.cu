@@ -49,7 +49,7 @@ inline Within within_chunk(Memory& memory, DecayGradients& d_decays, float* d_ow
     return within;
 }
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
+extern "C" __global__ void __launch_bounds__(WARPGROUP)
 mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
                      Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs,
                      Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
