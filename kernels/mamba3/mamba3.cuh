@@ -117,10 +117,16 @@ struct Step {
     float previous_weight(float previous_own) const { return fmaf(1.f - lambda, dt, previous_own); }
 };
 
+// A row's token within its chunk, and how many tokens of its document lie before and after it there.
+struct alignas(4) Reach {
+    u8 token, before, after;
+};
+
 // The scalars of one chunk and head, row by row.
 struct Steps {
     Decays decays;
     float own[CHUNK], dt[CHUNK];
+    Reach reach[CHUNK];
 
     bool starts_document(int row) const { return decays.document[row] != (row ? decays.document[row - 1] : 0); }
     bool reaches_end(int row) const { return decays.document[row] == decays.document[CHUNK - 1]; }

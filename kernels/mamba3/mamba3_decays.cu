@@ -23,6 +23,13 @@ mamba3_decays(Vector<Steps> all_steps, Vector<Pair> sweeps, Matrix<T> inputs, Ma
     write_decays(steps.decays, leads ? step.log_decay() : 0.f, weight, leads && position == 0);
     __syncthreads();
 
+    int first = 0, end = SPAN;
+    UNROLL for (int j = 0; j < SPAN; j++) {
+        if (starts[j] && j <= i) first = j;
+        if (starts[j] && j > i) end = smaller(end, j);
+    }
+    steps.reach[threadIdx.x] = {u8(i), u8(i - first), u8(end - 1 - i)};
+
     for (int m = threadIdx.x; m < ANGLES; m += CHUNK) {
         float angle = 0.f;
         _Pragma("unroll 16") for (int j = 0; j < span.count; j++)

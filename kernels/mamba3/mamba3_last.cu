@@ -1,5 +1,6 @@
 // Records the last token of one sequence and head, with its keys as mamba3_scan rounds them.
 // mamba3_phases has recorded its rotations. A sequence that is all padding keeps the record that it had.
+// Either state may be absent.
 #include "mamba3/key.cuh"
 
 extern "C" __global__ void __launch_bounds__(32)
@@ -8,6 +9,7 @@ mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
     Last* last = last_of(final, sequence, head);
     wait_for_inputs();
+    if (!last) return;
 
     int t = find_last(positions[sequence], length);
     if (t < 0) return copy_last(last, last_of(initial, sequence, head));

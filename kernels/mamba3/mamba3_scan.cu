@@ -7,6 +7,9 @@
 // `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
 #include "mamba3/walk.cuh"
 
+// Blocks to an SM. At the published sizes the registers just allow three.
+constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && HEAD_DIM % TILE == 0 ? 3 : 1;
+
 struct Memory : Operands {
     Steps steps;
 };
@@ -66,14 +69,14 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
         });
 
         Tile scores = {};
-        UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.q[n]), memory.k[n]);
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.q[n]), memory.k[n]);
         Left mix = make_left([&](Place at) {
-            float own = memory.steps.own[at.row], weight = decays.weight[at.col];
-            float share = decays.between<ROWS>(at.row, at.col) * (same_token(at.row, at.col) ? own : weight);
-            return scores[at] * share;
+            Meeting<true> meeting(memory.steps, at);
+            float own = memory.steps.own[at.row], share = meeting.between * decays.weight[at.col];
+            return scores[at] * (meeting.same_token ? own : share);
         });
         Tile out = {};
-        UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);
         Left v = load_left(memory.v);
         each([&](Place at) { out[at] = fmaf(out[at], decays.from_start[at.row], through * v[at]); });
         add_ab(out, mix, memory.v);

@@ -15,38 +15,29 @@ struct Memory : Operands {  // `state` holds dS and then S; `v` holds v and then
     Steps steps;
 };
 
-// What the pairs of rows within a chunk give. In these tiles a row writes and a column reads.
-struct Within {
-    Left m, g;
-    RowSums d_weight;
-};
+// Returns M^T, and replaces v in shared memory with G^T. In these tiles a row writes and a column reads.
+// So flows leave by row, as `d_weight` times the weight, and arrive by column: `leaving` takes those, negated.
+inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float* d_owns, float* leaving) {
+    Tile scores = {}, pairs = {};
+    NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.k[n]), memory.q[n]);
+    add_abt(pairs, v, memory.dy);
 
-// Here flows arrive by column and leave by row, so `leaving` takes the arrivals, negated.
-inline Within within_chunk(Memory& memory, DecayGradients& d_decays, float* d_own) {
-    const Decays& decays = memory.steps.decays;
-    Tile products = {}, pairs = {};
-    UNROLL for (int n = 0; n < SLICE; n++) add_abt(products, load_left(memory.k[n]), memory.q[n]);
-    Left scores = to_left(products);
-    add_abt(pairs, load_left(memory.v), memory.dy);
-
-    Within within;
-    RowSums own;
+    RowSums d_own;
     ColumnSums arrivals;
     each([&](Place at) {
-        bool same = same_token(at.row, at.col);
-        float between = decays.between<ROWS>(at.col, at.row), weight = decays.weight[at.row], own_weight = memory.steps.own[at.row];
-        float product = scores[at] * pairs[at], crossing = same ? 0.f : product * between;
-        own.add(at, same ? product : 0.f);
-        within.d_weight.add(at, crossing);
+        Meeting<false> meeting(memory.steps, at);
+        float weight = memory.steps.decays.weight[at.row], own = memory.steps.own[at.row];
+        float product = scores[at] * pairs[at], crossing = product * meeting.between;
+        d_own.add(at, meeting.same_token ? product : 0.f);
+        d_weight.add(at, crossing);
         arrivals.add(at, crossing * -weight);
-        float share = same ? own_weight : between * weight;
-        products[at] = scores[at] * share;
-        pairs[at] *= share;
+        float share = meeting.same_token ? own : meeting.between * weight;
+        scores[at] *= share, pairs[at] *= share;
     });
-    within.m = to_left(products), within.g = to_left(pairs);
-    own.store(d_own);
-    arrivals.store(d_decays.leaving[warp_id()]);
-    return within;
+    store(memory.v, pairs);
+    d_own.store(d_owns), arrivals.store(leaving);
+    __syncwarp();  // a warp reads back only its own rows until the next barrier
+    return to_left(scores);
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
@@ -75,67 +66,60 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         prefetch(walk.saved(states, chunk, 0) + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
         if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
 
-        Within within = within_chunk(memory, d_decays, d_owns + part * CHUNK);
-        RowSums net;  // the flow that arrives at a row, less what leaves it for the chunk's other rows
-        repeat<2>([&](int i) { net.values[i] = -within.d_weight.values[i] * decays.weight[place(2 * i).row]; });
+        Left v = load_left(memory.v);
+        RowSums d_weight, to_end, net;  // `net` is the flow that arrives from the state, less what leaves for later rows
+        Left mix = within_chunk(memory, v, d_weight, d_owns + part * CHUNK, d_decays.leaving[warp_id()]);
 
         Tile out = {};
-        UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.k[n]), memory.state[n]);
-        Left v = load_left(memory.v);
-        RowSums to_end;
-        each([&](Place at) {
-            out[at] *= decays.to_end[at.row];
-            to_end.add(at, out[at], v[at]);
-            out[at] *= decays.weight[at.row];
-        });
-        repeat<2>([&](int i) { within.d_weight.values[i] += to_end.values[i]; });
-        to_end.store(d_decays.to_end), within.d_weight.store(d_decays.weight);
-        add_ab(out, within.m, memory.dy);
-
-        v = load_left(memory.v);  // again: cheaper than holding it
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.k[n]), memory.state[n]);
         Left read = load_left(memory.dy);
         float d_skip = 0.f;
         each([&](Place at) {
-            out[at] = fmaf(through, read[at], out[at]);
+            float value = out[at] * decays.to_end[at.row];
+            to_end.add(at, value, v[at]);
             d_skip = fmaf(read[at], v[at], d_skip);
+            out[at] = fmaf(value, decays.weight[at.row], through * read[at]);
         });
+        repeat<2>([&](int i) {
+            net.values[i] = -d_weight.values[i] * decays.weight[place(2 * i).row];
+            d_weight.values[i] += to_end.values[i];
+        });
+        to_end.store(d_decays.to_end), d_weight.store(d_decays.weight);
         d_skip = warp_sum(d_skip);
         if (lane_id() == 0) d_decays.skip[warp_id()] = walk.first_tile == 0 ? d_skip : 0.f;
+        add_ab(out, mix, memory.dy);
         if (walk.first_tile > 0) add(out, walk.channels(dv, chunk));
         store(walk.channels(dv, chunk), out);
 
         Left scaled = make_left([&](Place at) { return v[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
-        UNROLL for (int n = 0; n < SLICE; n++) {
+        NO_UNROLL for (int n = 0; n < SLICE; n++) {
             out = {};
             add_ab(out, scaled, memory.state[n]);
-            add_ab(out, within.g, memory.q[n]);
+            add_ab(out, load_left(memory.v), memory.q[n]);
             store(walk.keys(dk, walk.strip, chunk, n), out);
         }
 
-        __syncthreads();  // everyone is done with dS and v
+        __syncthreads();  // everyone is done with dS, and all of G is there
         repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], {walk.saved(states, chunk, n), TILE, TILE, TILE}); });
         commit_copies();
-        each([&](Place at) { out[at] = within.g[at]; });
-        store(memory.v, out);
+        Tile d_queries[SLICE] = {};
+        Left g = load_left<true>(memory.v);
+        UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_queries[n], g, memory.k[n]);
         tiles_ready();
 
         float across = 0.f;
         UNROLL for (int n = 0; n < SLICE; n++) {
             out = {};
             add_ab(out, load_left(memory.dy), memory.state[n]);
-            Left q = load_left(memory.q[n]);
+            Left q = load_left(memory.q[n]), state = load_left(memory.state[n]);
             each([&](Place at) {
-                out[at] *= decays.from_start[at.row];
-                net.add(at, out[at], q[at]);
-            });
-            add_ab(out, load_left<true>(memory.v), memory.k[n]);
-            store(walk.keys(dq, walk.strip, chunk, n), out);
-
-            Left state = load_left(memory.state[n]);
-            each([&](Place at) {
+                float value = out[at] * decays.from_start[at.row];
+                net.add(at, value, q[at]);
+                d_queries[n][at] += value;
                 d_state[n][at] *= decays.across();
                 across = fmaf(state[at], d_state[n][at], across);
             });
+            store(walk.keys(dq, walk.strip, chunk, n), d_queries[n]);
         }
         net.store(d_decays.arriving);
         across = warp_sum(across);

@@ -6,7 +6,6 @@
 #include "mamba3/mamba3.cuh"
 
 constexpr int STATE_TILES = ceil_div(STATE, TILE), SLICES = STATE_TILES / SLICE;
-constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && HEAD_DIM % TILE == 0 ? 3 : 1;  // blocks to an SM
 
 // In making a tile, a thread takes 16 bytes of every DOWN-th row. All of those rows have one rank.
 constexpr int DOWN = WARPGROUP * PER_COPY / TILE, OWN_ROWS = TILE / DOWN;
@@ -15,7 +14,22 @@ static_assert(CHUNK == TILE && DOWN % ROWS == 0);
 inline int own_row(int i) { return threadIdx.x / (TILE / PER_COPY) + i * DOWN; }
 inline int own_column() { return threadIdx.x % (TILE / PER_COPY) * PER_COPY; }
 inline int own_rank() { return own_row(0) % ROWS; }
-inline bool same_token(int a, int b) { return a / ROWS == b / ROWS; }
+
+// How the two rows of the scan that meet at a place of a tile are related. If READERS, a tile's row reads what its
+// column wrote; otherwise it is the other way round.
+template <bool READERS> struct Meeting {
+    bool same_token;
+    float between;  // the decay; zero unless the reader is a later token of the same document
+
+    Meeting(const Steps& steps, Place at) {
+        Reach reach = steps.reach[at.row];
+        int gap = reach.token - place(0).col / ROWS - (at.index / 4 * 8 + at.index % 2) / ROWS;
+        float by_row = steps.decays.log2_sum[at.row], by_column = steps.decays.log2_sum[at.col];
+        float decay = fast_exp2(READERS ? by_row - by_column : by_column - by_row);
+        same_token = gap == 0;
+        between = u32((READERS ? gap : -gap) - 1) < (READERS ? reach.before : reach.after) ? decay : 0.f;
+    }
+};
 
 // COUNT neighbours, of which only the first `valid` are read. The others are zero.
 template <int COUNT, class E> inline Packed<E, COUNT> load_some(const E* from, int valid) {

@@ -5,12 +5,12 @@ from formulas import linear, rms, sigmoid, silu, softplus
 SMALL = {
     "mamba3": {"d_model": 32, "n_layer": 2, "layers": ["mamba3"], "mamba3": {"d_state": 16, "headdim": 16}},
     "mamba3-odd": {
-        "d_model": 15,
+        "d_model": 69,
         "n_layer": 1,
         "layers": ["mamba3"],
         "mamba3": {
             "d_state": 74,
-            "headdim": 5,
+            "headdim": 69,
             "ngroups": 2,
             "rope_fraction": 0.9,
             "is_mimo": True,

@@ -15,7 +15,7 @@ from mamba_rt.cuda.tensor import Tensor, vector_width
 from mamba_rt.ops.mamba3 import Mamba3Scan
 from mamba_rt.ops.runtime import Batch, Carry
 
-STEPS_BYTES = DECAYS_BYTES + 2 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
+STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
 
@@ -109,9 +109,8 @@ class ChunkedPass:
 
         self.initial = last.initial
         self._walk("scan", self.y, self.states, state.final, state.initial, last.initial, *self._sources(), *stepping)
-        if last.final:
-            sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
-            launch("last", heads, last.final, last.initial, *sources)
+        sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
+        launch("last", heads, last.final, last.initial, *sources)
         out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
         self.kernels.launch_jobs("gate", self._share(8192), out, *self._gate_inputs())
         return out
@@ -163,13 +162,12 @@ class ChunkedPass:
             partials = self._floats(ceil_div(self.tokens, share), scan.mimo_x.value.size)
             self.kernels.launch_jobs("values_backward", share, d_inputs, partials, dv, self.inputs, scan.mimo_x.value)
             self.ops.add_gradients(partials, scan.mimo_x)
-        if d_last.initial or d_last.final:
-            by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
-            gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
-            sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
-            self.kernels.launch("last_backward", sequences * scan.shape.heads, *gradients, *sources)
-            if by_sequence:
-                self.ops.add_gradients(by_sequence, scan.mimo_x)
+        by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
+        gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
+        sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
+        self.kernels.launch("last_backward", sequences * scan.shape.heads, *gradients, *sources)
+        if by_sequence:
+            self.ops.add_gradients(by_sequence, scan.mimo_x)
 
     def _keys_backward(self, dq: Tensor, dk: Tensor, d_last: Carry) -> tuple[Tensor, Tensor, Tensor]:
         scan, heads, launch = self.scan, self.scan.shape.heads, self.kernels.launch
