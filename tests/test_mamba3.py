@@ -5,9 +5,9 @@ import pytest
 
 import oracle
 from backends import ALL, EMULATED, GPU, assert_close, assert_same_bits, tensor
-from families import config_of
 from mamba_rt.errors import MambaError
 from mamba_rt.loss import LossProgram
+from mamba_rt.model import Model
 from mamba_rt.ops.runtime import Carry
 from specimens import model, network, positions, tokens, train_pass, weights_of
 
@@ -50,7 +50,9 @@ def test_rows_that_go_on_start_afresh_or_only_pad(name):
 def test_gradients_need_no_place_for_the_gradient_of_the_state(name):
     net, initial, ids, where = uneven(name), some_states(1), tokens(1, 6), positions([5], length=5) + 3
     expected, ops = train_pass(net, ids, where, initial).grads, net.ops
-    program = LossProgram(net, where.shape, tensor(ops, np.ones(1), ops.wide), state=Carry(tensor(ops, initial, ops.wide)))
+    program = LossProgram(
+        net, where.shape, tensor(ops, np.ones(1), ops.wide), state=Carry(tensor(ops, initial, ops.wide))
+    )
     program(ids[:, :-1], ids[:, 1:], where, 1 / 64, 0)()
     for key, grad in net.parameters.take_gradients().items():
         assert_same_bits(grad, expected[key], key)
@@ -67,12 +69,12 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
 @each_f32
 def test_angles_stay_accurate_after_many_turns(name):
     """With large steps and one token repeated, a plain f32 sum of the angles would lose the digits that matter."""
-    specimen = model("mamba3", name, n_layer=1)
-    config = config_of("mamba3", n_layer=1)
-    weights = weights_of(config) | {"backbone.layers.0.mixer.dt_bias": np.array([0.5, 1, 2, 3], np.float32)}
-    specimen.network.parameters.write("backbone.layers.0.mixer.dt_bias", weights["backbone.layers.0.mixer.dt_bias"])
+    net, changed = network("mamba3", name, n_layer=1), {"backbone.layers.0.mixer.dt_bias": np.array([0.5, 1, 2, 3])}
+    net.parameters.write(*next(iter(changed.items())))
     ids = np.concatenate([np.full(4000, 7), tokens(32)])
-    assert_close(specimen.forward([ids])[0][0], oracle.logits(config, weights, ids), name)
+    assert_close(
+        Model(net).forward([ids])[0][0], oracle.logits(net.config, weights_of(net.config) | changed, ids), name
+    )
 
 
 def test_too_high_a_rank_is_refused():

@@ -95,7 +95,9 @@ class ChunkedPass:
         self.phases = self._floats(self.places * shape.angles * 2)
         self.turns = self._dense(self.tokens, shape.heads * round_up(2 * shape.angles, 8))
         self.y = self._dense(self.rows, shape.channels)
-        self.states = ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
+        self.states = (
+            ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
+        )
 
     def forward(self, state: Carry, last: Carry) -> Tensor:
         scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
