@@ -9,6 +9,7 @@ from mamba_rt.models.attention import Attention
 from mamba_rt.models.layers import AddNorm, Mixer
 from mamba_rt.models.mamba1 import Mamba1
 from mamba_rt.models.mamba2 import Mamba2
+from mamba_rt.models.mamba3 import Mamba3
 from mamba_rt.models.mlp import GatedMlp
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
@@ -16,6 +17,7 @@ from mamba_rt.parameters import Scope
 
 MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {
     "mamba2": Mamba2,
+    "mamba3": Mamba3,
     "mamba1": Mamba1,
     "attention": Attention,
 }

@@ -1,0 +1,135 @@
+// Walks a sequence backwards with dS, the gradient of the state at each chunk's end, in registers.
+// With M = (q k^T) * between * W and G = (dy v^T) * between * W, as in mamba3_scan:
+//
+//     dv = weight * to_end * (k dS^T) + M^T dy + skip dy      dk = (weight * to_end * v) dS + G^T q
+//     dq = from_start * (dy S) + G k                          dS = across dS + (from_start * dy)^T q
+//
+// Each strip has columns of its own in dq and dk. Later slices add to dv.
+#include "mamba3/walk.cuh"
+
+using KeyGradients = Rows<T, STRIPS * STATE>;
+using ValueGradients = Rows<T, MIMO ? CHANNELS : INPUT_STRIDE>;  // without MIMO, v is x
+
+struct Memory : Operands {  // `state` holds dS and then S; `v` holds v and then G^T
+    Shared dy;
+    Steps steps;
+};
+
+// Returns M^T, and replaces v in shared memory with G^T. In these tiles a row writes and a column reads.
+// So flows leave by row, as `d_weight` times the weight, and arrive by column: `leaving` takes those, negated.
+inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float* d_owns, float* leaving) {
+    Tile scores = {}, pairs = {};
+    NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.k[n]), memory.q[n]);
+    add_abt(pairs, v, memory.dy);
+
+    RowSums d_own;
+    ColumnSums arrivals;
+    each([&](Place at) {
+        Meeting<false> meeting(memory.steps, at);
+        float weight = memory.steps.decays.weight[at.row], own = memory.steps.own[at.row];
+        float product = scores[at] * pairs[at], crossing = product * meeting.between;
+        d_own.add(at, meeting.same_token ? product : 0.f);
+        d_weight.add(at, crossing);
+        arrivals.add(at, crossing * -weight);
+        float share = meeting.same_token ? own : meeting.between * weight;
+        scores[at] *= share, pairs[at] *= share;
+    });
+    store(memory.v, pairs);
+    d_own.store(d_owns), arrivals.store(leaving);
+    __syncwarp();  // a warp reads back only its own rows until the next barrier
+    return to_left(scores);
+}
+
+extern "C" __global__ void __launch_bounds__(WARPGROUP)
+mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
+                     Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs,
+                     Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+                     Vector<float> mimo_x, Vector<float> skip, int length, int first_tile) {
+    Memory& memory = shared_memory<Memory>();
+    const Decays& decays = memory.steps.decays;
+    Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
+    Walk walk(length, first_tile);
+    float through = walk.first_tile == 0 ? skip[walk.head] : 0.f;
+    wait_for_inputs();
+
+    Tile d_state[SLICE] = {};
+    if (d_final_z) repeat<SLICE>([&](int n) { add(d_state[n], walk.carried(d_final_z, n)); });
+
+    for (int chunk = walk.chunks - 1; chunk >= 0; chunk--) {
+        i64 part = (walk.number(chunk) * STRIPS + walk.strip) * SLICES + walk.first_tile / SLICE;
+        DecayGradients& d_decays = all_d_decays[part];
+        __syncthreads();  // everyone has left the previous chunk
+        load_async<WARPGROUP>(memory.dy, walk.channels(dy, chunk));
+        UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], d_state[n]);
+        walk.prepare(memory, memory.steps, sources, chunk);
+        walk.foresee(sources, chunk - 1);
+        prefetch(walk.saved(states, chunk, 0) + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
+        if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
+
+        Left v = load_left(memory.v);
+        RowSums d_weight, to_end, net;  // `net` is the flow that arrives from the state, less what leaves for later rows
+        Left mix = within_chunk(memory, v, d_weight, d_owns + part * CHUNK, d_decays.leaving[warp_id()]);
+
+        Tile out = {};
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.k[n]), memory.state[n]);
+        Left read = load_left(memory.dy);
+        float d_skip = 0.f;
+        each([&](Place at) {
+            float value = out[at] * decays.to_end[at.row];
+            to_end.add(at, value, v[at]);
+            d_skip = fmaf(read[at], v[at], d_skip);
+            out[at] = fmaf(value, decays.weight[at.row], through * read[at]);
+        });
+        repeat<2>([&](int i) {
+            net.values[i] = -d_weight.values[i] * decays.weight[place(2 * i).row];
+            d_weight.values[i] += to_end.values[i];
+        });
+        to_end.store(d_decays.to_end), d_weight.store(d_decays.weight);
+        d_skip = warp_sum(d_skip);
+        if (lane_id() == 0) d_decays.skip[warp_id()] = walk.first_tile == 0 ? d_skip : 0.f;
+        add_ab(out, mix, memory.dy);
+        if (walk.first_tile > 0) add(out, walk.channels(dv, chunk));
+        store(walk.channels(dv, chunk), out);
+
+        Left scaled = make_left([&](Place at) { return v[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
+        NO_UNROLL for (int n = 0; n < SLICE; n++) {
+            out = {};
+            add_ab(out, scaled, memory.state[n]);
+            add_ab(out, load_left(memory.v), memory.q[n]);
+            store(walk.keys(dk, walk.strip, chunk, n), out);
+        }
+
+        __syncthreads();  // everyone is done with dS, and all of G is there
+        repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], {walk.saved(states, chunk, n), TILE, TILE, TILE}); });
+        commit_copies();
+        Tile d_queries[SLICE] = {};
+        Left g = load_left<true>(memory.v);
+        UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_queries[n], g, memory.k[n]);
+        tiles_ready();
+
+        float across = 0.f;
+        UNROLL for (int n = 0; n < SLICE; n++) {
+            out = {};
+            add_ab(out, load_left(memory.dy), memory.state[n]);
+            Left q = load_left(memory.q[n]), state = load_left(memory.state[n]);
+            each([&](Place at) {
+                float value = out[at] * decays.from_start[at.row];
+                net.add(at, value, q[at]);
+                d_queries[n][at] += value;
+                d_state[n][at] *= decays.across();
+                across = fmaf(state[at], d_state[n][at], across);
+            });
+            store(walk.keys(dq, walk.strip, chunk, n), d_queries[n]);
+        }
+        net.store(d_decays.arriving);
+        across = warp_sum(across);
+        if (lane_id() == 0) d_decays.across[warp_id()] = across;
+
+        read = load_left<true>(memory.dy);
+        scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });
+        UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_state[n], scaled, memory.q[n]);
+    }
+    if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z, n), d_state[n]); });
+}
+
+LAUNCH(WARPGROUP, sizeof(Memory))
