@@ -68,9 +68,8 @@ def compare(ours: CudaBackend, theirs: CudaBackend, product: str, m: int, k: int
     rivals = program(ours), program(theirs)
     own, other = map(statistics.median, zip(*([timed(each) for each in rivals] for _ in range(3)), strict=True))
     work, unit = (2 * k * n / 1e9, "GB/s") if m <= 64 else (2 * m * k * n / 1e12, "TFLOP/s")
-    print(
-        f"{product:2} M={m:<6} K={k:<5} N={n:<6} ours {work / own:6.0f}  cuBLAS {work / other:6.0f} {unit}  {other / own:.2f}"
-    )
+    problem = f"{product:2} M={m:<6} K={k:<5} N={n:<6}"
+    print(f"{problem} ours {work / own:6.0f}  cuBLAS {work / other:6.0f} {unit}  {other / own:.2f}")
     if sweep and ours.dtype.itemsize == 2:
         shape = {"y": (m, n, k), "dx": (m, k, n), "dw": (n, k, m)}[product]
         sms, splits = ours.device.multiprocessors, product == "dw"

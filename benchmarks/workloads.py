@@ -3,7 +3,7 @@
     python benchmarks/workloads.py                                       # the standard rows
     python benchmarks/workloads.py train:mamba2:130m:16:2048 prefill:mamba1:130m:8:2048 decode:mamba2:2.8b:64
 
-A row may end in `:recompute`, a dtype or a GEMM mode.
+A row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
 """
 
 import argparse
@@ -21,8 +21,10 @@ from mamba_rt.generate import Engine
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
 from mamba_rt.models.lm import LanguageModel
+from mamba_rt.models.stack import Recompute
 from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.optim import AdamW, OptimConfig
+from mamba_rt.profiling import table
 from timing import model_config, seconds
 
 ROWS = [
@@ -50,7 +52,7 @@ def fill(network: LanguageModel) -> None:
                 ops.copy(*homes)
 
 
-def train(network: LanguageModel, batch: int, length: int, recompute: bool = False) -> Measured:
+def train(network: LanguageModel, batch: int, length: int, recompute: Recompute = "none") -> Measured:
     """The whole step: upload, forward, loss, backward, clipping and AdamW."""
     optimizer = AdamW(network.parameters, OptimConfig())
     learn = LossProgram(network, (batch, length), optimizer.loss_scale, recompute=recompute)
@@ -86,7 +88,7 @@ def decode(network: LanguageModel, batch: int) -> Measured:
     long, short = (
         seconds(network.ops, lambda new=new: model.generate(prompts, new, temperature=0)) for new in (160, 32)
     )
-    return (long - short) / 128, batch, [Engine(network, slots=batch, capacity=256).decode]
+    return (long - short) / 128, batch, [Engine(network, slots=batch, capacity=256).step]
 
 
 def measure(row: str, profile: bool) -> None:
@@ -95,7 +97,7 @@ def measure(row: str, profile: bool) -> None:
     gemm = next((each for each in rest if each.startswith("cublas")), "deterministic")
     began, ops = time.perf_counter(), open_backend("cuda", dtype, gemm=gemm)
     network = LanguageModel(ops, model_config(family, size), training=kind == "train")
-    sizes = [int(each) for each in rest if each.isdecimal()] + [True] * ("recompute" in rest)
+    sizes = [int(each) for each in rest if each.isdecimal()] + [each for each in rest if each in ("mixers", "layers")]
     taken, tokens, programs = {"train": train, "prefill": prefill, "decode": decode}[kind](network, *sizes)
     memory, wall = ops.memory.peak_bytes / 2**30, time.perf_counter() - began
     print(
@@ -104,25 +106,6 @@ def measure(row: str, profile: bool) -> None:
     )
     if profile and programs:
         print(table([timing for program in programs for timing in program.profile()]), flush=True)
-
-
-def table(timings):
-    total, count = collections.Counter(), collections.Counter()
-    for launch, taken in timings:
-        key = launch.name + (
-            str(launch.arguments[5:8])
-            if launch.name == "gemm_wgmma"
-            else str(launch.arguments[4:7])
-            if "gemm" in launch.name
-            else ""
-        )
-        total[key] += taken
-        count[key] += 1
-    return "\n".join(
-        f"    {k:40} {v * 1e3:8.3f} ms {count[k]:4} x {v / count[k] * 1e6:8.1f} us"
-        for k, v in total.most_common()
-        if v > 0.004 * total.total()
-    )
 
 
 if __name__ == "__main__":

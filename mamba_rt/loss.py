@@ -6,7 +6,7 @@ import numpy as np
 
 from mamba_rt.config import round_up
 from mamba_rt.models.lm import LanguageModel, Lesson
-from mamba_rt.models.stack import Pass
+from mamba_rt.models.stack import Pass, Recompute
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
 
 SCALARS = 4  # int32 words ahead of the tokens: the dropout seed and the loss's weight
@@ -21,7 +21,7 @@ class LossProgram:
         shape: tuple[int, int],
         loss_scale: Tensor = None,
         dropout: bool = False,
-        recompute: bool = False,
+        recompute: Recompute = "none",
         state: Carry = Carry(),
         d_state: Carry = Carry(),
         capacity: int = 0,
@@ -33,6 +33,8 @@ class LossProgram:
         lesson = Lesson(tokens, targets, order, weight, loss_scale)
         batch = Batch(positions.reshape(*shape), backward=self.learning, packed=True)
         run = Pass(batch, state, d_state, capacity, seed if dropout else None, recompute)
+        self._packed = np.zeros(self._inputs.shape, np.int32)
+        self._host_parts, self._one_document = self._parts(self._packed), np.tile(np.arange(shape[1]), shape[0])
         self.program = self.ops.compile(lambda: model.losses(lesson, run))
 
     def __call__(
@@ -47,12 +49,11 @@ class LossProgram:
 
         The gradient is that of `weight` times their sum. Without `positions`, each row is one document.
         """
-        packed = np.zeros(self._inputs.shape, np.int32)
-        positions = np.broadcast_to(np.arange(self.shape[1]), self.shape) if positions is None else positions
         order = np.argsort(tokens, axis=None, kind="stable") if self.learning else 0
-        for part, values in zip(self._parts(packed), (seed, weight, tokens, targets, order, positions), strict=True):
-            part[...] = np.ravel(values)
-        self.ops.write(self._inputs, packed)
+        given = seed, weight, tokens, targets, order, self._one_document if positions is None else positions
+        for part, values in zip(self._host_parts, given, strict=True):
+            part[:] = values.ravel() if isinstance(values, np.ndarray) else values
+        self.ops.write(self._inputs, self._packed)
         return self.ops.fetch(self.program())
 
     def _parts(self, packed: Tensor) -> list[Tensor]:

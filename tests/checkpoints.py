@@ -10,7 +10,6 @@ from backends import assert_same_bits, backend
 from mamba_rt import MambaError
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.models.lm import LanguageModel
-from mamba_rt.models.stack import MIXERS
 
 GOLDEN = Path(__file__).parent / "golden"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/config.json"))
@@ -38,8 +37,6 @@ def copy_of(case, folder, **changes):
 
 def opened(folder, name="cpu-f32", training=False):
     source = Checkpoint(folder)
-    if absent := set(source.config.layers) - set(MIXERS):
-        pytest.skip(f"no {absent.pop()} mixer")
     made = LanguageModel(backend(name), source.config, training)
     source.load_into(made.parameters)
     return made

@@ -60,7 +60,7 @@ class Outcome:
     d_initial: np.ndarray
 
 
-def train_pass(net, ids, where, initial=None, d_final=None, seed=None, recompute=False):
+def train_pass(net, ids, where, initial=None, d_final=None, seed=None, recompute="none"):
     """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
     ops, shape = net.ops, (len(ids), sum(net.stack.state_widths(CAPACITY)))
     states = [

@@ -52,7 +52,7 @@ def kernels_used(target):
                 Engine(net, slots=slots, capacity=64)
             carry = Carry(*(net.ops.zeros((1, sum(net.stack.state_widths(64))), np.float32) for _ in range(2)))
             LossProgram(net, (1, 32768), net.ops.zeros((1,), np.float32), state=carry, d_state=carry, capacity=64)
-            Reader(net, rows=1, capacity=64)._compile(1, 64, scoring=True)
+            Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
     for case, dtype, mode in (("mamba2", "bf16", "deterministic"), ("mamba2-odd", "f32", "cublas")):
         Engine(LanguageModel(Recorder(device, DTYPES[dtype], gemm_mode=mode), config_of(case)), slots=1, capacity=64)
     return found

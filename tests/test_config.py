@@ -29,11 +29,11 @@ def config_of(text, *overrides):
 def test_numbers_in_every_spelling():
     config = config_of(
         "model: {d_model: 64, n_layer: 010, mamba2: {dt_limit: [0, .inf]}}\n"
-        "optim: {lr: 2e-5, betas: [.9, '0.99']}\ntrain: {steps: 1e4, eval_tokens: 1_000, recompute: yes}\nout: 2024"
+        "optim: {lr: 2e-5, betas: [.9, '0.99']}\ntrain: {steps: 1e4, eval_tokens: 1_000, carry_state: yes}\nout: 2024"
     )
     assert (config.optim.lr, config.optim.betas, config.model.mamba2.dt_limit) == (2e-5, (0.9, 0.99), (0, float("inf")))
     assert (config.train.steps, config.train.eval_tokens, config.model.n_layer) == (10_000, 1000, 10)
-    assert config.train.recompute is True and config.out == "2024"
+    assert config.train.carry_state is True and config.out == "2024"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -102,7 +102,8 @@ def test_both_f32_kernels_give_the_same_bits(layout):
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
 def test_the_default_mode_never_loads_cublas():
     backend("cuda-bf16")
-    script = "import specimens as s; s.model('mamba2', 'cuda-bf16').generate([[1, 2]]); print(open('/proc/self/maps').read())"
+    script = "import specimens; specimens.model('mamba2', 'cuda-bf16').generate([[1, 2]])\n"
+    script += "print(open('/proc/self/maps').read())"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     maps = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stdout
     assert "libcuda" in maps and "libcublas" not in maps

@@ -129,10 +129,11 @@ def test_packed_documents_never_meet(case, name):
 def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
     inputs, _ = reference_pass(case)
     first = train_pass(network(case, name, dropout=0.1), *inputs, seed=3)
-    again = train_pass(network(case, name, graphs=False, dropout=0.1), *inputs, seed=3, recompute=True)
-    assert_same_bits(again.losses, first.losses)
-    for key, grad in first.grads.items():
-        assert_same_bits(again.grads[key], grad, key)
+    for recompute in ("mixers", "layers") if name.endswith("bf16") or name == "cpu-f32" else ("layers",):
+        again = train_pass(network(case, name, graphs=False, dropout=0.1), *inputs, seed=3, recompute=recompute)
+        assert_same_bits(again.losses, first.losses)
+        for key, grad in first.grads.items():
+            assert_same_bits(again.grads[key], grad, key)
 
 
 @each_family

@@ -75,7 +75,7 @@ def test_the_quickstart_needs_no_files_and_takes_a_small_book(capsys):
 
 def test_the_resolved_config_repeats_the_run_and_the_seed_changes_it():
     train("out=a model.dropout=0.1")
-    train("out=b train.recompute=true", "a/config.yaml")
+    train("out=b train.recompute=layers", "a/config.yaml")
     assert_same_run("a", "b")
     train("out=c seed=1", "a/config.yaml")
     assert metrics("a")[0] != metrics("c")[0]

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.errors import MambaError
-from mamba_rt.resources import shipped
+from mamba_rt.resources import cache_folder, shipped
 
 Constant = bool | int | np.dtype
 TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
@@ -92,13 +91,6 @@ def included(source: str) -> dict[str, str]:
                 files[name] = _read(name)
                 waiting.append(files[name])
     return files
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MAMBA_RT_CACHE"):
-        return Path(chosen)
-    home = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(home or os.path.expanduser("~/.cache")) / "mamba-rt"
 
 
 def _cached(kernel: Kernel, target: Target) -> bytes:

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import os
 import struct
-import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from mamba_rt import disk
 from mamba_rt.data import sources
 from mamba_rt.data.sources import Passage
 from mamba_rt.errors import MambaError
+from mamba_rt.resources import cache_folder
 from mamba_rt.tokenizer import Tokenizer
 
 # The cache holds a code for each token: its id, shifted above two flags.
@@ -198,10 +198,3 @@ def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 def _hash(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MAMBA_RT_CACHE"):
-        return Path(chosen)
-    home = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(home or os.path.expanduser("~/.cache")) / "mamba-rt"

@@ -24,32 +24,30 @@ class Attention:
         self.out_proj = Linear(
             ops, scope.within("out_proj"), shape.channels, d_model, own.out_proj_bias, config.branches
         )
+        self.overwrites = bool(self.rotary and not self.conv)
         self.conv_size = self.conv.state_size if self.conv else 0
 
     def state_size(self, capacity: int) -> int:
         return self.conv_size + capacity * self.shape.entry
 
-    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         conv_state, cache = self._split(state)
-        projected = self.in_proj.forward(u)
         qkv = self.conv.forward(projected, batch, conv_state) if self.conv else projected
         if self.rotary:
             self.ops.rotate(qkv, self.rotary, batch)
         y, attended = self.ops.attention(self.shape, qkv, batch, cache)
-        return self.out_proj.forward(y), (u, projected, conv_state, attended, y)
+        return y, (projected, conv_state, attended)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        ops, (u, projected, conv_state, attended, y) = self.ops, saved
+        ops, (projected, conv_state, attended) = self.ops, saved
         d_conv_state, d_cache = self._split(d_state)
-        d_projected = d_qkv = ops.attention_backward(
-            self.out_proj.backward(y, d_out), self.shape, attended, batch, d_cache
-        )
+        d_projected = d_qkv = ops.attention_backward(d_out, self.shape, attended, batch, d_cache)
         if self.rotary:
             ops.rotate(d_qkv, self.rotary, batch, direction=-1)
         if self.conv:
             d_projected = ops.empty(projected.shape, ops.dtype)
             self.conv.backward(d_projected, d_qkv, projected, batch, conv_state, d_conv_state)
-        return self.in_proj.backward(u, d_projected)
+        return d_projected
 
     def _split(self, state: Carry) -> list[Carry]:
         """The convolution's state, and the cache, which is all the rest."""

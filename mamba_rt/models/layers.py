@@ -9,19 +9,6 @@ from mamba_rt.ops.runtime import Batch, Carry, Tensor
 from mamba_rt.parameters import Role, Scope
 
 
-class Mixer(Protocol):
-    """A branch of the residual stream, built from `(ops, config, scope)`."""
-
-    def state_size(self, capacity: int) -> int:
-        """Columns of state for documents of up to `capacity` tokens. A larger capacity only appends columns."""
-
-    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        """The output, and what `backward` needs."""
-
-    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        """The gradient of `u`. Also fills `d_state.initial`."""
-
-
 class Linear:
     def __init__(self, ops: Backend, scope: Scope, inputs: int, outputs: int, bias: bool, branches: int = 1) -> None:
         """A layer that writes to the residual stream starts smaller, by the root of the model's `branches`."""
@@ -32,8 +19,8 @@ class Linear:
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight, self.bias)
 
-    def backward(self, x: Tensor, dy: Tensor, dx: Tensor = None) -> Tensor:
-        return self.ops.linear_backward(dy, x, self.weight, self.bias, dx)
+    def backward(self, x: Tensor, dy: Tensor) -> Tensor:
+        return self.ops.linear_backward(dy, x, self.weight, self.bias)
 
 
 class Conv:
@@ -62,3 +49,20 @@ class AddNorm:
 
     def backward(self, total: Tensor, d_out: Tensor, d_total: Tensor) -> tuple[Tensor, Tensor]:
         return self.ops.add_norm_backward(d_out, d_total, total, self.weight, self.bias, self.eps)
+
+
+class Mixer(Protocol):
+    """A branch of the residual stream: `in_proj`, `forward`, `out_proj`. Built from `(ops, config, scope)`."""
+
+    in_proj: Linear
+    out_proj: Linear
+    overwrites: bool  # whether `forward` spoils `projected`
+
+    def state_size(self, capacity: int) -> int:
+        """Columns of state for documents of up to `capacity` tokens. A larger capacity only appends columns."""
+
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        """The output, and what `backward` needs."""
+
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+        """The gradient of `projected`. Also fills `d_state.initial`."""

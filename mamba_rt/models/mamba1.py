@@ -19,6 +19,8 @@ def _first_a_log(random: np.random.Generator, shape: Shape) -> np.ndarray:
 
 
 class Mamba1:
+    overwrites = False
+
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, channels = config.mamba1, config.mamba1.expand * config.d_model
         rank = own.dt_rank or math.ceil(config.d_model / 16)
@@ -43,19 +45,21 @@ class Mamba1:
     def state_size(self, capacity: int) -> int:
         return sum(self.state_widths)
 
-    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         conv_state, scan_state = state.split(*self.state_widths)
-        x, z = split(self.in_proj.forward(u), *self.widths)
+        x, z = split(projected, *self.widths)
         gated, scanned = self.ops.mamba1_scan(self.scan, self.conv.forward(x, batch, conv_state), z, batch, scan_state)
-        return self.out_proj.forward(gated), (u, x, conv_state, scanned, gated)
+        return gated, (x, conv_state, scanned)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        ops, (u, x, conv_state, scanned, gated) = self.ops, saved
+        ops, (x, conv_state, scanned) = self.ops, saved
         d_conv_state, d_scan_state = d_state.split(*self.state_widths)
-        d_projected, d_convolved = ops.empty((u.shape[0], sum(self.widths)), ops.dtype), ops.empty(x.shape, ops.dtype)
+        d_projected, d_convolved = (
+            ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype),
+            ops.empty(x.shape, ops.dtype),
+        )
         dx, dz = split(d_projected, *self.widths)
 
-        d_gated = self.out_proj.backward(gated, d_out)
-        ops.mamba1_scan_backward(d_convolved, dz, d_gated, self.scan, scanned, batch, d_scan_state)
+        ops.mamba1_scan_backward(d_convolved, dz, d_out, self.scan, scanned, batch, d_scan_state)
         self.conv.backward(dx, d_convolved, x, batch, conv_state, d_conv_state)
-        return self.in_proj.backward(u, d_projected)
+        return d_projected

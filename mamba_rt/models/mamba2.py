@@ -18,6 +18,8 @@ def _first_a_log(random: np.random.Generator, shape: Shape) -> np.ndarray:
 
 
 class Mamba2:
+    overwrites = False
+
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, channels = config.mamba2, config.mamba2.expand * config.d_model
         shape = ScanShape(channels // own.headdim, own.headdim, own.ngroups, own.d_state)
@@ -42,27 +44,26 @@ class Mamba2:
     def state_size(self, capacity: int) -> int:
         return sum(self.state_widths)
 
-    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         conv_state, scan_state = state.split(*self.state_widths)
-        z, xbc, raw_dt = split(self.in_proj.forward(u), *self.widths)
+        z, xbc, raw_dt = split(projected, *self.widths)
         x, b, c = split(self.conv.forward(xbc, batch, conv_state), *self.xbc_widths)
         y, scanned = self.ops.mamba2_scan(self.scan, ScanInputs(x, b, c, raw_dt), batch, scan_state)
         gated = self.ops.gated_norm(y, z, *self.norm) if self.norm else self.ops.gate(y, z)
-        return self.out_proj.forward(gated), (u, z, xbc, conv_state, scanned, y, gated)
+        return gated, (z, xbc, conv_state, scanned, y)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        ops, (u, z, xbc, conv_state, scanned, y, gated) = self.ops, saved
+        ops, (z, xbc, conv_state, scanned, y) = self.ops, saved
         d_conv_state, d_scan_state = d_state.split(*self.state_widths)
-        d_projected = ops.empty((u.shape[0], sum(self.widths)), ops.dtype)
+        d_projected = ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype)
         d_convolved, dy = ops.empty(xbc.shape, ops.dtype), ops.empty(y.shape, ops.dtype)
         dz, d_xbc, d_raw_dt = split(d_projected, *self.widths)
         dx, db, dc = split(d_convolved, *self.xbc_widths)
 
-        d_gated = self.out_proj.backward(gated, d_out)
         if self.norm:
-            ops.gated_norm_backward(dy, dz, d_gated, y, z, *self.norm)
+            ops.gated_norm_backward(dy, dz, d_out, y, z, *self.norm)
         else:
-            ops.gate_backward(dy, dz, d_gated, y, z)
+            ops.gate_backward(dy, dz, d_out, y, z)
         ops.mamba2_scan_backward(ScanInputs(dx, db, dc, d_raw_dt), dy, self.scan, scanned, batch, d_scan_state)
         self.conv.backward(d_xbc, d_convolved, xbc, batch, conv_state, d_conv_state)
-        return self.in_proj.backward(u, d_projected)
+        return d_projected

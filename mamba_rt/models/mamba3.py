@@ -13,6 +13,8 @@ from mamba_rt.parameters import Role, Scope
 
 
 class Mamba3:
+    overwrites = False
+
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, channels = config.mamba3, config.mamba3.expand * config.d_model
         heads, rank = channels // own.headdim, own.mimo_rank if own.is_mimo else 1
@@ -51,11 +53,8 @@ class Mamba3:
     def state_size(self, capacity: int) -> int:
         return sum(self.scan.shape.state_widths)
 
-    def forward(self, u: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        gated, scanned = self.ops.mamba3_scan(self.scan, self.in_proj.forward(u), batch, state)
-        return self.out_proj.forward(gated), (u, scanned, gated)
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        return self.ops.mamba3_scan(self.scan, projected, batch, state)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        u, scanned, gated = saved
-        d_gated = self.out_proj.backward(gated, d_out)
-        return self.in_proj.backward(u, self.ops.mamba3_scan_backward(d_gated, self.scan, scanned, batch, d_state))
+        return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_state)

@@ -1,8 +1,8 @@
 """The residual stack, from vectors to vectors: h += mixer(norm(h)) for each block, then a last norm."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from mamba_rt.config import ModelConfig, round_up
 from mamba_rt.models.attention import Attention
@@ -22,6 +22,9 @@ MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {
     "attention": Attention,
 }
 
+# What the backward pass runs again instead of keeping its results: nothing, all but the projections, or everything.
+Recompute = Literal["none", "mixers", "layers"]
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -32,7 +35,17 @@ class Pass:
     d_state: Carry = Carry()
     capacity: int = 0  # the longest document that the state has room for, where a mixer's state grows
     seed: Tensor = None  # of dropout, which is off without one
-    recompute: bool = False  # keep only each block's input, and run the block again for its backward pass
+    recompute: Recompute = "none"
+
+
+class Kept(NamedTuple):
+    """What a block leaves for its backward pass, which makes again whatever is None."""
+
+    residual: Tensor
+    projected: Tensor = None
+    u: Tensor = None
+    y: Tensor = None
+    saved: Any = None
 
 
 class Stack:
@@ -54,12 +67,18 @@ class Stack:
         """`residual` is in the wide type."""
         residual, branch, kept = self._dropout(residual, run, -1), None, []
         states = run.state.split(*self.state_widths(run.capacity))
+        batch = run.batch
+        if run.recompute != "none" and batch.length > 1:  # a lone token would take the decode kernels
+            batch = replace(batch, backward=False)
         for index, (norm, mixer) in enumerate(self.blocks):
             u, residual = norm.forward(residual, branch)
-            branch, saved = mixer.forward(u, run.batch, states[index])
-            branch = self._dropout(branch, run, index)
-            if run.batch.backward:
-                kept.append((residual, None if run.recompute else saved))
+            projected = mixer.in_proj.forward(u)
+            y, saved = mixer.forward(projected, batch, states[index])
+            branch = self._dropout(mixer.out_proj.forward(y), run, index)
+            if run.batch.backward and run.recompute == "none":
+                kept.append(Kept(residual, projected, u, y, saved))
+            elif run.batch.backward:
+                kept.append(Kept(residual, projected if run.recompute == "mixers" and not mixer.overwrites else None))
         out, residual = self.last_norm.forward(residual, branch)
         return out, [*kept, residual]
 
@@ -69,10 +88,13 @@ class Stack:
         states, d_states = Carry(run.state.initial).split(*widths), run.d_state.split(*widths)
         d_residual, d_branch = self.last_norm.backward(kept.pop(), d_out, None)
         for index, (norm, mixer) in reversed(list(enumerate(self.blocks))):
-            residual, saved = kept.pop()
-            if run.recompute:
-                _, saved = mixer.forward(norm.forward(residual, None)[0], run.batch, states[index])
-            du = mixer.backward(saved, self._dropout(d_branch, run, index), run.batch, d_states[index])
+            residual, projected, u, y, saved = kept.pop()
+            if u is None:
+                u, _ = norm.forward(residual, None)
+                projected = mixer.in_proj.forward(u) if projected is None else projected
+                y, saved = mixer.forward(projected, run.batch, states[index])
+            dy = mixer.out_proj.backward(y, self._dropout(d_branch, run, index))
+            du = mixer.in_proj.backward(u, mixer.backward(saved, dy, run.batch, d_states[index]))
             d_residual, d_branch = norm.backward(residual, du, d_residual)
         return self._dropout(d_residual, run, -1)
 

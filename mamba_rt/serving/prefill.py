@@ -51,7 +51,7 @@ class Reader:
         self.model, self.ops, self.capacity = model, model.ops, capacity
         self.widths = model.stack.state_widths(capacity)
         self.state = self.ops.zeros((min(rows, MOST_ROWS), sum(self.widths)), self.ops.wide)
-        self._programs: dict[tuple[int, int, bool], tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._programs: dict[tuple[int, int, bool, bool], tuple[Tensor, Callable[[], Tensor]]] = {}
         self._kept: tuple[Memory | None, Tensor] = None, None  # the last memory, so that its forks cost one upload
 
     def groups(self, passages: Sequence[Passage]) -> Iterator[slice]:
@@ -85,13 +85,14 @@ class Reader:
             if passage.memory:
                 self._recall(row, passage.memory)
         longest, done = max(len(passage.ids) for passage in passages), 0
+        aligned = all(passage.start % CHUNK == 0 for passage in passages)
         while done < longest:
             length = min(_piece(longest - done), (GPU_TOKENS if ops.asynchronous else CPU_TOKENS) // rows)
-            if (rows, length, scoring) not in self._programs:
-                self._programs[rows, length, scoring] = self._compile(rows, length, scoring)
+            if (kind := (rows, length, aligned, scoring)) not in self._programs:
+                self._programs[kind] = self._compile(*kind)
                 if meter:
                     meter.resume()
-            inputs, program = self._programs[rows, length, scoring]
+            inputs, program = self._programs[kind]
             packed = _pack(passages, done, length, scoring)
             ops.write(inputs, packed)
             yield meter.call(ops, program) if meter else program()
@@ -109,10 +110,11 @@ class Reader:
         self._kept = memory, kept
         self.ops.copy(self.state[row], kept)
 
-    def _compile(self, rows: int, length: int, scoring: bool) -> tuple[Tensor, Callable[[], Tensor]]:
+    def _compile(self, rows: int, length: int, aligned: bool, scoring: bool) -> tuple[Tensor, Callable[[], Tensor]]:
         ops, model, state = self.ops, self.model, self.state[:rows]
         inputs = ops.zeros((2 + scoring, rows * length), np.int32)
-        run = Pass(Batch(inputs[1].reshape(rows, length)), Carry(state, state), capacity=self.capacity)
+        batch = Batch(inputs[1].reshape(rows, length), aligned=aligned)
+        run = Pass(batch, Carry(state, state), capacity=self.capacity)
 
         def function() -> Tensor:
             features = model.features(inputs[0], run)

@@ -18,7 +18,7 @@ from mamba_rt.training.reports import check_extras
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.trainer import Trainer, steps_after
 
-ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=true, or use a smaller model"
+ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=layers, or use a smaller model"
 PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
 
 

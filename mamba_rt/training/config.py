@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from mamba_rt.config import ModelConfig
 from mamba_rt.devices import Device, Dtype, GemmMode
 from mamba_rt.errors import MambaError
+from mamba_rt.models.stack import Recompute
 from mamba_rt.optim import OptimConfig
 from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
 
@@ -26,7 +27,7 @@ class TrainConfig:
     batch_size: Count = 16
     seq_len: Count = 256
     accumulate: Count = 1  # batches in a step
-    recompute: bool = False
+    recompute: Recompute = "none"
     carry_state: bool = False
     segment_len: Count | None = None  # None: seq_len
     log_every: Count = 10

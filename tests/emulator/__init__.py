@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from mamba_rt.cuda.arguments import Arguments, pack
-from mamba_rt.cuda.compiler import Target, cache_folder, included
-from mamba_rt.resources import shipped
+from mamba_rt.cuda.compiler import Target, included
+from mamba_rt.resources import cache_folder, shipped
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]

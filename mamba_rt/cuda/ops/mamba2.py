@@ -31,8 +31,8 @@ class Mamba2(Sums):
         self.launch("mamba2/mamba2_decays", chunks.chunks * scan.shape.heads, *arguments, **sizes)
         y = chunks.forward(x, b, c, scan.skip.value, closed)
         if serving and state.final:
-            arguments = opened.final, x, b, chunks.decays, batch.positions, batch.length, span
-            self.launch("mamba2/mamba2_keep_open", batch.sequences * CHUNK, *arguments, **sizes)
+            tokens = x, b, chunks.decays, batch.positions, batch.length, span
+            self.launch("mamba2/mamba2_keep_open", batch.sequences * CHUNK, opened.final, *tokens, **sizes)
         if reopens:
             every, y = y, self.empty(inputs.x.shape, self.dtype)
             self.elementwise(
