@@ -1,6 +1,8 @@
 """Every kernel builds with NVRTC, which needs no GPU, and the disk cache withstands damage and company."""
 
+import importlib
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -9,18 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import launches
 from emulator import Emulator
-from families import WIDE, config_of
 from mamba_rt.cuda import CudaBackend, compiler
 from mamba_rt.cuda.compiler import Kernel, Target
 from mamba_rt.cuda.device import Launch
-from mamba_rt.generate import Engine
-from mamba_rt.loss import LossProgram
-from mamba_rt.models.lm import LanguageModel
-from mamba_rt.ops.runtime import DTYPES, Carry
-from mamba_rt.optim import AdamW, OptimConfig
+from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.resources import shipped
-from mamba_rt.serving.prefill import Reader
 
 pytest.importorskip("cuda.bindings.nvrtc")
 HOPPER, AMPERE = Target("sm_90a", 227 << 10), Target("sm_80", 99 << 10)
@@ -28,7 +25,7 @@ SMALL_KERNEL = Kernel("layers/gate", (("T", np.dtype(np.float32)), ("VEC", 1)))
 
 
 def kernels_used(target):
-    """What training and decoding launch at real widths, with one set of constants for each file."""
+    """Each file with the first set of constants that it is launched with."""
     found = {}
 
     class Recorder(CudaBackend):
@@ -44,26 +41,24 @@ def kernels_used(target):
 
     device = Emulator()
     device.target, device.multiprocessors = target, 132
-    for case in WIDE:
-        for dtype in ("bf16", "f32"):
-            net = LanguageModel(Recorder(device, DTYPES[dtype]), config_of(case, dropout=0.1), training=True)
-            LossProgram(net, (16, 2048), AdamW(net.parameters, OptimConfig()).loss_scale, dropout=True)
-            for slots in (1, 2):
-                Engine(net, slots=slots, capacity=64)
-            carry = Carry(*(net.ops.zeros((1, sum(net.stack.state_widths(64))), np.float32) for _ in range(2)))
-            LossProgram(net, (1, 32768), net.ops.zeros((1,), np.float32), state=carry, d_state=carry, capacity=64)
-            Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
-    for case, dtype, mode in (("mamba2", "bf16", "deterministic"), ("mamba2-odd", "f32", "cublas")):
-        Engine(LanguageModel(Recorder(device, DTYPES[dtype], gemm_mode=mode), config_of(case)), slots=1, capacity=64)
+    for each in sorted(pkgutil.iter_modules(launches.__path__), key=lambda each: each.name != "models"):
+        module = importlib.import_module(f"launches.{each.name}")
+        module.record(lambda dtype, **options: Recorder(device, DTYPES[dtype], **options))
     return found
+
+
+def _always_included(root, name):
+    """lib/tile.cuh includes Hopper's instructions only where they exist."""
+    direct = set(re.findall(r'#include "(.+?)"', (root / name).read_text())) - {"lib/tile.cuh"}
+    return direct.union(*(_always_included(root, each) for each in direct))
 
 
 @pytest.mark.parametrize("target", [HOPPER, AMPERE], ids=lambda target: target.architecture)
 def test_every_kernel_compiles(target):
     root, kernels = shipped("kernels"), kernels_used(target)
     files = {path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.cu")}
-    hopper_only = {"gemm/gemm_wgmma", "gemm/gemm_few", "gemm/gemm_token"}
-    assert set(kernels) == (files if target.hopper else files - hopper_only)
+    portable = {path for path in files if "lib/hopper.cuh" not in _always_included(root, f"{path}.cu")}
+    assert set(kernels) == (files if target.hopper else portable)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], kernels.values())
     spills = {

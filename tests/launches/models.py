@@ -1,0 +1,24 @@
+import numpy as np
+
+from families import WIDE, config_of
+from mamba_rt.generate import Engine
+from mamba_rt.loss import LossProgram
+from mamba_rt.models.lm import LanguageModel
+from mamba_rt.ops.runtime import Carry
+from mamba_rt.optim import AdamW, OptimConfig
+from mamba_rt.serving.prefill import Reader
+
+
+def record(backend):
+    for dtype in ("bf16", "f32"):
+        for case in WIDE:
+            net = LanguageModel(backend(dtype), config_of(case, dropout=0.1), training=True)
+            loss_scale = AdamW(net.parameters, OptimConfig()).loss_scale
+            LossProgram(net, (16, 2048), loss_scale, dropout=True)
+            carry = Carry(*(net.ops.zeros((1, sum(net.stack.state_widths(64))), np.float32) for _ in range(2)))
+            LossProgram(net, (1, 8192), loss_scale, state=carry, d_state=carry, capacity=64)
+            Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
+            for slots in (1, 2):
+                Engine(net, slots=slots, capacity=64)
+    Engine(LanguageModel(backend("bf16"), config_of("mamba2")), slots=1, capacity=64)
+    Engine(LanguageModel(backend("f32", gemm_mode="cublas"), config_of("mamba2-odd")), slots=1, capacity=64)
