@@ -1,5 +1,6 @@
 // x w^T on Hopper for up to 64 tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w, which
-// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
+// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists, and
+// FARTHER more as far as L2.
 // wgmma always takes 64 rows of x: those beyond the tokens are whatever follows, and their sums are dropped.
 #pragma once
 #include "lib/common.cuh"
@@ -25,6 +26,7 @@ struct alignas(1024) Weights {
         for (int s = 0; s < STAGES; s++) full[s].init(1);
         fence_shared();
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, step, extra);
+        for (int step = STAGES; step < smaller(steps, STAGES + FARTHER); step++) w.expect_tiles(blockIdx.x * COLS, step * DEPTH);
     }
 
     // By the first warpgroup. x_tile(step, i) is where a tile of x lies, and refill(step) fetches a step.

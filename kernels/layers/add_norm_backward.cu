@@ -10,8 +10,6 @@ add_norm_backward(Matrix<float> d_sum, Matrix<T> d_branch, Matrix<float> partial
 
     for (int row = blockIdx.x * share; row < smaller(rows, (blockIdx.x + 1) * share); row++) {
         Row x = Row::from(sum[row]), d = Row::from(d_out[row]), later = Row::from(d_later[row], bool(d_later));
-        if (row + 1 < rows) Row::expect(sum[row + 1]), Row::expect(d_out[row + 1]);
-        if (row + 1 < rows && d_later) Row::expect(d_later[row + 1]);
         if constexpr (CENTER) center(x);
         float scale = normalize(x, eps);
         each([&](int i) {

@@ -2,16 +2,17 @@
 // Given a weight, it then overwrites the row with the gradient of loss * weight * loss_scale.
 #include "lib/common.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, 2048 / larger(THREADS, 128))
 cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vector<float> weight, Vector<float> loss_scale, int vocab) {
     wait_for_inputs();
     T* row = logits[blockIdx.x];
     int target = targets[blockIdx.x];
-    float chosen = widen(row[larger(target, 0)]);
+    __shared__ float chosen;
+    if (threadIdx.x == 0) chosen = widen(row[larger(target, 0)]);
 
     // One pass finds the largest logit and the sum of exponentials relative to it, in base 2.
     float top = -1e30f, sum = 0.f;
-    _Pragma("unroll 4") for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
+    _Pragma("unroll 2") for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
         auto values = load<VEC>(row + col);
         float new_top = top;
         UNROLL for (int i = 0; i < VEC; i++) new_top = fmaxf(new_top, values[i] * LOG2_E);

@@ -6,10 +6,12 @@ template <int LENGTH, int N> struct Filter {
     float taps[LENGTH][N], bias[N], window[LENGTH][N];  // the window ends with the current input
 
     void read(Matrix<float> weight, Vector<float> biases, int col) {
-        UNROLL for (int i = 0; i < N; i++) {
-            UNROLL for (int k = 0; k < LENGTH; k++) taps[k][i] = weight[col + i][k];
-            bias[i] = biases ? biases[col + i] : 0.f;
+        UNROLL for (int piece = 0; piece < LENGTH; piece++) {
+            auto values = load<N>(weight[col] + piece * N);  // a channel's taps lie together
+            UNROLL for (int i = 0; i < N; i++) taps[(piece * N + i) % LENGTH][(piece * N + i) / LENGTH] = values[i];
         }
+        auto values = load<N>(biases + col, bool(biases));
+        UNROLL for (int i = 0; i < N; i++) bias[i] = values[i];
     }
 
     static bool sees(int k, int position) { return LENGTH - 1 - k <= position; }

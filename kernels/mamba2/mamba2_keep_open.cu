@@ -7,6 +7,7 @@ mamba2_keep_open(Matrix<float> open_chunks, Matrix<T> x, Matrix<T> b, Vector<Dec
                  int span) {
     int sequence = blockIdx.x / CHUNK, j = blockIdx.x % CHUNK;
     wait_for_inputs();
+    for (int i = threadIdx.x; j == 0 && i < TAGS; i += 256) open_chunks[sequence][TAGS_AT + i] = 0.f;
     int end = open_before(positions[sequence][0]) + unpadded(positions[sequence], length);
     if (j >= end % CHUNK) return;
 

@@ -7,8 +7,18 @@
 struct Memory {
     Shared keys;  // for the fold
     Decays decays;
+    float skip;
     alignas(16) T b[STATE_TILES * TILE], c[STATE_TILES * TILE], x[TILE], mix[CHUNK];
 };
+
+constexpr bool MIRRORED = sizeof(T) == 2 && ALIGNED;
+constexpr float TAG = is_same<T, bf16> ? 1.f : 2.f;
+
+// Calls move(a thread's four words of S, their place in the strip's mirror).
+template <class Move> inline void each_quad(Left (&state)[STATE_TILES], float* open, int strip, Move move) {
+    uint4* mirror = reinterpret_cast<uint4*>(open + MIRROR_AT) + strip * STATE_TILES * 4 * WARPGROUP + threadIdx.x;
+    UNROLL for (int i = 0; i < 4 * STATE_TILES; i++) move(state[i / 4].words + i % 4 * 4, mirror + i * WARPGROUP);
+}
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE <= 128 ? 3 : 1)
 mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix<T> x, Matrix<T> b, Matrix<T> c, Matrix<T> raw_dt,
@@ -22,12 +32,22 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     // All that earlier tokens left is in registers before this token's inputs exist.
     int position = __ldcg(positions[sequence]), t = open_before(position);
     Left state[STATE_TILES], keys[STATE_TILES];
-    UNROLL for (int n = 0; n < STATE_TILES; n++) state[n] = read_left(carried(states, sequence, strip, n));
+    bool mirrored = MIRRORED && __ldcg(open + TAGS_AT + strip) == TAG;
+    if constexpr (MIRRORED) {
+        each_quad(state, open, strip, [](u32* words, uint4* place) {
+            uint4 quad = __ldcg(place);
+            words[0] = quad.x, words[1] = quad.y, words[2] = quad.z, words[3] = quad.w;
+        });
+    }
+    if (!mirrored) {
+        UNROLL for (int n = 0; n < STATE_TILES; n++) state[n] = read_left(carried(states, sequence, strip, n));
+    }
     UNROLL for (int n = 0; n < STATE_TILES; n++)
         keys[n] = read_left(Window<float>{open + OPEN_B + first_key + n * TILE, OPEN_WIDTH, t, tile_width(n)});
     Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
     float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
-    float bias = dt_bias[head], rate = -expf(a_log[head]), through = skip[head];
+    float bias = dt_bias[head], rate = -expf(a_log[head]);
+    if (threadIdx.x == 0) memory.skip = skip[head];
     wait_for_inputs();
 
     T raw = raw_dt[sequence][head], input = own < channels ? x[sequence][first_x + own] : T{};
@@ -43,6 +63,11 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     if (threadIdx.x == t && strip % HEAD_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_DT + head] = dt;
     write_decays(memory.decays, position - t + own == 0 ? 0.f : dt * rate, dt, false);
     __syncthreads();
+
+    bool changes = position == 0 || t == CHUNK - 1;
+    if (MIRRORED && !mirrored && !changes && position > 0)
+        each_quad(state, open, strip, [](u32* words, uint4* place) { *place = {words[0], words[1], words[2], words[3]}; });
+    if (threadIdx.x == 0 && position >= 0) open[TAGS_AT + strip] = MIRRORED && !changes ? TAG : 0.f;
 
     const Decays& decays = memory.decays;
     set_column(inputs, t, memory.x);
@@ -66,14 +91,14 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         __syncthreads();
         add_av(out, inputs, memory.mix);
         UNROLL for (int i = 0; i < 2; i++) {
-            float value = fmaf(first == 0 ? through : 0.f, widen(memory.x[Column::row(i)]), out[i]);
+            float value = fmaf(first == 0 ? memory.skip : 0.f, widen(memory.x[Column::row(i)]), out[i]);
             result[i] = narrow<T>(first == 0 ? value : value + widen(result[i]));
         }
     }
     UNROLL for (int i = 0; i < 2; i++)
         if (lane_id() % 4 == 0 && Column::row(i) < channels) y[sequence][first_x + Column::row(i)] = result[i];
 
-    if (position != 0 && t != CHUNK - 1) return;
+    if (!changes) return;
     Left written = decays_to_end(inputs, decays);
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
         Tile next = {};

@@ -26,6 +26,14 @@ struct Memory {
 
 inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_decays, const Tile& scores, Shared* c, Stage& stage,
                        const Decays& decays) {
+    float across = 0.f;
+    UNROLL for (int n = 0; n < SLICE; n++) {
+        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
+        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
+    }
+    across = warp_sum(across) * decays.across();
+    if (lane_id() == 0) d_decays.across[warp_id()] = across;
+
     RowSums arriving;
     UNROLL for (int n = 0; n < SLICE; n++) {
         Tile part = {};
@@ -50,14 +58,6 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
     });
     arriving.store(d_decays.arriving);
     leaving.store(d_decays.leaving[warp_id()]);
-
-    float across = 0.f;
-    UNROLL for (int n = 0; n < SLICE; n++) {
-        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
-        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
-    }
-    across = warp_sum(across) * decays.across();
-    if (lane_id() == 0) d_decays.across[warp_id()] = across;
 }
 
 // Returns dx. `scores` is transposed here: a row is a writer.
@@ -123,7 +123,7 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
         [&](int i, int s) {
             if (i == 0) add_abt<SLICE>(scores, own, other);
             int strip = first + i;
-            DecayGradients& d_decays = all_d_decays[(chunk.index * STRIPS + strip) * SLICES + first_tile / SLICE];
+            DecayGradients& d_decays = all_d_decays[(i64(blockIdx.x) * GROUP_STRIPS + i) * SLICES + first_tile / SLICE];
             if (readers) return as_readers(d_own, d_scores, d_decays, scores, memory.c, memory.stages[s], memory.decays[s]);
             float through = skip && first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
             Tile out = as_writers(d_own, d_decays, scores, memory.b, memory.stages[s], memory.decays[s], through, first_tile == 0);

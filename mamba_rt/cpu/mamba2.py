@@ -43,6 +43,7 @@ class Mamba2(CpuRuntime):
 def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:
     """S with the tokens that a GPU left open added to it. This backend leaves none."""
     shape, active = scan.shape, batch.positions[:, 0] >= 0
+    opened, tags, _ = opened.split(*scan.open_widths)
     edges = np.cumsum([shape.channels, shape.keys, shape.heads])
 
     def parts(side: np.ndarray) -> list[np.ndarray]:
@@ -58,5 +59,5 @@ def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Te
             chunks = ChunkedScan(shape, Batch(np.ones(counted.shape, np.int32)), -dt * np.exp(scan.a_log.value), dt)
             chunks.forward(x, b, b, Carry(before, initial))
     if opened.final is not None:
-        parts(opened.final)[2][active] = 0
+        parts(opened.final)[2][active] = tags.final[active] = 0
     return initial

@@ -36,6 +36,7 @@ class Mamba2Scan:
 
     A backend may leave the tokens since the last multiple of 64 open, instead of adding them to S. That lets it give
     the same bits however a sequence is cut into passes. Packed batches neither read nor write open tokens.
+    Last come a GPU's tags and its mirror of S, which counts for nothing if they are 0: see open_chunk.cuh.
     """
 
     shape: ScanShape
@@ -46,8 +47,15 @@ class Mamba2Scan:
 
     @property
     def state_widths(self) -> tuple[int, int]:
+        """S, and all the rest."""
+        return self.shape.channels * self.shape.state, sum(self.open_widths)
+
+    @property
+    def open_widths(self) -> tuple[int, int, int]:
+        """The open tokens, the tags and the mirror."""
         shape = self.shape
-        return shape.channels * shape.state, OPEN_TOKENS * round_up(shape.channels + shape.keys + shape.heads, 8)
+        strips, token = shape.heads * round_up(shape.head_dim, 64) // 64, shape.channels + shape.keys + shape.heads
+        return OPEN_TOKENS * round_up(token, 8), round_up(strips, 32), strips * 32 * round_up(shape.state, 64)
 
 
 class ScanInputs(NamedTuple):

@@ -16,7 +16,9 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
-FEW_ROOM = 104 << 10, 104 << 10
+FEW_ROOM = 104 << 10, 216 << 10
+FEW_AHEAD = 0
+SHORT_JOB = 16
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,10 @@ class Gemm(Sums):
         if hopper:
             blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
             maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
-            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants, CLUSTER=tiling.cluster)
+            # A short launch takes half an SM's shared memory, so that the next one starts beside it.
+            brief = tiling.rows == 1 and tiling.cols <= 2 and k <= SHORT_JOB * TILE * tiling.slices
+            constants |= {"CLUSTER": tiling.cluster, "RESIDENT": 2 if brief else 1}
+            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants)
         elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
             self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
         else:
@@ -125,6 +130,7 @@ class Gemm(Sums):
             size for size in (1, 2, 3, 4, 6, 8) if k // TILE % size == 0 and size <= max(1, room // 4 // tile_bytes)
         )
         shape = {"COLS": cols, "DEPTH": depth, "STAGES": min(k // TILE // depth, room // (depth * tile_bytes))}
+        shape["FARTHER"] = FEW_AHEAD // (2 * TILE * cols * depth)
         arguments = out, TensorMap(x, tokens, depth), TensorMap(weight, cols, depth), bias, m, n, k
         self.launch("gemm/gemm_few", ceil_div(n, cols), *arguments, Out=out.dtype, TOKENS=tokens, **shape)
 

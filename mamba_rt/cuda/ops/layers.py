@@ -58,7 +58,7 @@ class Layers(Gemm):
         out = self.empty(x.shape, self.dtype)
         blocks, _, constants = self._conv_shape(weight, batch, silu, x, state.initial, state.final)
         inputs = state.initial, x, weight.value, value_of(bias), batch.positions, *batch.positions.shape, x.shape[1]
-        self.launch("layers/conv", blocks, out, state.final, *inputs, **constants)
+        self.launch("layers/conv", blocks, out, state.final, *inputs, **constants, AHEAD=8 if batch.length > 1 else 1)
         return out
 
     def conv_backward(
@@ -128,7 +128,7 @@ class Layers(Gemm):
         loss_scale: Tensor | None = None,
     ) -> None:
         rows, vocab = logits.shape
-        shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 512 if vocab > 8192 else 64}
+        shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
         self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
 
     def row_shares(self, rows: int) -> tuple[int, int]:

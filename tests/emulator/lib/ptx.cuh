@@ -20,6 +20,10 @@ struct alignas(8) float2 {
     float x, y;
 };
 
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
