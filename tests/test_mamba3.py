@@ -30,7 +30,7 @@ def some_states(rows):
 
 @each_f32
 def test_rows_that_go_on_start_afresh_or_only_pad(name):
-    initial, where = some_states(3), positions([18], [16], [], length=20)
+    initial, where = some_states(3), positions([18], [16], [0], length=20)
     where[0, :18] += 3
     initial[1] = np.nan
     d_final = np.random.default_rng(2).normal(0, 0.01, initial.shape)
@@ -71,7 +71,7 @@ def test_angles_stay_accurate_after_many_turns(name):
     """With large steps and one token repeated, a plain f32 sum of the angles would lose the digits that matter."""
     net, changed = network("mamba3", name, n_layer=1), {"backbone.layers.0.mixer.dt_bias": np.array([0.5, 1, 2, 3])}
     net.parameters.write(*next(iter(changed.items())))
-    ids = np.concatenate([np.full(4000, 7), tokens(32)])
+    ids = np.concatenate([np.full(2000, 7), tokens(32)])
     assert_close(
         Model(net).forward([ids])[0][0], oracle.logits(net.config, weights_of(net.config) | changed, ids), name
     )

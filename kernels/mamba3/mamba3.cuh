@@ -78,14 +78,6 @@ inline bool is_last(const int* positions, int t, int length) {
     return positions[t] >= 0 && (t + 1 == length || positions[t + 1] < 0);
 }
 
-// The last token that is not padding, or -1.
-inline int find_last(const int* positions, int length) {
-    int last = -1;
-    for (int gap = 1 << 30; gap > 0; gap /= 2)
-        if (gap < length - last && positions[last + gap] >= 0) last += gap;
-    return last;
-}
-
 // The tokens of a chunk. `index` counts the chunks of the whole batch.
 struct Span {
     int sequence, start, count;

@@ -2,8 +2,8 @@
 #include "mamba3/channels.cuh"
 
 extern "C" __global__ void __launch_bounds__(JOB_THREADS)
-mamba3_gate(Matrix<T> out, Matrix<T> scanned, Matrix<T> inputs, Vector<float> mimo_z,
-            Vector<float> mimo_o, Vector<float> gain, float eps, int tokens, int share) {
+mamba3_gate(Matrix<T> out, Matrix<T> scanned, Matrix<T> inputs, Vector<float> mimo_z, Vector<float> mimo_o, Vector<float> gain,
+            float eps, int tokens, int share) {
     Job job(tokens, share);
     Gate gate(mimo_z, mimo_o, gain, job.head);
     wait_for_inputs();

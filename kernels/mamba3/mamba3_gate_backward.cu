@@ -4,8 +4,8 @@
 
 extern "C" __global__ void __launch_bounds__(JOB_THREADS)
 mamba3_gate_backward(Matrix<T> all_dy, Matrix<T> d_inputs, Matrix<float> partials, Matrix<T> all_d_out, Matrix<T> scanned,
-                     Matrix<T> inputs, Vector<float> mimo_z, Vector<float> mimo_o,
-                     Vector<float> gain, float eps, int tokens, int share) {
+                     Matrix<T> inputs, Vector<float> mimo_z, Vector<float> mimo_o, Vector<float> gain, float eps, int tokens,
+                     int share) {
     Job job(tokens, share);
     Gate gate(mimo_z, mimo_o, gain, job.head);
     Ranks d_mimo_z, d_mimo_o;

@@ -23,10 +23,11 @@ inline void add_shares(T* sums, const float (&shares)[TEAM][SUMS + SUMS % 2]) {
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RANK * PIECES <= 2 ? 3 : 1)
-mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> torques, Matrix<float> partials, Matrix<float> d_final,
-                     Matrix<T> dq, Matrix<T> dk, Matrix<T> normed, Matrix<Turn> table, Matrix<float> rates, Vector<Steps> steps,
-                     Vector<float> b_bias, Vector<float> c_bias, Matrix<int> all_positions, int length) {
+extern "C" __global__ void __launch_bounds__(THREADS, RANK * PIECES <= 2 ? 3 : RANK * PIECES <= 8 ? 2 : 1)
+mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> torques, Matrix<float> partials,
+                     Matrix<float> d_final, Matrix<T> dq, Matrix<T> dk, Matrix<T> normed, Matrix<Turn> table,
+                     Matrix<float> rates, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+                     Matrix<int> all_positions, int length) {
     Memory& memory = shared_memory<Memory>();
     int chunk = blockIdx.x / TEAMS, team = blockIdx.x % TEAMS, head = team * TEAM + warp_id();
     i64 place = i64(chunk) * HEADS + head;
@@ -35,9 +36,12 @@ mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> tor
     const Last* d_last = last_of(d_final, span.sequence, head);
 
     // Vector j is the key of rank j, or the query of rank j - RANK.
-    auto gradient_of = [&](i64 token, int j) { return (j < RANK ? dk : dq)[token * ROWS + j % RANK] + head * HEAD_STRIPS * STATE; };
+    auto gradient_of = [&](i64 token, int j) {
+        return (j < RANK ? dk : dq)[token * ROWS + j % RANK] + head * HEAD_STRIPS * STATE;
+    };
+    auto bias_at = [&](int j) { return (head * RANK + j % RANK) * STATE; };
     Key bias[2 * RANK], d_bias[2 * RANK];
-    repeat<2 * RANK>([&](int j) { bias[j] = Key::from_stored((j < RANK ? b_bias : c_bias) + (head * RANK + j % RANK) * STATE); });
+    repeat<2 * RANK>([&](int j) { bias[j] = Key::from_stored((j < RANK ? b_bias : c_bias) + bias_at(j)); });
     float d_angle[TURNING] = {};
     wait_for_inputs();
 
@@ -92,7 +96,7 @@ mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> tor
     repeat<TURNING>([&](int m) {
         if (turns(m)) torques[place * ANGLES + pair_of(m)] = d_angle[m];
     });
-    repeat<2 * RANK>([&](int j) { d_bias[j].to_stored(partials[chunk] + ((j / RANK * HEADS + head) * RANK + j % RANK) * STATE); });
+    repeat<2 * RANK>([&](int j) { d_bias[j].to_stored(partials[chunk] + j / RANK * HEADS * RANK * STATE + bias_at(j)); });
 }
 
 LAUNCH(THREADS, sizeof(Memory))

@@ -1,17 +1,18 @@
 // Records the last token of one sequence and head, with its keys as mamba3_scan rounds them.
 // mamba3_phases has recorded its rotations. A sequence that is all padding keeps the record that it had.
 // Either state may be absent.
+#include "lib/positions.cuh"
 #include "mamba3/key.cuh"
 
 extern "C" __global__ void __launch_bounds__(32)
-mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix<T> normed, Matrix<Turn> table, Vector<Steps> steps,
-            Vector<float> b_bias, Matrix<int> positions, int length) {
+mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix<T> normed, Matrix<Turn> table,
+            Vector<Steps> steps, Vector<float> b_bias, Matrix<int> positions, int length) {
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
     Last* last = last_of(final, sequence, head);
     wait_for_inputs();
     if (!last) return;
 
-    int t = find_last(positions[sequence], length);
+    int t = unpadded(positions[sequence], length) - 1;
     if (t < 0) return copy_last(last, last_of(initial, sequence, head));
     i64 token = i64(sequence) * length + t, chunk = i64(sequence) * ceil_div(length, SPAN) + t / SPAN;
     Pair turn[TURNING];

@@ -1,6 +1,7 @@
 // For one sequence and head: adds the gradient of the recorded x to the last token's, and finds those of the record
 // that the pass began with, which entered as Z += weight U. The gradient of `own` is that of the weight.
 // The sequence's row of `partials` is what that gives to the gradient of mimo_x. Any of the states may be absent.
+#include "lib/positions.cuh"
 #include "mamba3/key.cuh"
 
 extern "C" __global__ void __launch_bounds__(32)
@@ -11,7 +12,7 @@ mamba3_last_backward(Matrix<T> d_inputs, Matrix<float> partials, Matrix<float> d
     Last *d_old = last_of(d_initial, sequence, head), *d_last = last_of(d_final, sequence, head);
     wait_for_inputs();
 
-    int t = d_last ? find_last(positions[sequence], length) : -1;
+    int t = d_last ? unpadded(positions[sequence], length) - 1 : -1;
     if (t >= 0) {
         T* dx = d_inputs[i64(sequence) * length + t] + X_AT + head * HEAD_DIM;
         for (int p = threadIdx.x; p < HEAD_DIM; p += 32) dx[p] = narrow<T>(widen(dx[p]) + d_last->x[p]);

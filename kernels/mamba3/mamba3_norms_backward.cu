@@ -6,8 +6,8 @@ constexpr int THREADS = 128, JOBS = 2 * KEYS + 1, TEAMS = HEADS / TEAM, GROUP_TE
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 mamba3_norms_backward(Matrix<T> d_inputs, Matrix<float> partials, Matrix<T> team_sums, Vector<float> later, Matrix<T> inputs,
-                      Vector<Steps> steps, Vector<float> b_gain, Vector<float> c_gain, float eps,
-                      int tokens, int length, int share) {
+                      Vector<Steps> steps, Vector<float> b_gain, Vector<float> c_gain, float eps, int tokens, int length,
+                      int share) {
     int part = global_thread() / 32 / JOBS, job = global_thread() / 32 % JOBS;
     int first = part * share, end = smaller(first + share, tokens);
     wait_for_inputs();

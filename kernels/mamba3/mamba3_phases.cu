@@ -5,8 +5,8 @@
 constexpr int THREADS = 64, AHEAD = 16;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-mamba3_phases(Vector<Pair> phases, Matrix<float> final, Matrix<float> initial, Vector<Pair> sweeps,
-              Vector<Steps> steps, Matrix<int> positions, int length) {
+mamba3_phases(Vector<Pair> phases, Matrix<float> final, Matrix<float> initial, Vector<Pair> sweeps, Vector<Steps> steps,
+              Matrix<int> positions, int length) {
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, chunks = ceil_div(length, SPAN);
     auto place = [&](int chunk) { return (i64(sequence) * chunks + chunk) * HEADS + head; };
     Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);

@@ -35,9 +35,8 @@ inline void recall(Memory& memory, const Walk& walk, const Last& old, Vector<flo
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
 mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Inputs inputs,
-            Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
-            Vector<float> mimo_x, Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor,
-            int first_tile) {
+            Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x,
+            Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
@@ -62,21 +61,17 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
         UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], state[n]);
         walk.prepare(memory, memory.steps, sources, chunk);
         walk.foresee(sources, chunk + 1);
-        if (states) repeat<SLICE * OWN_ROWS>([&](int i) {
-            int n = i / OWN_ROWS, row = own_row(i % OWN_ROWS);
-            auto* to = reinterpret_cast<Packed<T, PER_COPY>*>(walk.saved(states, chunk, n) + row * TILE + own_column());
-            *to = load<PER_COPY>(memory.state[n].at(row, own_column()));
-        });
+        if (states) repeat<SLICE>([&](int n) { copy_out(walk.saved(states, chunk, n), memory.state[n]); });
 
         Tile scores = {};
-        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.q[n]), memory.k[n]);
+        add_abt<SLICE>(scores, memory.q, memory.k);
         Left mix = make_left([&](Place at) {
             Meeting<true> meeting(memory.steps, at);
             float own = memory.steps.own[at.row], share = meeting.between * decays.weight[at.col];
             return scores[at] * (meeting.same_token ? own : share);
         });
         Tile out = {};
-        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);  // unrolled, it spills
         Left v = load_left(memory.v);
         each([&](Place at) { out[at] = fmaf(out[at], decays.from_start[at.row], through * v[at]); });
         add_ab(out, mix, memory.v);

@@ -41,9 +41,9 @@ inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
-mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
-                     Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs,
-                     Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
+mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays,
+                     Vector<float> d_owns, Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states,
+                     Inputs inputs, Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
                      Vector<float> mimo_x, Vector<float> skip, int length, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     const Decays& decays = memory.steps.decays;
@@ -63,7 +63,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], d_state[n]);
         walk.prepare(memory, memory.steps, sources, chunk);
         walk.foresee(sources, chunk - 1);
-        prefetch(walk.saved(states, chunk, 0) + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
+        prefetch(walk.saved(states, chunk, 0).data + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
         if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
 
         Left v = load_left(memory.v);
@@ -100,7 +100,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         }
 
         __syncthreads();  // everyone is done with dS, and all of G is there
-        repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], {walk.saved(states, chunk, n), TILE, TILE, TILE}); });
+        repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], walk.saved(states, chunk, n)); });
         commit_copies();
         Tile d_queries[SLICE] = {};
         Left g = load_left<true>(memory.v);

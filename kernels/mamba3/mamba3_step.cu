@@ -33,30 +33,32 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
         biases[i] = Key::from_stored((vector(i) < RANK ? b_bias : c_bias) + (head * RANK + vector(i) % RANK) * STATE);
     });
     float bias = dt_bias[head], through = skip[head];
-    for (int i = 32 * threadIdx.x; i < HEAD_DIM * STATE; i += 32 * 32 * WARPS) prefetch(old_z + i);
-    if (32 * threadIdx.x < sizeof(Last) / sizeof(float)) prefetch(reinterpret_cast<float*>(old) + 32 * threadIdx.x);
-    wait_for_inputs();
 
-    // Every load starts before the position is looked at.
+    // The state is read while the projection still runs.
     Key rows[BATCH], old_keys[RANK], raw[MADE];
-    float old_x[BATCH], angle[TURNING];
+    float old_x[BATCH], angle[TURNING], old_own = __ldcg(&old->own);
     Pair turn[TURNING];
+    auto early = [](const Pair* pair) { return Pair{__ldcg(&pair->re), __ldcg(&pair->im)}; };
     auto load_rows = [&](int first) {
         repeat<BATCH>([&](int i) {
-            rows[i] = Key::from(old_z + (first + i) * STATE, first + i < HEAD_DIM);
-            old_x[i] = first + i < HEAD_DIM ? old->x[first + i] : 0.f;
+            int row = smaller(first + i, HEAD_DIM - 1);
+            rows[i] = Key::make([&](int piece) {
+                float2 pair = __ldcg(reinterpret_cast<const float2*>(old_z + row * STATE) + pair_of(piece));
+                return Pair{pair.x, pair.y};
+            });
+            old_x[i] = __ldcg(old->x + row);
         });
     };
-    int position = positions[sequence][0];
-    repeat<MADE>([&](int i) { raw[i] = Key::from_stored(inputs + B_AT + (vector(i) * GROUPS + head / (HEADS / GROUPS)) * STATE); });
-    repeat<TURNING>([&](int i) {
-        angle[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f;
-        turn[i] = turns(i) ? old->turn[pair_of(i)] : Pair{};
-    });
-    repeat<RANK>([&](int r) { old_keys[r] = Key::from_state(old->key[r]); });
-    Channels x = Channels::from(inputs + X_AT + column), z = Channels::from(inputs + Z_AT + column);
-    float old_own = old->own;
+    int position = __ldcg(positions[sequence]);
     load_rows(warp_id() * BATCH);
+    repeat<RANK>([&](int r) { old_keys[r] = Key::make([&](int i) { return early(old->key[r] + pair_of(i)); }); });
+    repeat<TURNING>([&](int i) { turn[i] = turns(i) ? early(old->turn + pair_of(i)) : Pair{}; });
+    wait_for_inputs();
+
+    const T* group = inputs + B_AT + head / (HEADS / GROUPS) * STATE;
+    repeat<MADE>([&](int i) { raw[i] = Key::from_stored(group + vector(i) * GROUPS * STATE); });
+    repeat<TURNING>([&](int i) { angle[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f; });
+    Channels x = Channels::from(inputs + X_AT + column), z = Channels::from(inputs + Z_AT + column);
     Step step(inputs, head, bias, a_floor);
 
     repeat<TURNING>([&](int i) {

@@ -94,8 +94,8 @@ struct Walk {
         return {state[sequence] + i64(head * HEAD_DIM + offset) * STATE + first_key(n), STATE, width, key_width(n)};
     }
 
-    T* saved(Vector<T> states, int chunk, int n) const {
-        return states + ((number(chunk) * STRIPS + strip) * STATE_TILES + first_tile + n) * TILE * TILE;
+    Window<T> saved(Vector<T> states, int chunk, int n) const {
+        return {states + ((number(chunk) * STRIPS + strip) * STATE_TILES + first_tile + n) * TILE * TILE, TILE, TILE, TILE};
     }
 
     // Brings what `prepare` reads, and no other head shares, closer.
@@ -104,7 +104,7 @@ struct Walk {
         if (chunk < 0 || i >= smaller(SPAN, tokens(chunk))) return;
         if (threadIdx.x % 2) prefetch(from.inputs[first_token(chunk) + i] + X_AT + head * HEAD_DIM + offset);
         else prefetch(from.turns[first_token(chunk) + i] + head * TURN_WIDTH);
-        if (threadIdx.x * 128 < sizeof(Steps)) prefetch((char*)(from.steps + (number(chunk) * HEADS + head)) + threadIdx.x * 128);
+        if (threadIdx.x * 128 < sizeof(Steps)) prefetch((const char*)steps_of(from, chunk) + threadIdx.x * 128);
     }
 
     // Fills q, k, v and `steps`, and waits for them and for any loads that the caller has started.
@@ -114,7 +114,7 @@ struct Walk {
             load_async<WARPGROUP>(to.k[n], keys(from.normed, group, chunk, n));
             load_async<WARPGROUP>(to.q[n], keys(from.normed, GROUPS + group, chunk, n));
         });
-        load_async<WARPGROUP>(steps, from.steps + (number(chunk) * HEADS + head));
+        load_async<WARPGROUP>(steps, steps_of(from, chunk));
         commit_copies();
 
         Packed<Turn, PER_COPY> turns[SLICE][OWN_ROWS];
@@ -124,7 +124,9 @@ struct Walk {
             const T* row = from.inputs[first_token(chunk) + token] + X_AT + head * HEAD_DIM + offset;
             const Turn* table = from.turns[first_token(chunk) + token] + head * TURN_WIDTH + own_column();
             x[i] = load_some<PER_COPY>(row + own_column(), channels);
-            repeat<SLICE>([&](int n) { turns[n][i] = load<PER_COPY>(table + first_key(n), turning(n) && token < tokens(chunk)); });
+            repeat<SLICE>([&](int n) {
+                turns[n][i] = load<PER_COPY>(table + first_key(n), turning(n) && token < tokens(chunk));
+            });
         });
         make_values(to.v, from.mimo_x, [&](int i, int j) { return x[i][j]; });
         tiles_ready();
@@ -147,6 +149,7 @@ struct Walk {
     }
 
 private:
+    const Steps* steps_of(const Sources& from, int chunk) const { return from.steps + (number(chunk) * HEADS + head); }
     bool turning(int n) const { return first_key(n) + TILE <= TURN_WIDTH || first_key(n) + own_column() < TURN_WIDTH; }
 
     // Adds the head's bias to a tile of normed b or c, and rotates it.

@@ -30,8 +30,8 @@ class Mamba3(CpuRuntime):
 
         rows, earlier_x = Rows(shape, batch), _delay(old_x, x)
         chunks = ChunkedScan(shape.scan, rows.batch, rows.first(steps.log_decay), rows.each(steps.weight))
-        scanned = _scale(earlier_x, scan.mimo_x), _delay(old_k, keys.rotated), queries.rotated
-        y = rows.gather(chunks.forward(*map(rows.spread, scanned), scan_state))
+        v, k = rows.spread(_scale(earlier_x, scan.mimo_x)), rows.spread(_delay(old_k, keys.rotated))
+        y = rows.gather(chunks.forward(v, k, rows.spread(queries.rotated), scan_state))
 
         dots = queries.rotated @ keys.rotated.mT
         mix = steps.own[..., None, None] * dots + scan.skip.value[:, None, None] * np.eye(shape.rank, dtype=self.wide)

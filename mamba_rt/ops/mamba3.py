@@ -6,7 +6,7 @@
     S = alpha S + alpha (1 - lam) dt U' + lam dt U                  where ' marks the previous token
     y_r = S q_r + skip v_r               out = sum of mimo_o_r [rms(y_r) gain, or y_r] silu(z mimo_z_r)
 
-The backends carry Z = S - lam dt U, which is Mamba-2's scan over the previous token's keys and values:
+The state holds Z = S - lam dt U, which is Mamba-2's scan over the previous token's keys and values:
 
     Z = alpha Z + alpha (lam' dt' + (1 - lam) dt) U'
     y_r = Z q_r + sum of mix_rs v_s      mix_rs = lam dt (q_r . k_s) + (skip if r = s)
