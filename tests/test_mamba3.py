@@ -30,11 +30,11 @@ def some_states(rows):
 
 @each_f32
 def test_rows_that_go_on_start_afresh_or_only_pad(name):
-    initial, where = some_states(3), positions([18], [16], [0], length=20)
-    where[0, :18] += 3
+    initial, where = some_states(3), positions([37], [16], [0], length=50)
+    where[0, :37] += 3
     initial[1] = np.nan
     d_final = np.random.default_rng(2).normal(0, 0.01, initial.shape)
-    outcome, expected = (train_pass(uneven(each), tokens(3, 21), where, initial, d_final) for each in (name, "cpu-f64"))
+    outcome, expected = (train_pass(uneven(each), tokens(3, 51), where, initial, d_final) for each in (name, "cpu-f64"))
 
     used = uneven(name).stack.blocks[0][1].state_size(0)
     assert_same_bits(outcome.final[2], initial[2].astype(np.float32))

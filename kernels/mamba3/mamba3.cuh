@@ -124,6 +124,11 @@ struct Steps {
     bool reaches_end(int row) const { return decays.document[row] == decays.document[CHUNK - 1]; }
 };
 
+// The terms of the torque on a strip's state at a chunk's start, summed over each warp's rows. A pair has two.
+struct StateTorques {
+    float terms[4][ceil_div(2 * ANGLES, 64) * 64];
+};
+
 // Sums each of COUNT values over LANES neighbouring lanes. Lane l gets the total of value l % COUNT.
 template <int LANES, int COUNT> inline float scatter_sums(float (&values)[COUNT]) {
     UNROLL for (int kept = COUNT / 2; kept > 0; kept /= 2) {

@@ -42,9 +42,10 @@ inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
 mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays,
-                     Vector<float> d_owns, Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states,
-                     Inputs inputs, Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
-                     Vector<float> mimo_x, Vector<float> skip, int length, int first_tile) {
+                     Vector<float> d_owns, Vector<StateTorques> state_torques, Matrix<float> d_initial_z,
+                     Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs, Normed normed, Turns turns,
+                     Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> skip,
+                     int length, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
@@ -128,6 +129,14 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         read = load_left<true>(memory.dy);
         scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });
         UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_state[n], scaled, memory.q[n]);
+
+        UNROLL for (int n = 0; n < SLICE; n++) {
+            if (walk.first_key(n) >= 2 * ANGLES) continue;
+            Left state = load_left(memory.state[n]);
+            ColumnSums terms;
+            each([&](Place at) { terms.add(at, (at.index % 2 ? -state[at] : state[at]) * d_state[n].values[at.index ^ 1]); });
+            terms.store(state_torques[walk.number(chunk) * STRIPS + walk.strip].terms[warp_id()] + walk.first_key(n));
+        }
     }
     if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z, n), d_state[n]); });
 }

@@ -132,11 +132,12 @@ class ChunkedPass:
         dq, dk = (self._dense(self.rows, self.strips * shape.state) for _ in range(2))
         d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
         d_owns = self._floats(self.places * self.parts * CHUNK)
-        gradients = dq, dk, dv, d_decays, d_owns, d_state.initial, d_state.final, dy
+        state_torques = self._floats(self.chunks * self.strips * 4 * round_up(2 * shape.angles, TILE))
+        gradients = dq, dk, dv, d_decays, d_owns, state_torques, d_state.initial, d_state.final, dy
         self._walk("scan_backward", *gradients, self.states, *self._sources(), self.batch.length)
 
         self._values_backward(d_inputs, dv, d_state, d_last)
-        team_sums, d_dts, later = self._keys_backward(dq, dk, d_last)
+        team_sums, d_dts, later = self._keys_backward(dq, dk, state_torques, d_last)
         self._norms_backward(d_inputs, team_sums, later)
         self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
         return d_inputs
@@ -171,7 +172,7 @@ class ChunkedPass:
         if by_sequence:
             self.ops.add_gradients(by_sequence, scan.mimo_x)
 
-    def _keys_backward(self, dq: Tensor, dk: Tensor, d_last: Carry) -> tuple[Tensor, Tensor, Tensor]:
+    def _keys_backward(self, dq: Tensor, dk: Tensor, state_torques: Tensor, d_last: Carry) -> tuple[Tensor, ...]:
         scan, heads, launch = self.scan, self.scan.shape.heads, self.kernels.launch
         team_sums = self.ops.empty((self.tokens * heads // self.team, self.team_sums), self.ops.dtype)
         d_dts = self._floats(self.places * CHUNK)
@@ -181,7 +182,7 @@ class ChunkedPass:
         sources = self.normed, self.turns, self.rates, self.steps, scan.b_bias.value, scan.c_bias.value, *self.where
         launch("keys_backward", self.places // self.team, *gradients, *sources, TEAM=self.team)
         self.ops.add_gradients(partials, scan.b_bias, scan.c_bias)
-        walk = later, d_last.initial, d_last.final, torques, self.phases, self.steps, *self.where
+        walk = later, d_last.initial, d_last.final, torques, state_torques, self.phases, self.steps, *self.where
         launch("phases_backward", self.batch.sequences * heads, *walk)
         return team_sums, d_dts, later
 
