@@ -55,7 +55,7 @@ class Mamba3Config:
     ngroups: Count = 1
     rope_fraction: Share = 0.5
     is_mimo: bool = False
-    mimo_rank: Count = 4
+    mimo_rank: Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)] = 4
     is_outproj_norm: bool = False
     A_floor: Positive = 1e-4
     A_activation: Literal["heavy_tail", "softplus"] = "heavy_tail"

@@ -60,18 +60,15 @@ class Outcome:
     d_initial: np.ndarray
 
 
-def train_pass(net, ids, where, initial=None, d_final=None, seed=None, recompute="none"):
+def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="none"):
     """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
     ops, shape = net.ops, (len(ids), sum(net.stack.state_widths(CAPACITY)))
-    states = [
-        tensor(ops, np.zeros(shape) if given is None else given, ops.wide) for given in (initial, None, None, d_final)
-    ]
+    scale = 1024 if ops.dtype == np.float16 else 1  # as in training
+    given = 0 if initial is None else initial, 0, 0, d_final * scale
+    states = [tensor(ops, np.broadcast_to(values, shape), ops.wide) for values in given]
     net.parameters.add_gradients()
-    carries = Carry(*states[:2]), Carry(*states[2:])
-    program = LossProgram(
-        net, where.shape, tensor(ops, np.ones(1), ops.wide), seed is not None, recompute, *carries, CAPACITY
-    )
+    options = seed is not None, recompute, Carry(*states[:2]), Carry(*states[2:]), CAPACITY
+    program = LossProgram(net, where.shape, tensor(ops, np.array([scale]), ops.wide), *options)
     losses = program(ids[:, :-1], np.where(where >= 0, ids[:, 1:], -1), where, 1 / 64, seed or 0)()
-    return Outcome(
-        losses.reshape(where.shape), net.parameters.take_gradients(), ops.read(states[1]), ops.read(states[2])
-    )
+    grads = {name: grad / scale for name, grad in net.parameters.take_gradients().items()}
+    return Outcome(losses.reshape(where.shape), grads, ops.read(states[1]), ops.read(states[2]) / scale)

@@ -85,7 +85,7 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         if (first > 0) __syncthreads();
         UNROLL for (int i = 0; i < 2; i++) {
             int s = Column::row(i);
-            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * decays.between<1>(t, s) * decays.weight[s]);
+            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * decays.between(t, s) * decays.weight[s]);
             out[i] *= decays.from_start[t];
         }
         __syncthreads();

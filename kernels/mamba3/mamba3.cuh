@@ -78,14 +78,6 @@ inline bool is_last(const int* positions, int t, int length) {
     return positions[t] >= 0 && (t + 1 == length || positions[t + 1] < 0);
 }
 
-// The last token that is not padding, or -1.
-inline int find_last(const int* positions, int length) {
-    int last = -1;
-    for (int gap = 1 << 30; gap > 0; gap /= 2)
-        if (gap < length - last && positions[last + gap] >= 0) last += gap;
-    return last;
-}
-
 // The tokens of a chunk. `index` counts the chunks of the whole batch.
 struct Span {
     int sequence, start, count;
@@ -130,6 +122,11 @@ struct Steps {
 
     bool starts_document(int row) const { return decays.document[row] != (row ? decays.document[row - 1] : 0); }
     bool reaches_end(int row) const { return decays.document[row] == decays.document[CHUNK - 1]; }
+};
+
+// The terms of the torque on a strip's state at a chunk's start, summed over each warp's rows. A pair has two.
+struct StateTorques {
+    float terms[4][ceil_div(2 * ANGLES, 64) * 64];
 };
 
 // Sums each of COUNT values over LANES neighbouring lanes. Lane l gets the total of value l % COUNT.

@@ -41,10 +41,11 @@ inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
-mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays, Vector<float> d_owns,
-                     Matrix<float> d_initial_z, Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs,
-                     Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
-                     Vector<float> mimo_x, Vector<float> skip, int length, int first_tile) {
+mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays,
+                     Vector<float> d_owns, Vector<StateTorques> state_torques, Matrix<float> d_initial_z,
+                     Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs, Normed normed, Turns turns,
+                     Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> skip,
+                     int length, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
@@ -63,7 +64,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], d_state[n]);
         walk.prepare(memory, memory.steps, sources, chunk);
         walk.foresee(sources, chunk - 1);
-        prefetch(walk.saved(states, chunk, 0) + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
+        prefetch(walk.saved(states, chunk, 0).data + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
         if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
 
         Left v = load_left(memory.v);
@@ -100,7 +101,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         }
 
         __syncthreads();  // everyone is done with dS, and all of G is there
-        repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], {walk.saved(states, chunk, n), TILE, TILE, TILE}); });
+        repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], walk.saved(states, chunk, n)); });
         commit_copies();
         Tile d_queries[SLICE] = {};
         Left g = load_left<true>(memory.v);
@@ -128,6 +129,14 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         read = load_left<true>(memory.dy);
         scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });
         UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_state[n], scaled, memory.q[n]);
+
+        UNROLL for (int n = 0; n < SLICE; n++) {
+            if (walk.first_key(n) >= 2 * ANGLES) continue;
+            Left state = load_left(memory.state[n]);
+            ColumnSums terms;
+            each([&](Place at) { terms.add(at, (at.index % 2 ? -state[at] : state[at]) * d_state[n].values[at.index ^ 1]); });
+            terms.store(state_torques[walk.number(chunk) * STRIPS + walk.strip].terms[warp_id()] + walk.first_key(n));
+        }
     }
     if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z, n), d_state[n]); });
 }

@@ -6,7 +6,7 @@
 // order and keeps S at each one's start. Backward, a walk gives dS at each one's end, and then every
 // chunk is independent.
 //
-// Constants: T, ALIGNED, HEADS, HEAD_DIM, GROUPS, STATE, RANK (see Decays::between), and SLICE, the tiles of the state's
+// Constants: T, ALIGNED, HEADS, HEAD_DIM, GROUPS, STATE, and SLICE, the tiles of the state's
 // width that one launch covers. A strip is 64 channels of one head.
 #pragma once
 #include "lib/tile.cuh"

@@ -50,7 +50,7 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
     add_abt(pairs, &stage.dy, &stage.x);
     ColumnSums leaving;
     each([&](Place at) {
-        float value = pairs[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col];
+        float value = pairs[at] * decays.between(at.row, at.col) * decays.weight[at.col];
         d_scores[at] += value;
         float flow = at.row == at.col ? 0.f : value * scores[at];
         arriving.add(at, flow);
@@ -75,7 +75,7 @@ inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& 
         to_end.add(at, dx[at], x[at]);
     });
     to_end.store(d_decays.to_end);
-    add_ab(dx, make_left([&](Place at) { return scores[at] * decays.between<RANK>(at.col, at.row); }), stage.dy);
+    add_ab(dx, make_left([&](Place at) { return scores[at] * decays.between(at.col, at.row); }), stage.dy);
 
     Left dy = load_left(stage.dy);
     x = load_left(stage.x);  // again: cheaper than holding it

@@ -27,7 +27,7 @@ struct Memory {
 inline Tile outputs(Stage& stage, Shared& x, Shared* state, const Decays& decays, float skip) {
     Tile scores = {}, y = {};
     add_abt<SLICE>(scores, stage.c, stage.b);
-    Left mix = make_left([&](Place at) { return scores[at] * decays.between<RANK>(at.row, at.col) * decays.weight[at.col]; });
+    Left mix = make_left([&](Place at) { return scores[at] * decays.between(at.row, at.col) * decays.weight[at.col]; });
 
     add_abt<SLICE>(y, stage.c, state);
     each([&](Place at) { y[at] *= decays.from_start[at.row]; });

@@ -3,11 +3,10 @@
 from typing import Any
 
 from mamba_rt.config import ModelConfig
-from mamba_rt.errors import MambaError
 from mamba_rt.models import init
 from mamba_rt.models.layers import Linear
 from mamba_rt.ops import Backend
-from mamba_rt.ops.mamba3 import MAX_RANK, Mamba3Scan, Mamba3Shape
+from mamba_rt.ops.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.parameters import Role, Scope
 
@@ -18,8 +17,6 @@ class Mamba3:
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, channels = config.mamba3, config.mamba3.expand * config.d_model
         heads, rank = channels // own.headdim, own.mimo_rank if own.is_mimo else 1
-        if rank > MAX_RANK:
-            raise MambaError(f"'model.mamba3.mimo_rank' must be at most {MAX_RANK}, not {rank}")
         angles = int(own.d_state * own.rope_fraction) // 2
         shape = Mamba3Shape(heads, own.headdim, own.ngroups, own.d_state, rank, angles, own.is_mimo)
 

@@ -51,7 +51,7 @@ class ChunkedScan:
     def constants(self, *tensors: Tensor) -> dict[str, Constant]:
         shape = self.shape
         aligned = all(tensor.aligned() for tensor in tensors) and shape.head_dim % 8 == shape.state % 8 == 0
-        return {"ALIGNED": aligned, **scan_sizes(shape), "RANK": shape.rank, "SLICE": self.slice}
+        return {"ALIGNED": aligned, **scan_sizes(shape), "SLICE": self.slice}
 
     def _states(self) -> Tensor:
         return self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
