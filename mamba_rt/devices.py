@@ -7,11 +7,15 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.cpu import CpuBackend
+from mamba_rt.cpu.collectives import MpiCollectives
 from mamba_rt.cuda import CudaBackend, cublas
+from mamba_rt.cuda.collectives import CudaCollectives
 from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
 from mamba_rt.ops import Backend
+from mamba_rt.ops.collectives import Collectives
 from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.team import Team
 
 Device = Literal["auto", "cpu", "cuda"]
 Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
@@ -43,6 +47,15 @@ def planning_backend(dtype: str = "auto") -> CudaBackend:
     """Records and plans as for an H100, so that `memory.planned_bytes` is known without a GPU. It runs nothing."""
     h100 = SimpleNamespace(name="planned for an H100", target=Target("sm_90a", 227 << 10), multiprocessors=132)
     return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
+
+
+def open_collectives(ops: Backend, team: Team, mpi: Any) -> Collectives:
+    """NCCL between GPUs. On the CPU it is `mpi`, which is mpi4py's module."""
+    if not isinstance(ops, CudaBackend):
+        return MpiCollectives(mpi)
+    from mamba_rt.cuda.nccl import Nccl  # needs cuda-bindings
+
+    return CudaCollectives(ops, Nccl(ops.device, team.rank, team.each))
 
 
 def _checked_dtype(device: str, dtype: str) -> np.dtype:

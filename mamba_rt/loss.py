@@ -13,7 +13,10 @@ SCALARS = 4  # int32 words ahead of the tokens: the dropout seed and the loss's 
 
 
 class LossProgram:
-    """For batches of one shape. Given a `loss_scale`, it also adds to the gradients, with dropout if asked."""
+    """For batches of one shape. Given a `loss_scale`, it also adds to the gradients, with dropout if asked.
+
+    `then` may add ops to the end of the program.
+    """
 
     def __init__(
         self,
@@ -25,6 +28,7 @@ class LossProgram:
         state: Carry = Carry(),
         d_state: Carry = Carry(),
         capacity: int = 0,
+        then: Callable[[], None] = lambda: None,
     ) -> None:
         self.ops, self.shape, self.learning = model.ops, shape, loss_scale is not None
         # Everything that a batch brings lies in one buffer, so that it takes one copy.
@@ -35,7 +39,13 @@ class LossProgram:
         run = Pass(batch, state, d_state, capacity, seed if dropout else None, recompute)
         self._packed = np.zeros(self._inputs.shape, np.int32)
         self._host_parts, self._one_document = self._parts(self._packed), np.tile(np.arange(shape[1]), shape[0])
-        self.program = self.ops.compile(lambda: model.losses(lesson, run))
+
+        def program() -> Tensor:
+            losses = model.losses(lesson, run)
+            then()
+            return losses
+
+        self.program = self.ops.compile(program)
 
     def __call__(
         self,

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from mamba_rt import launcher
 from mamba_rt.cli import plain_errors
 from mamba_rt.training import commands
 from mamba_rt.training.reading import read_settings
@@ -21,11 +22,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     mode.add_argument("--dry-run", action="store_true", help="print parameters and planned GPU memory; needs no GPU")
     mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
     given = parser.parse_intermixed_args(arguments)
-    with plain_errors():
+    signal = 0
+    with plain_errors(), launcher.joined() as team:
         settings = read_settings(given.config, given.overrides)
-        if given.dry_run:
-            commands.dry_run(settings)
-        elif given.profile:
-            commands.profile(settings)
-        elif signal := commands.train(settings, given.config, given.resume):
-            sys.exit(128 + signal)
+        if not (given.dry_run or given.profile):
+            signal = commands.train(settings, given.config, given.resume, team)
+        elif team.leads:
+            (commands.dry_run if given.dry_run else commands.profile)(settings)
+    if signal:
+        sys.exit(128 + signal)

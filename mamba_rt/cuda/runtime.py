@@ -90,8 +90,13 @@ class CudaRuntime:
         kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))
         self.record(Launch(kernel, blocks, arguments))
 
+    @property
+    def recording(self) -> list[Work]:
+        """The launches so far of the program being compiled."""
+        return self._recordings[-1]
+
     def record(self, work: Work) -> None:
-        self._recordings[-1].append(work)
+        self.recording.append(work)
 
     def elementwise(
         self, path: str, shape: tuple[int, ...], *arguments: Argument, most: int = 8, **constants: Constant

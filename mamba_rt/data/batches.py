@@ -13,6 +13,7 @@ from mamba_rt.data.corpus import FIRST, FLAG_BITS, UNSCORED, Corpus
 BLOCK = 1 << 15  # tokens prepared together, so that a small step costs the host next to nothing
 HISTORY = 16  # tokens before a carried window that count toward its positions: more than any convolution's taps
 ROUNDS = 4
+ALL_ROWS = slice(None)
 
 
 class Windows(NamedTuple):
@@ -50,8 +51,10 @@ class Split:
         return Windows(tokens[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
 
 
-def training(split: Split, shape: tuple[int, int, int], seed: int, done: int, carry: bool) -> Iterator[Windows]:
-    """The windows of every step after the first `done`, shaped (batches, sequences, length).
+def training(
+    split: Split, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
+) -> Iterator[Windows]:
+    """The windows of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
 
     Each epoch visits every token, in windows with a new offset and order. With `carry`, each row reads on instead.
     """
@@ -64,7 +67,7 @@ def training(split: Split, shape: tuple[int, int, int], seed: int, done: int, ca
             starts = offset + numbers % sequences * (split.length // sequences) + numbers // sequences * length
         else:
             starts = _shuffled_starts(numbers, split.length, length, seed)
-        block = split.windows(starts.reshape(steps, batches, sequences), length, HISTORY * carry)
+        block = split.windows(starts.reshape(steps, batches, sequences)[..., rows], length, HISTORY * carry)
         yield from map(Windows, *block)
 
 

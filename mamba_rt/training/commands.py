@@ -9,8 +9,9 @@ from mamba_rt import devices, profiling
 from mamba_rt.errors import MambaError
 from mamba_rt.model import Model
 from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.team import ALONE, Team
 from mamba_rt.training import snapshot
-from mamba_rt.training.folder import RunFolder, default_out
+from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.reading import Settings
 from mamba_rt.training.recipe import Data, Recipe
@@ -22,17 +23,20 @@ ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recom
 PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
 
 
-def train(settings: Settings, config_name: str, resume: bool) -> int:
+def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE) -> int:
     """Returns the signal that stopped the run, or 0."""
     recipe = Recipe(settings)
-    out = recipe.config.out or default_out(config_name, resume)
-    config = recipe.config = dataclasses.replace(recipe.config, out=out)
+    out = team.each(recipe.config.out or default_out(config_name, resume))[0]
+    together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * team.size)
+    config = recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
     recipe.check_paths()
     check_extras(config.train)
-    folder = RunFolder(out, resume)
-    learner = _reserve(recipe)
+    folder = (RunFolder if team.leads else FollowedFolder)(out, resume)
+    learner = _reserve(recipe, team)
     data = recipe.open_data()
     prompt = _prompt(recipe, data)
+    if len(set(team.each((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
+        raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
     if not folder.checkpoints():
         _start_afresh(recipe, learner)
 
@@ -55,7 +59,8 @@ def train(settings: Settings, config_name: str, resume: bool) -> int:
     if progress.best_step:
         print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
     print(f"saved the model in {out}", flush=True)
-    _print_sample(recipe, learner, prompt)
+    if team.leads:
+        _print_sample(recipe, learner, prompt)
     return 0
 
 
@@ -83,9 +88,9 @@ def profile(settings: Settings) -> None:
     print(profiling.table(learner.profile()))
 
 
-def _reserve(recipe: Recipe) -> Learner:
+def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
     config = recipe.config
-    learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs, config.gemm), config)
+    learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, team)
     learner.ops.reserve(ADVICE)
     return learner
 
@@ -116,6 +121,8 @@ def _describe(recipe: Recipe, learner: Learner) -> None:
     kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
     automatic = next(name for name, dtype in DTYPES.items() if dtype == learner.ops.dtype)
     print(f"device: {learner.ops.description}, {recipe.config.dtype.replace('auto', automatic)}")
+    if learner.optimizer.collectives:
+        print(f"ranks: {learner.team.size}, each with {learner.shape[0]} of a batch's {train.batch_size} sequences")
     print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")

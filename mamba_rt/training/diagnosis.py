@@ -12,16 +12,17 @@ from mamba_rt.training.learner import Learner, Loss
 def first_fault(learner: Learner, step: int, windows: Windows) -> str:
     """Runs the step again without its update, and looks through it in the order in which it is computed."""
     ops, parameters = learner.ops, learner.network.parameters
+    learner.optimizer.gather_masters()
     for name, entry in parameters.entries.items():
         if not _finite(parameters.read(name)):
             return f"{name} is not finite"
         ops.write(entry.parameter.grad, np.zeros(entry.shape, ops.wide))  # a later step may have begun to add to it
     if learner.carried is not None:
         ops.write(learner.carried, np.zeros(learner.carried.shape, ops.wide))
-    if not math.isfinite(Loss(list(learner.passes(step, windows)), 1).wait()):
+    if not math.isfinite(Loss(list(learner.passes(step, windows)), 1, learner.team).wait()):
         for batch in map(Windows, *windows):
             for segment in learner.segments:
-                if layer := _first_output(learner, batch.part(segment)):
+                for layer in filter(None, learner.team.each(_first_output(learner, batch.part(segment)))):
                     return f"the output of {layer} is not finite"
         return "the loss is not finite, though the output of every layer is"
     largest = 0.0, ""

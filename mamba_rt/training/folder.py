@@ -31,6 +31,8 @@ def default_out(config_name: str, resume: bool) -> str:
 
 
 class RunFolder:
+    """As the leading rank has it."""
+
     def __init__(self, path: str, resume: bool) -> None:
         """Checks that the folder may be used, and makes nothing."""
         self.path, self.name, self.resume = Path(path).expanduser(), repr(path), resume
@@ -113,3 +115,20 @@ class RunFolder:
         except OSError as error:
             advice = "its checkpoints are whole, so put that right and pass --resume"
             raise MambaError(f"cannot write to {self.name} ({error.strerror or error}): {advice}") from None
+
+
+class FollowedFolder(RunFolder):
+    """As the other ranks have it. They only read, and send the leader their part of a checkpoint."""
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        yield
+
+    def begin(self, learner: Learner, progress: Progress) -> None:
+        pass
+
+    def log(self, record: dict[str, Any]) -> None:
+        pass
+
+    def save(self, recipe: Recipe, learner: Learner, progress: Progress) -> None:
+        snapshot.contribute(learner)

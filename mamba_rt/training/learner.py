@@ -13,6 +13,7 @@ from mamba_rt.models.lm import LanguageModel
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Carry, Tensor
 from mamba_rt.optim import AdamW
+from mamba_rt.team import ALONE, Team
 from mamba_rt.training.config import RunConfig
 
 Pending = Callable[[], np.ndarray]
@@ -24,24 +25,28 @@ class Loss:
 
     parts: list[Pending]
     scored: int
+    team: Team = ALONE  # whose losses are added up
 
     def wait(self) -> float:
-        return sum(float(part().sum(dtype=np.float64)) for part in self.parts) / max(1, self.scored)
+        total = sum(float(part().sum(dtype=np.float64)) for part in self.parts)
+        return sum(self.team.each(total)) / max(1, self.scored)
 
 
 class Learner:
-    """Building one only plans its memory."""
+    """Building one only plans its memory. It is given only its own `rows` of each of the team's batches."""
 
-    def __init__(self, ops: Backend, config: RunConfig) -> None:
-        self.ops, self.config, train = ops, config, config.train
+    def __init__(self, ops: Backend, config: RunConfig, team: Team = ALONE) -> None:
+        self.ops, self.config, self.team, train = ops, config, team, config.train
         self.network = LanguageModel(ops, config.model, training=True)
-        self.optimizer = AdamW(self.network.parameters, config.optim)
+        self.optimizer = AdamW(self.network.parameters, config.optim, team)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
-        self.shape = train.batch_size, train.seq_len // train.segments
+        self._first_seed += team.rank << 44
+        self.rows = team.shares(slice(0, train.batch_size))[team.rank]
+        self.shape = self.rows.stop - self.rows.start, train.seq_len // train.segments
         self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
 
         def new_state() -> Tensor:
-            return ops.zeros((train.batch_size, sum(self.network.stack.state_widths(0))), ops.wide)
+            return ops.zeros((self.shape[0], sum(self.network.stack.state_widths(0))), ops.wide)
 
         segmented = train.segments > 1
         self.state = Carry(new_state(), new_state()) if segmented or train.carry_state else Carry()
@@ -51,24 +56,29 @@ class Learner:
         self._no_gradient = new_state() if segmented else None
 
         scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
-        self._backward = LossProgram(self.network, self.shape, scale, True, *options)
+        self._backward = self._last_backward = LossProgram(self.network, self.shape, scale, True, *options)
+        if self.optimizer.collectives:
+            add_up = self.optimizer.add_up_gradients
+            self._last_backward = LossProgram(self.network, self.shape, scale, True, *options, then=add_up)
         self._forward = LossProgram(self.network, self.shape, dropout=True, state=self.state) if segmented else None
         self._score = LossProgram(self.network, self.shape, state=self.state if segmented else Carry())
 
     def step(self, step: int, windows: Windows, meanwhile: Callable[[], None] = lambda: None) -> Loss:
         """Calls `meanwhile` whenever the device has just been given a pass to work on."""
-        parts = []
-        for part in self.passes(step, windows):
+        parts, scored = [], sum(self.team.each(windows.scored))
+        for part in self.passes(step, windows, scored):
             parts.append(part)
             meanwhile()
         self.optimizer.step(self.config.optim.learning_rate(step, self.config.train.steps))
-        return Loss(parts, windows.scored)
+        return Loss(parts, scored, self.team)
 
-    def passes(self, step: int, windows: Windows) -> Iterator[Pending]:
+    def passes(self, step: int, windows: Windows, scored: int | None = None) -> Iterator[Pending]:
         """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
-        weight, train = 1 / max(1, windows.scored), self.config.train
+        scored = sum(self.team.each(windows.scored)) if scored is None else scored
+        weight, train = 1 / max(1, scored), self.config.train
         for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
-            yield from self._through_time(batch, weight, self._first_seed + number * train.segments)
+            ending = self._backward if (number + 1) % train.accumulate else self._last_backward
+            yield from self._through_time(batch, weight, self._first_seed + number * train.segments, ending)
 
     def evaluate(self, batches: Iterable[Windows]) -> float:
         """Waits for the mean loss, without dropout."""
@@ -82,7 +92,7 @@ class Learner:
                     self.ops.copy(self.state.initial, self.state.final)
                 if len(waiting) > 4:
                     total += Loss([waiting.popleft()], 1).wait()
-        return (total + Loss(list(waiting), 1).wait()) / scored
+        return sum(self.team.each(total + Loss(list(waiting), 1).wait())) / sum(self.team.each(scored))
 
     def profile(self) -> list[tuple[Any, float]]:
         """Each launch of a GPU's step, with its seconds."""
@@ -91,7 +101,7 @@ class Learner:
         runs += [(self._forward, batches * (segments - 1))] if self._forward else []
         return [timing for owner, count in runs for timing in owner.program.profile() * count]
 
-    def _through_time(self, batch: Windows, weight: float, seed: int) -> Iterator[Pending]:
+    def _through_time(self, batch: Windows, weight: float, seed: int, ending: LossProgram) -> Iterator[Pending]:
         """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
         ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
 
@@ -108,10 +118,10 @@ class Learner:
             ops.copy(state.initial, state.final)
         if last:
             ops.copy(d_state.final, self._no_gradient)
-        yield run(self._backward, last)
+        yield run(self._backward if last else ending, last)
         if self.carried is not None:
             ops.copy(self.carried, state.final)
         for index in reversed(range(last)):
             ops.copy(state.initial, self._starts[index])
             ops.copy(d_state.final, d_state.initial)
-            yield run(self._backward, index)
+            yield run(self._backward if index else ending, index)

@@ -24,14 +24,16 @@ def check_extras(train: TrainConfig) -> None:
 
 
 class Reports:
-    def __init__(self, folder: RunFolder, train: TrainConfig, done: int) -> None:
-        self.folder, self.train, self.plotted = folder, train, time.monotonic()
+    def __init__(self, folder: RunFolder, train: TrainConfig, done: int, leads: bool) -> None:
+        """Only the rank that `leads` reports anything."""
+        self.folder, self.plots, self.plotted = folder, train.plot and leads, time.monotonic()
         self.events: Any = None
-        if train.tensorboard:
+        if train.tensorboard and leads:
             writer = importlib.import_module("tensorboardX").SummaryWriter
             self.events = writer(str(folder.path / "tensorboard"), purge_step=done + 1, flush_secs=30)
         interval = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redrawing
-        self.bar = tqdm(total=train.steps, initial=done, unit="step", mininterval=interval, maxinterval=math.inf)
+        pace: dict[str, Any] = {"mininterval": interval, "maxinterval": math.inf} if leads else {"disable": True}
+        self.bar = tqdm(total=train.steps, initial=done, unit="step", **pace)
 
     def advance(self, step: int) -> None:
         self.bar.update(step - self.bar.n)
@@ -45,7 +47,7 @@ class Reports:
         if self.events:
             for key in record.keys() - {"step"}:
                 self.events.add_scalar(key, record[key], record["step"])
-        if self.train.plot and time.monotonic() > self.plotted + PLOT_SECONDS:
+        if self.plots and time.monotonic() > self.plotted + PLOT_SECONDS:
             self._plot()
 
     def close(self) -> None:
@@ -54,7 +56,7 @@ class Reports:
             self.events.close()
 
     def finish(self) -> None:
-        if self.train.plot:
+        if self.plots:
             self._plot()
 
     def _plot(self) -> None:

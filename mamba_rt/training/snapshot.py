@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import yaml
@@ -21,6 +22,7 @@ VERSION = 1
 PROGRESS, CONFIG, TENSORS = OWN_FILES = "progress.json", "config.yaml", "training.npz"
 # With a change to a key that starts like this, it would be another run.
 FIXED = ("model.", "seed", "data.val_fraction", "train.batch_size", "train.seq_len", "train.accumulate", "train.carry")
+NOTES = {"train.batch_size": ", for all ranks together"}
 
 
 @dataclass
@@ -33,13 +35,33 @@ class Progress:
     best_loss: float | None = None
 
 
+class Stored(NamedTuple):
+    """An array of training.npz, and what this rank has of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    tensor: Tensor
+    first: int | None = None  # the element that the tensor starts at, unless every rank has them all
+
+    def read(self, learner: Learner) -> list[np.ndarray]:
+        """In parts. The leader gets all of them."""
+        part = learner.ops.read(self.tensor).ravel()
+        return [part] if self.first is None else learner.team.collect(part)
+
+    def write(self, learner: Learner, values: np.ndarray) -> None:
+        if values.shape != self.shape:
+            raise ValueError(f"{self.name} has the shape {values.shape}")
+        learner.ops.write(self.tensor, values.ravel()[self.first :][: self.tensor.size])
+
+
 def config_text(config: RunConfig) -> str:
     return yaml.safe_dump(plain(config), sort_keys=False, default_flow_style=False)
 
 
 def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) -> None:
     """Refuses values that are not finite."""
-    ops, parameters = learner.ops, learner.network.parameters
+    parameters = learner.network.parameters
+    learner.optimizer.gather_masters()
 
     def checked(name: str, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
@@ -50,11 +72,19 @@ def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) ->
         checked(name, parameters.read(name))
     checkpoint.save(folder, learner.config.model, parameters, recipe.tokenizer, stop_ids=recipe.stop_ids)
     with zipfile.ZipFile(folder / TENSORS, "w") as archive:
-        for name, tensor in _tensors(learner):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, checked(name, ops.read(tensor)), allow_pickle=False)
+        for stored in _stored(learner):
+            values = np.concatenate(stored.read(learner)).reshape(stored.shape)
+            with archive.open(f"{stored.name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, checked(stored.name, values), allow_pickle=False)
     (folder / CONFIG).write_text(config_text(learner.config))
     (folder / PROGRESS).write_text(json.dumps({"format_version": VERSION, **vars(progress)}, indent=2) + "\n")
+
+
+def contribute(learner: Learner) -> None:
+    """What the other ranks do while the leader is in `write`."""
+    learner.optimizer.gather_masters()
+    for stored in _stored(learner):
+        stored.read(learner)
 
 
 def read_progress(folder: Path) -> Progress:
@@ -77,44 +107,42 @@ def changes(folder: Path, config: RunConfig) -> list[str]:
     found = []
     for key, value in dotted(plain(config)).items():
         if value != before[key] and key != "out":
-            found.append(f"{key!r} was {before[key]} and is now {value}")
+            found.append(f"{key!r} was {before[key]} and is now {value}" + NOTES.get(key, ""))
             if key.startswith(FIXED) and key != "model.dropout":
                 raise MambaError(f"cannot resume: {found[-1]}; for a new run from these weights, use init={folder}")
     return found
 
 
 def restore(folder: Path, learner: Learner) -> None:
-    ops, optimizer = learner.ops, learner.optimizer
     try:
         checkpoint.Checkpoint(folder).load_into(learner.network.parameters)
     except MambaError as error:
         raise MambaError(f"{error}; delete {str(folder)!r} to resume from the checkpoint before") from None
-    optimizer.reset()
+    learner.optimizer.reset()
     try:
         with zipfile.ZipFile(folder / TENSORS) as archive:
-            for name, tensor in _tensors(learner):
-                if name == "loss_scale" and "loss_scale.npy" not in archive.namelist():
+            for stored in _stored(learner):
+                if stored.name == "loss_scale" and "loss_scale.npy" not in archive.namelist():
                     continue  # the run was not in f16 before
-                with archive.open(f"{name}.npy") as file:
-                    values = np.lib.format.read_array(file, allow_pickle=False)
-                if values.shape != tuple(tensor.shape):
-                    raise ValueError(f"{name} has the shape {values.shape}")
-                ops.write(tensor, values)
+                with archive.open(f"{stored.name}.npy") as file:
+                    stored.write(learner, np.lib.format.read_array(file, allow_pickle=False))
     except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise _damaged(folder, TENSORS, error) from None
 
 
-def _tensors(learner: Learner) -> Iterator[tuple[str, Tensor]]:
-    """By the parameters' names, so that the file does not depend on how the flat buffers are laid out."""
+def _stored(learner: Learner) -> Iterator[Stored]:
+    """By the parameters' names, so that the file depends on neither the flat buffers' layout nor the ranks."""
     optimizer = learner.optimizer
-    yield "status", optimizer.status
+    yield Stored("status", optimizer.status.shape, optimizer.status)
     if optimizer.scales_loss:
-        yield "loss_scale", optimizer.loss_scale
+        yield Stored("loss_scale", (1,), optimizer.loss_scale)
     if learner.carried is not None:
-        yield "carried_state", learner.carried
+        shape = learner.config.train.batch_size, learner.carried.shape[1]
+        yield Stored("carried_state", shape, learner.carried, learner.rows.start * shape[1])
     for name, entry in learner.network.parameters.entries.items():
-        yield f"{name}.mean", entry.view(optimizer.moments[0])
-        yield f"{name}.square", entry.view(optimizer.moments[1])
+        moments, first = optimizer.moments_of(entry)
+        for row, moment in enumerate(["mean", "square"]):
+            yield Stored(f"{name}.{moment}", entry.parameter.grad.shape, moments[row], first)
 
 
 def _damaged(folder: Path, name: str, error: Exception) -> MambaError:

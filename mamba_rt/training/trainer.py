@@ -35,15 +35,15 @@ class Watched(NamedTuple):
 def steps_after(done: int, learner: Learner, data: Data) -> Iterator[Windows]:
     train = learner.config.train
     shape = train.accumulate, train.batch_size, train.seq_len
-    return batches.training(data.train, shape, learner.config.seed, done, train.carry_state)
+    return batches.training(data.train, shape, learner.config.seed, done, train.carry_state, learner.rows)
 
 
 class Trainer:
     def __init__(self, recipe: Recipe, learner: Learner, data: Data, folder: RunFolder, progress: Progress) -> None:
         self.recipe, self.learner, self.data, self.folder, self.progress = recipe, learner, data, folder, progress
         self.ops, self.train = learner.ops, learner.config.train
-        self.reports = Reports(folder, self.train, progress.step)
-        self.stopped_by = 0  # a signal
+        self.reports = Reports(folder, self.train, progress.step, learner.team.leads)
+        self.stopped_by = self._signal = 0  # a signal that any rank has had, and that this one has
         self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
         self._watched: deque[Watched] = deque()
         self._first_step = progress.step + 1
@@ -59,6 +59,7 @@ class Trainer:
         with self._catching_signals(), contextlib.closing(self.reports):
             for step in range(done + 1, train.steps + 1):
                 loss = learner.step(step, next(windows), functools.partial(self._catch_up, step - ahead))
+                self.stopped_by = max(learner.team.each(self._signal))
                 stopping = bool(self.stopped_by)
                 validating = self.data.val is not None and self._due(step, train.eval_every)
                 saving = stopping or self._due(step, train.save_every)
@@ -122,7 +123,7 @@ class Trainer:
         train, progress = self.train, self.progress
         assert self.data.val
         held_out = batches.validation(self.data.val, (train.batch_size, train.seq_len), train.eval_tokens)
-        loss = self.learner.evaluate(held_out)
+        loss = self.learner.evaluate(batch.part(self.learner.rows) for batch in held_out)
         if not math.isfinite(loss):
             self._fail(step + 1)
         if progress.best_loss is None or loss < progress.best_loss:
@@ -139,7 +140,7 @@ class Trainer:
         """SIGINT and SIGTERM ask the loop to save and stop."""
 
         def note(number: int, _: object) -> None:
-            self.stopped_by = number
+            self._signal = number
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         with contextlib.ExitStack() as stack:
