@@ -42,7 +42,8 @@ def _first_output(learner: Learner, batch: Windows) -> str | None:
         residual, branches = ops.embed(inputs[0], network.embedding), [None]
         for norm, mixer in network.stack.blocks:
             u, residual = norm.forward(residual, branches[-1])
-            branches.append(mixer.forward(u, Batch(inputs[1].reshape(*learner.shape)), Carry())[0])
+            y, _ = mixer.forward(mixer.in_proj.forward(u), Batch(inputs[1].reshape(*learner.shape)), Carry())
+            branches.append(mixer.out_proj.forward(y))
         return tuple(branches[1:])
 
     program = ops.compile(outputs)
