@@ -48,7 +48,7 @@ def positions(*rows, length):
     """Each row lists its documents' lengths; the rest of it is padding."""
     made = np.full((len(rows), length), -1)
     for row, lengths in zip(made, rows, strict=True):
-        row[: sum(lengths)] = np.concatenate([np.arange(each) for each in lengths])
+        row[: sum(lengths)] = [position for each in lengths for position in range(each)]
     return made
 
 

@@ -25,7 +25,7 @@ SMALL_KERNEL = Kernel("layers/gate", (("T", np.dtype(np.float32)), ("VEC", 1)))
 
 
 def kernels_used(target):
-    """Each file with the first set of constants that it is launched with."""
+    """Each file with the first set of constants that it is launched with, and the first that is unaligned."""
     found = {}
 
     class Recorder(CudaBackend):
@@ -36,7 +36,7 @@ def kernels_used(target):
             program = super().compile(function)
             for launch in program.launches:
                 if isinstance(launch, Launch):
-                    found.setdefault(launch.kernel.path, launch.kernel)
+                    found.setdefault((launch.kernel.path, ("ALIGNED", False) in launch.kernel.constants), launch.kernel)
             return program
 
     device = Emulator()
@@ -58,13 +58,14 @@ def test_every_kernel_compiles(target):
     root, kernels = shipped("kernels"), kernels_used(target)
     files = {path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.cu")}
     portable = {path for path in files if "lib/hopper.cuh" not in _always_included(root, f"{path}.cu")}
-    assert set(kernels) == (files if target.hopper else portable)
+    assert {path for path, _ in kernels} == (files if target.hopper else portable)
+    chosen = {key: kernel for key, kernel in kernels.items() if target.hopper or not key[1]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], kernels.values())
-    spills = {
-        path: int(re.search(r"(\d+) bytes spill stores", log)[1]) for path, log in zip(kernels, logs, strict=True)
-    }
-    assert not (target.hopper and any(spills.values())), {path: size for path, size in spills.items() if size}
+        logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], chosen.values())
+    spilling = [
+        key[0] for key, log in zip(chosen, logs, strict=True) if " 0 bytes spill stores" not in log and not key[1]
+    ]
+    assert not (target.hopper and spilling), spilling
 
 
 def test_no_kernel_has_a_float_atomic():

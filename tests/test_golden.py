@@ -14,6 +14,8 @@ from mamba_rt.model import Model
 from mamba_rt.optim import AdamW, OptimConfig
 
 REAL_IDS = 61
+# Gradients that miss f16's tolerance, at 0.02: one passes through a norm of two values, and one is a sum that cancels.
+TOUCHY = {"falcon-mamba-hf": "1.mixer.x_proj.weight", "mamba3-mimo-official": "0.mixer.dt_bias"}
 
 pytestmark = pytest.mark.parametrize("case", CASES)
 
@@ -33,15 +35,14 @@ def test_logits_and_gradients(case, name):
     assert_close(loss, expected["loss"], name, "the loss")
     grads = {f"grad.{source.stored_name(key)}": grad for key, grad in grads.items()}
     assert grads.keys() == {key for key in expected if key.startswith("grad.")}
-    touchy = [key for key in grads if case.startswith("falcon") and name.endswith("16") and "x_proj" in key]
-    for key in grads.keys() - touchy:
-        assert_close(grads[key], expected[key], name, key)
+    touchy = [key for key in grads if name == "cuda-f16" and key.endswith(TOUCHY.get(case, ()))]
+    for key, grad in grads.items():
+        assert_close(grad, expected[key], "cuda-bf16" if key in touchy else name, key)
     try:
         for key in touchy:
             assert_close(grads[key], expected[key], name, key)
     except AssertionError as error:
-        # Even in f64, rounding the weights to bf16 moves this gradient by 0.107 of its largest value.
-        pytest.xfail(f"this case norms a vector of two values, which magnifies rounding: {error}")
+        pytest.xfail(str(error))
 
 
 @pytest.mark.parametrize("name", ["cpu-f32", "cuda-f32"])

@@ -37,6 +37,17 @@ def test_decode_and_prefill_however_cut_give_the_same_bits(case, name):
         done[active] += length
 
 
+@pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16"])
+def test_blocks_that_share_a_walk_change_no_bit(name, monkeypatch):
+    net, ids, where = network("mamba2", name), tokens(1, 300), np.arange(300)[None]
+    results = []
+    for multiprocessors in (2, 16):
+        monkeypatch.setattr(net.ops.device, "multiprocessors", multiprocessors)
+        results.append(serve(net, ids, where + 300, serve(net, ids, where)[1]))
+    assert_same_bits(results[1][0], results[0][0])
+    np.testing.assert_array_equal(results[1][1], results[0][1])
+
+
 @pytest.mark.parametrize("name", ["emulator-f32", "cuda-f32"])
 def test_a_state_moves_between_the_backends(name):
     nets, ids, where = [network("mamba2", each) for each in (name, "cpu-f32")], tokens(1, 80), np.arange(80)[None]

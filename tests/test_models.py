@@ -76,8 +76,8 @@ OTHER_GEMMS = [("mamba2-odd", name) for name in ("cuda-tf32", "cublas-bf16", "cu
 
 @pytest.mark.parametrize(("case", "name"), EVERY_CASE + OTHER_GEMMS)
 def test_training_pass_matches_the_reference(case, name):
-    inputs, expected = reference_pass(case)
-    outcome = train_pass(network(case, name, isolate=True, dropout=0.1), *inputs, seed=3)
+    net, (inputs, expected) = network(case, name, isolate=True, dropout=0.1), reference_pass(case)
+    outcome = train_pass(net, *inputs, seed=3)
     assert_close(outcome.losses, expected.losses, name, "losses")
     assert_close(outcome.final, expected.final, name, "the final state")
     assert_close(outcome.d_initial, expected.d_initial, name, "the initial state's gradient")

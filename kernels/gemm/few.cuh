@@ -1,6 +1,5 @@
 // x w^T on Hopper for up to 64 tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w, which
-// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists, and
-// FARTHER more as far as L2.
+// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
 // wgmma always takes 64 rows of x: those beyond the tokens are whatever follows, and their sums are dropped.
 #pragma once
 #include "lib/common.cuh"
@@ -26,7 +25,6 @@ struct alignas(1024) Weights {
         for (int s = 0; s < STAGES; s++) full[s].init(1);
         fence_shared();
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, step, extra);
-        for (int step = STAGES; step < smaller(steps, STAGES + FARTHER); step++) w.expect_tiles(blockIdx.x * COLS, step * DEPTH);
     }
 
     // By the first warpgroup. x_tile(step, i) is where a tile of x lies, and refill(step) fetches a step.
@@ -41,7 +39,8 @@ struct alignas(1024) Weights {
             wgmma_commit();
             wgmma_wait<1>();
             if (step > 0 && step - 1 + STAGES < steps) {
-                sync_warpgroup();
+                if constexpr (CLUSTER > 1) cluster_sync();
+                else sync_warpgroup();
                 if (threadIdx.x == 0) refill(step - 1 + STAGES);
                 __syncwarp();
             }

@@ -10,24 +10,20 @@ using Panel = float[DEPTH][SIDE + 4];  // padded, to spread a transposing store 
 
 // An operand's next panel, on its way through registers.
 template <bool K_IN_ROW> struct Feeder {
-    const float* next[QUADS];
-    i64 step;
-    int outer, inner;  // of this thread's first quad, in the panel
-    bool inside[QUADS];
+    const float* next;
+    i64 half_step;     // from one of a thread's two quads to the other, 8 further along K
+    int outer, inner;  // of its first quad, in the panel
+    bool inside;
     Quad quads[QUADS];
 
     Feeder(Matrix<float> from, int first, int size, int first_k) {
         outer = K_IN_ROW ? threadIdx.x / 2 : lane_id() * 4, inner = K_IN_ROW ? threadIdx.x % 2 * 4 : warp_id();
-        step = K_IN_ROW ? DEPTH : DEPTH * from.stride;
-        UNROLL for (int i = 0; i < QUADS; i++) {
-            int k = first_k + inner + 8 * i;
-            next[i] = K_IN_ROW ? from[first + outer] + k : from[k] + first + outer;
-            inside[i] = first + outer < size;
-        }
+        next = K_IN_ROW ? from[first + outer] + first_k + inner : from[first_k + inner] + first + outer;
+        half_step = K_IN_ROW ? 8 : 8 * from.stride, inside = first + outer < size;
     }
 
     void fetch(int k_left) {
-        UNROLL for (int i = 0; i < QUADS; i++) quads[i] = load<4>(next[i], inside[i] && inner + 8 * i < k_left), next[i] += step;
+        UNROLL for (int i = 0; i < QUADS; i++, next += half_step) quads[i] = load<4>(next, inside && 8 * i < k_left - inner);
     }
 
     void deliver(Panel& to) const {
@@ -44,6 +40,7 @@ template <bool K_IN_ROW> struct Feeder {
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 gemm_f32(Matrix<float> out, Matrix<float> a, Matrix<float> b, Vector<float> bias, int m, int n, int k, int slice_k,
          int slice_rows) {
+    wait_for_inputs();
     auto& panels = shared_memory<Panel[2][2]>();
     int across = ceil_div(n, SIDE), down = ceil_div(m, SIDE), slice = blockIdx.x / across / down;
     int left = blockIdx.x % across * SIDE, top = blockIdx.x / across % down * SIDE;
@@ -51,7 +48,6 @@ gemm_f32(Matrix<float> out, Matrix<float> a, Matrix<float> b, Vector<float> bias
     int k_left = smaller(slice_k, k - slice * slice_k);
     Feeder<A_K_IN_ROW> from_a(a, top, m, slice * slice_k);
     Feeder<B_K_IN_ROW> from_b(b, left, n, slice * slice_k);
-    wait_for_inputs();
 
     float sums[8][8] = {};
     from_a.fetch(k_left), from_b.fetch(k_left);
@@ -72,7 +68,7 @@ gemm_f32(Matrix<float> out, Matrix<float> a, Matrix<float> b, Vector<float> bias
     UNROLL for (int square = 0; square < 16; square++) {
         int i = square / 2, half = square % 2, out_row = top + row + i / 4 * 16 + i % 4, out_col = left + col + 32 * half;
         if (out_row >= m || out_col >= n) continue;
-        float *target = out[i64(slice) * slice_rows + out_row] + out_col, result[4];
+        float *target = out[slice * slice_rows + out_row] + out_col, result[4];
         Quad shift = load<4>(bias + out_col, bool(bias)), before = load<4>(target, ACCUMULATE);
         UNROLL for (int j = 0; j < 4; j++) result[j] = sums[i][4 * half + j] + shift[j] + before[j];
         store(target, result);

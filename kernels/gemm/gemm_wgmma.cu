@@ -1,5 +1,4 @@
-// out = a b (+ bias) (+ out) on Hopper, in 16 bits. Constants and slices as in gemm_tiled.cu; CLUSTER,
-// and RESIDENT, the blocks that fit on an SM.
+// out = a b (+ bias) (+ out) on Hopper, in 16 bits. Constants and slices as in gemm_tiled.cu, and CLUSTER.
 //
 // A block stays on its SM and works through its share of the output. One thread keeps a ring of
 // stages full through the copy engine; each of ROW_TILES warpgroups multiplies 64 rows. The
@@ -21,7 +20,7 @@ struct alignas(1024) Box {
     u8* at(int row, int byte) { return bytes + row * 128 + (byte ^ row % 8 * 16); }
 };
 
-constexpr int STAGES = smaller(8, (SHARED_LIMIT / RESIDENT - 2 * WARPS * sizeof(Box) - 1024) / sizeof(Stage));
+constexpr int STAGES = smaller(8, (SHARED_LIMIT - 2 * WARPS * sizeof(Box) - 1024) / sizeof(Stage));
 
 struct Memory {
     Stage stages[STAGES];
@@ -129,7 +128,7 @@ inline void send(const Sums& sums, Box* boxes, int& turn, const TensorMap& out, 
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 gemm_wgmma(const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
            Matrix<Out> out, Vector<float> bias, int m, int n, int k, int slice_k, int slice_rows) {
     Memory& memory = shared_memory<Memory>();

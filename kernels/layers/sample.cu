@@ -146,16 +146,16 @@ inline float log_sum_exp(Row row) {
 }
 
 // Given targets, it only scores them. The columns from `vocab` to `width` are padding, which is never drawn.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vector<int> targets, Vector<int> positions,
        Matrix<u8> seen, Vector<Settings> all_settings, Vector<u64> seeds, int vocab, int width) {
     int sequence = blockIdx.x;
-    const float* logits = all_logits[sequence];
     wait_for_inputs();
     int position = targets ? 0 : positions[sequence];
     Settings settings = targets ? SCORING : all_settings[sequence];
     if (position < 0) return;
 
+    const float* logits = all_logits[sequence];
     Row row = {logits, vocab, settings.repetition_penalty == 1.f ? nullptr : seen[sequence], settings.repetition_penalty};
     int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
     float log_total = settings.logprobs == 0.f ? 0.f : log_sum_exp({logits, width, nullptr, 1.f});

@@ -30,11 +30,11 @@ template <int WIDTH, class E> inline Quad<E> load_quad(const E* row, int col, bo
     if constexpr (ALIGNED) {
         return load<4>(row + col, present && within<WIDTH>(col));
     } else {
-        alignas(Quad<E>) E items[4] = {};
-        each_of_four([&](int i) {
-            if (present && col + i < WIDTH) items[i] = row[col + i];
-        });
-        return __builtin_bit_cast(Quad<E>, items);
+        float values[4];
+        each_of_four([&](int i) { values[i] = present && col + i < WIDTH ? widen(row[col + i]) : 0.f; });
+        Quad<E> quad;
+        quad.set(values);
+        return quad;
     }
 }
 

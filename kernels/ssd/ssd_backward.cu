@@ -26,14 +26,6 @@ struct Memory {
 
 inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_decays, const Tile& scores, Shared* c, Stage& stage,
                        const Decays& decays) {
-    float across = 0.f;
-    UNROLL for (int n = 0; n < SLICE; n++) {
-        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
-        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
-    }
-    across = warp_sum(across) * decays.across();
-    if (lane_id() == 0) d_decays.across[warp_id()] = across;
-
     RowSums arriving;
     UNROLL for (int n = 0; n < SLICE; n++) {
         Tile part = {};
@@ -63,6 +55,14 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
 // Returns dx. `scores` is transposed here: a row is a writer.
 inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& scores, Shared* b, Stage& stage,
                        const Decays& decays, float skip, bool first_slice) {
+    float across = 0.f;
+    UNROLL for (int n = 0; n < SLICE; n++) {
+        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
+        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
+    }
+    across = warp_sum(across) * decays.across();
+    if (lane_id() == 0) d_decays.across[warp_id() % 4] = across;
+
     Left x = load_left(stage.x);
     Left scaled = make_left([&](Place at) { return x[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
     UNROLL for (int n = 0; n < SLICE; n++) add_ab(db[n], scaled, stage.d_state[n]);
@@ -97,9 +97,10 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
              Matrix<T> c, Vector<T> states, Vector<T> d_states, Vector<Decays> all_decays, Vector<float> skip, int length,
              int first_tile) {
     Memory& memory = shared_memory<Memory>();
+    if (SLICES == 1) first_tile = 0;  // so that the compiler knows it
     Chunk chunk(blockIdx.x / GROUPS, length);
     int group = blockIdx.x % GROUPS, first = group * GROUP_STRIPS;
-    bool readers = warpgroup_id() == 0;
+    bool readers = warpgroup_id() == 0, first_slice = first_tile == 0;
     Shared *own = readers ? memory.c : memory.b, *other = readers ? memory.b : memory.c;
     wait_for_inputs();
 
@@ -125,9 +126,9 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
             int strip = first + i;
             DecayGradients& d_decays = all_d_decays[(i64(blockIdx.x) * GROUP_STRIPS + i) * SLICES + first_tile / SLICE];
             if (readers) return as_readers(d_own, d_scores, d_decays, scores, memory.c, memory.stages[s], memory.decays[s]);
-            float through = skip && first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
-            Tile out = as_writers(d_own, d_decays, scores, memory.b, memory.stages[s], memory.decays[s], through, first_tile == 0);
-            if (SLICES > 1 && first_tile > 0) add(out, chunk.channels(dx, strip));
+            float through = first_slice ? skip[strip / HEAD_STRIPS] : 0.f;
+            Tile out = as_writers(d_own, d_decays, scores, memory.b, memory.stages[s], memory.decays[s], through, first_slice);
+            if (!first_slice) add(out, chunk.channels(dx, strip));
             store(chunk.channels(dx, strip), out);
         });
 

@@ -6,6 +6,8 @@
 // A block's SHARE warpgroups take strips of one group, and load b and c once between them.
 // The first slice of the state adds the skip term; later slices add to y. `states` gets S at each
 // chunk's start. It may be absent, as may `initial` and `final`, which may be the same tensor.
+// With few sequences, `parts` blocks share each walk. A block makes the outputs of its part of the chunks, and only
+// carries the state through those before, which is quick. `initial` and `final` must then differ.
 // mamba2/mamba2_step.cu repeats this arithmetic for one token, bit for bit: keep the two in step.
 #include "ssd/ssd.cuh"
 
@@ -16,7 +18,7 @@ struct Stage {
 };
 
 constexpr int ROOM = (SHARED_LIMIT - SHARE * SLICE * sizeof(Shared) - 1024) / (sizeof(Stage) + SHARE * sizeof(Decays));
-constexpr int STAGES = smaller(2, ROOM);
+constexpr int STAGES = smaller(4, ROOM);
 
 struct Memory {
     Stage stages[STAGES];
@@ -39,23 +41,26 @@ inline Tile outputs(Stage& stage, Shared& x, Shared* state, const Decays& decays
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> b, Matrix<T> c,
-            Vector<Decays> all_decays, Vector<float> skip, int length, int first_tile) {
+            Vector<Decays> all_decays, Vector<float> skip, int length, int parts,
+            int first_tile) {
     Memory& memory = shared_memory<Memory>();
-    int mine = warpgroup_id(), sequence = blockIdx.x / (STRIPS / SHARE), strip = blockIdx.x % (STRIPS / SHARE) * SHARE + mine;
-    float through = skip && first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
+    int mine = warpgroup_id(), walk = blockIdx.x / parts, part = blockIdx.x % parts, chunks = ceil_div(length, CHUNK);
+    int sequence = walk / (STRIPS / SHARE), strip = walk % (STRIPS / SHARE) * SHARE + mine;
+    int first_own = i64(chunks) * part / parts, end = i64(chunks) * (part + 1) / parts;
+    float through = first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
     wait_for_inputs();
 
     Tile state[SLICE] = {};
     UNROLL for (int n = 0; n < SLICE; n++)
         if (initial) add(state[n], carried(initial, sequence, strip, first_tile + n));
     pipeline<STAGES>(
-        ceil_div(length, CHUNK),
+        end,
         [&](int i, int s) {
             Chunk chunk(sequence, i, length);
             Stage& stage = memory.stages[s];
             UNROLL for (int n = 0; n < SLICE; n++) {
                 if (2 * n % SHARE == mine) load_async<WARPGROUP>(stage.b[n], chunk.keys(b, strip / GROUP_STRIPS, first_tile + n));
-                if ((2 * n + 1) % SHARE == mine)
+                if ((2 * n + 1) % SHARE == mine && i >= first_own)
                     load_async<WARPGROUP>(stage.c[n], chunk.keys(c, strip / GROUP_STRIPS, first_tile + n));
             }
             load_async<WARPGROUP>(stage.x[mine], chunk.channels(x, strip));
@@ -65,23 +70,23 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
             Chunk chunk(sequence, i, length);
             Stage& stage = memory.stages[s];
             const Decays& decays = memory.decays[s][mine];
-            UNROLL for (int n = 0; n < SLICE; n++) {
-                if (decays.document[0] > 0) state[n] = {};  // a new document: the old state may hold anything
-                store(memory.rounded[mine][n], state[n]);
-            }
-            warpgroup_tiles_ready();
             UNROLL for (int n = 0; n < SLICE; n++)
-                if (states) copy_out(chunk.state(states, strip, first_tile + n), memory.rounded[mine][n]);
+                if (decays.document[0] > 0) state[n] = {};  // a new document: the old state may hold anything
+            if (i >= first_own) {
+                UNROLL for (int n = 0; n < SLICE; n++) store(memory.rounded[mine][n], state[n]);
+                warpgroup_tiles_ready();
+                UNROLL for (int n = 0; n < SLICE; n++)
+                    if (states) copy_out(chunk.state(states, strip, first_tile + n), memory.rounded[mine][n]);
 
-            Tile out = outputs(stage, stage.x[mine], memory.rounded[mine], decays, through);
-            if (SLICE < STATE_TILES && first_tile > 0) add(out, chunk.channels(y, strip));
-            store(chunk.channels(y, strip), out);
-
+                Tile out = outputs(stage, stage.x[mine], memory.rounded[mine], decays, through);
+                if (SLICE < STATE_TILES && first_tile > 0) add(out, chunk.channels(y, strip));
+                store(chunk.channels(y, strip), out);
+            }
             Left written = decays_to_end(load_left<true>(stage.x[mine]), decays);
             UNROLL for (int n = 0; n < SLICE; n++) advance(state[n], written, stage.b[n], decays);
         });
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (final) store(carried(final, sequence, strip, first_tile + n), state[n]);
+        if (final && end == chunks) store(carried(final, sequence, strip, first_tile + n), state[n]);
 }
 
 LAUNCH(THREADS, sizeof(Memory))

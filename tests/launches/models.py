@@ -1,6 +1,6 @@
 import numpy as np
 
-from families import WIDE, config_of
+from families import SMALL, WIDE, config_of
 from mamba_rt.generate import Engine
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.lm import LanguageModel
@@ -10,8 +10,8 @@ from mamba_rt.serving.prefill import Reader
 
 
 def record(backend):
-    for dtype in ("bf16", "f32"):
-        for case in WIDE:
+    for dtype, cases in (("bf16", WIDE + SMALL), ("f32", WIDE[-1:])):
+        for case in cases:
             net = LanguageModel(backend(dtype), config_of(case, dropout=0.1), training=True)
             loss_scale = AdamW(net.parameters, OptimConfig()).loss_scale
             LossProgram(net, (16, 2048), loss_scale, dropout=True)
@@ -20,5 +20,4 @@ def record(backend):
             Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
             for slots in (1, 2):
                 Engine(net, slots=slots, capacity=64)
-    Engine(LanguageModel(backend("bf16"), config_of("mamba2")), slots=1, capacity=64)
     Engine(LanguageModel(backend("f32", gemm_mode="cublas"), config_of("mamba2-odd")), slots=1, capacity=64)

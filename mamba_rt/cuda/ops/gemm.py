@@ -16,9 +16,7 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
-FEW_ROOM = 104 << 10, 216 << 10
-FEW_AHEAD = 0
-SHORT_JOB = 16
+FEW_CLUSTERS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -33,15 +31,15 @@ class Tiling:
     def blocks(self, m: int, n: int) -> int:
         return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
 
-    def cycles(self, m: int, n: int, k: int, multiprocessors: int) -> float:
+    def cycles(self, m: int, n: int, k: int, at_a_time: int, slowness: int = 1) -> float:
         """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
-        step = max(128 * self.rows * self.cols, 170 * (self.rows + self.cols / self.cluster)) + 30
-        job = ceil_div(k, TILE * self.slices) * step + 500 + 150 * self.rows * self.cols
+        step = max(128 * self.rows * self.cols, 180 * self.rows + 160 * self.cols / self.cluster) + 30
+        job = ceil_div(k, TILE * self.slices) * step * slowness + 500 + (400 + 50 * self.rows) * self.cols
         adding_slices = 4000 + self.slices * m * n / 300 if self.slices > 1 else 0
-        return ceil_div(self.blocks(m, n), multiprocessors) * job + adding_slices
+        return ceil_div(self.blocks(m, n), at_a_time) * job + adding_slices
 
 
-HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (1, 2, 1), (1, 1, 1)
+HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)
 PORTABLE_SHAPES = (2, 2, 1), (1, 1, 1)
 
 
@@ -51,7 +49,8 @@ def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multipr
     slicings = {ceil_div(steps, ceil_div(steps, wanted)) for wanted in range(1, 65)} if may_split else {1}
     shapes = HOPPER_SHAPES if hopper else PORTABLE_SHAPES
     options = (Tiling(*shape, slices) for shape in shapes for slices in sorted(slicings))
-    return min(options, key=lambda tiling: tiling.cycles(m, n, k, multiprocessors))
+    pace = (multiprocessors, 1) if hopper else (2 * multiprocessors, 8)
+    return min(options, key=lambda tiling: tiling.cycles(m, n, k, *pace))
 
 
 class Gemm(Sums):
@@ -108,10 +107,7 @@ class Gemm(Sums):
         if hopper:
             blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
             maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
-            # A short launch takes half an SM's shared memory, so that the next one starts beside it.
-            brief = tiling.rows == 1 and tiling.cols <= 2 and k <= SHORT_JOB * TILE * tiling.slices
-            constants |= {"CLUSTER": tiling.cluster, "RESIDENT": 2 if brief else 1}
-            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants)
+            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants, CLUSTER=tiling.cluster)
         elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
             self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
         else:
@@ -121,18 +117,19 @@ class Gemm(Sums):
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
     def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        """At most a block for each SM, in under half its shared memory, so that the next product can load beside it."""
+        """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
         (m, n), k = out.shape, x.shape[1]
         tokens = next(size for size in (8, 16, 32, 64) if size >= m)
         cols = next((size for size in (8, 16, 32, 64, 96) if size * self.device.multiprocessors >= n), 128)
-        tile_bytes, room = 2 * TILE * (cols + tokens), FEW_ROOM[tokens > 16]
+        tile_bytes, room = 2 * TILE * (cols + tokens), (104 if tokens <= 16 else 216) << 10
         depth = max(
             size for size in (1, 2, 3, 4, 6, 8) if k // TILE % size == 0 and size <= max(1, room // 4 // tile_bytes)
         )
         shape = {"COLS": cols, "DEPTH": depth, "STAGES": min(k // TILE // depth, room // (depth * tile_bytes))}
-        shape["FARTHER"] = FEW_AHEAD // (2 * TILE * cols * depth)
-        arguments = out, TensorMap(x, tokens, depth), TensorMap(weight, cols, depth), bias, m, n, k
-        self.launch("gemm/gemm_few", ceil_div(n, cols), *arguments, Out=out.dtype, TOKENS=tokens, **shape)
+        cluster = depth if tokens > 16 and depth in FEW_CLUSTERS else 1
+        arguments = out, TensorMap(x, tokens, depth // cluster), TensorMap(weight, cols, depth), bias, m, n, k
+        blocks = round_up(ceil_div(n, cols), cluster)
+        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, TOKENS=tokens, CLUSTER=cluster, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
@@ -147,6 +144,6 @@ class Gemm(Sums):
         self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool
     ) -> None:
         if bias:
-            self.elementwise("layers/fill_rows", out.shape, out, bias, T=out.dtype)
+            self.elementwise("layers/copy_rows", out.shape, out, bias, T=out.dtype)
         compute = "pedantic" if self.gemm_mode == "cublas-pedantic" else "tf32" if self.tf32 else "f32"
         self.record(cublas.gemm(self.device, out, a, b, transposes, accumulate or bool(bias), compute))

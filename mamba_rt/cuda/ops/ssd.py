@@ -9,6 +9,7 @@ from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.runtime import Batch, Carry
 
 CHUNK = TILE = 64
+SHORTEST_PART = 2 * CHUNK  # of a forward walk that blocks share
 DECAYS_BYTES, DECAY_GRADIENTS_BYTES = 1280, 1824  # the structures of kernels/ssd/decays.cuh
 
 
@@ -28,14 +29,19 @@ class ChunkedScan:
         self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's decay gradients
         self.decays = ops.empty((self.chunks * shape.heads * DECAYS_BYTES,), np.uint8)
 
-    def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor | None, state: Carry) -> Tensor:
+    def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Carry) -> Tensor:
         self.inputs, self.skip = (x, b, c), skip
         self.states = self._states() if self.batch.backward else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
-        share = self._share()
+        share, initial = self._share(), state.initial
+        parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
+        if parts > 1 and state.in_place:
+            initial = self.ops.empty(initial.shape, self.ops.wide)
+            self.ops.elementwise("layers/copy_rows", initial.shape, initial, state.initial, T=self.ops.wide)
+        arguments = y, self.states, state.final, initial, x, b, c, self.decays, skip, self.length, parts
+        constants = {**self.constants(x, b, c), "SHARE": share}
         for tile in range(0, self.tiles, self.slice):
-            arguments = y, self.states, state.final, state.initial, x, b, c, self.decays, skip, self.length, tile
-            self.ops.launch("ssd/ssd_forward", strips // share, *arguments, **self.constants(x, b, c), SHARE=share)
+            self.ops.launch("ssd/ssd_forward", strips // share * parts, *arguments, tile, **constants)
         return y
 
     def backward(self, dx: Tensor, db: Tensor, dc: Tensor, dy: Tensor, d_state: Carry) -> Tensor:
