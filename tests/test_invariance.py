@@ -3,21 +3,44 @@
 import numpy as np
 import pytest
 
-from backends import EMULATED, GPU, assert_same_bits
+from backends import GPU, assert_same_bits, tensor
 from families import MAIN, WIDE
-from specimens import model, tokens
+from mamba_rt.loss import LossProgram
+from mamba_rt.model import Model
+from mamba_rt.models.stack import Pass
+from mamba_rt.ops.runtime import Batch
+from mamba_rt.optim import AdamW, OptimConfig
+from specimens import model, network, tokens
 
-CASES = [(case, name) for case in MAIN for name in EMULATED[1:] + GPU] + [
-    (case, name) for case in WIDE for name in GPU[:3]
-]
+EMULATOR = "emulator-bf16"
+ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
+ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
+CASES = [(case, EMULATOR) for case in MAIN] + ON_GPU
+
+
+@pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)
+def test_the_same_seed_gives_the_same_checkpoint_with_or_without_graphs(case, name, tmp_path):
+    def trained(graphs):
+        net = network(case, name, training=True, graphs=graphs, dropout=0.1, vocab_size=61)
+        optimizer = AdamW(net.parameters, OptimConfig())
+        learn = LossProgram(net, (4, 130), optimizer.loss_scale, dropout=True)
+        net.ops.write(optimizer.loss_scale, np.array([256]))
+        for step in range(3):
+            ids = tokens(4, 131, seed=step)
+            learn(ids[:, :-1], ids[:, 1:], weight=1 / 520, seed=step)
+            optimizer.step(1e-3)
+        assert net.ops.read(optimizer.status)[0] == 3
+        Model(net).save(tmp_path / str(graphs))
+        return (tmp_path / str(graphs) / "model.safetensors").read_bytes()
+
+    assert len({trained(graphs=True), trained(graphs=False)}) == 1
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
 def test_logits_do_not_depend_on_the_batch(case, name):
-    specimen = model(case, name, vocab_size=1000 if name in GPU else 61)
-    for length, sizes in (
-        {1: (3, 9, 17, 40, 65, 300), 70: (2, 130)}.items() if name in GPU else {1: (9,), 40: (2,)}.items()
-    ):
+    specimen = model(case, name, vocab_size=61 if name == EMULATOR else 1000)
+    sizes_by_length = {1: (9,), 40: (2,)} if name == EMULATOR else {1: (3, 9, 17, 40, 65, 300), 70: (2, 130)}
+    for length, sizes in sizes_by_length.items():
         own = tokens(1, length, seed=1)
         alone, _ = specimen.forward(own)
         for size in sizes:
@@ -34,9 +57,11 @@ def test_a_batch_of_4096(case, name):
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
-def test_later_tokens_and_cuts_between_chunks_change_nothing(case, name):
-    specimen, ids = model(case, name, vocab_size=61), tokens(1, 150)
-    whole, _ = specimen.forward(ids)
+def test_training_and_prefill_however_cut_between_chunks_give_the_same_logits(case, name):
+    net, ids = network(case, name, vocab_size=61), tokens(1, 150 if name == EMULATOR else 300)
+    ops, specimen = net.ops, Model(net)
+    flat, where = tensor(ops, ids[0], np.int32), tensor(ops, np.arange(ids.size)[None], np.int32)
+    training = ops.read(ops.compile(lambda: net.logits(flat, Pass(Batch(where, backward=True, packed=True))))())[None]
     first, state = specimen.forward(ids[:, :64])
-    assert_same_bits(np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1), whole)
-    assert_same_bits(specimen.forward(ids[:, :37])[0], whole[:, :37])
+    assert_same_bits(np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1), training)
+    assert_same_bits(specimen.forward(ids[:, :37])[0], training[:, :37])
