@@ -32,11 +32,22 @@ class Entry:
     role: Role
     initializer: Initializer
     offset: int = 0
+    frozen: bool = False  # then it lies apart from the flat buffers, with no master
+    adapter: "Adapter | None" = None
 
     def view(self, flat: Tensor, start: int = 0) -> Tensor:
         size = math.prod(self.shape)
         vector = flat[self.offset - start : self.offset - start + size]
         return vector if len(self.shape) == 1 else vector.reshape(self.shape[0], size // self.shape[0])
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """LoRA: a frozen matrix acts, and is read, as itself + scale * up @ down."""
+
+    down: Entry
+    up: Entry
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,16 @@ class Parameters:
 
     def __init__(self, ops: Backend, entries: dict[str, Entry], training: bool) -> None:
         self.ops, self.entries = ops, entries
+        self.adapters: dict[str, Entry] = {}  # model folders hold them merged, so they are not among the `entries`
+        for name, entry in entries.items():
+            if entry.adapter:
+                self.adapters |= {f"{name}.lora_down": entry.adapter.down, f"{name}.lora_up": entry.adapter.up}
+        self.learned = {name: entry for name, entry in entries.items() if not entry.frozen} | self.adapters
         self.spans: dict[Role, slice] = {}
         self.size = 0
         for role in Role:
             start = self.size
-            for entry in (entry for entry in entries.values() if entry.role is role):
+            for entry in (entry for entry in self.learned.values() if entry.role is role):
                 entry.offset = self.size
                 self.size += round_up(math.prod(entry.shape), ALIGNMENT)
             self.spans[role] = slice(start, self.size)
@@ -72,8 +88,11 @@ class Parameters:
         self.master = ops.zeros((self._matrices if narrow and not training else self.size,), ops.wide)
         self.copy = ops.zeros((self.size - self._matrices,), ops.dtype) if narrow else None
         self.grads: Tensor = None
-        for entry in entries.values():
+        for entry in self.learned.values():
             entry.parameter.value = self.homes(entry)[-1]
+        for entry in (entry for entry in entries.values() if entry.frozen):
+            dtype = ops.dtype if entry.role is Role.MATRIX else ops.wide
+            entry.parameter.value = entry.view(ops.zeros((math.prod(entry.shape),), dtype))
         if training:
             self.add_gradients()
 
@@ -88,17 +107,18 @@ class Parameters:
     def add_gradients(self) -> None:
         if self.grads is None:
             self.grads = self.ops.zeros((self.size,), self.ops.wide)
-            for entry in self.entries.values():
+            for entry in self.learned.values():
                 entry.parameter.grad = entry.view(self.grads)
 
-    def initialize(self, seed: int) -> None:
+    def initialize(self, seed: int, adapters_only: bool = False) -> None:
         """Each parameter draws from a stream of its own, so threads do not change the values."""
+        entries = self.adapters if adapters_only else self.entries | self.adapters
 
         def draw(name: str) -> np.ndarray:
-            entry = self.entries[name]
+            entry = entries[name]
             return entry.initializer(np.random.default_rng([seed, *name.encode()]), entry.shape)
 
-        names = list(self.entries)
+        names = list(entries)
         with ThreadPoolExecutor() as pool:
             for first in range(0, len(names), 64):  # in rounds, to bound host memory
                 some = names[first : first + 64]
@@ -106,23 +126,31 @@ class Parameters:
                     self.write(name, values)
 
     def write(self, name: str, values: np.ndarray) -> None:
-        for home in self.homes(self.entries[name]):
+        for home in self.homes(self.adapters.get(name) or self.entries[name]):
             self.ops.write(home, values)
 
-    def read(self, name: str) -> np.ndarray:
-        """In the most precise type that is kept."""
-        entry = self.entries[name]
-        return self.ops.read(self.homes(entry)[0]).reshape(entry.shape)
+    def read(self, name: str, merged: bool = True) -> np.ndarray:
+        """In the most precise type that is kept, or if it is frozen, in the wide type and with its adapter merged."""
+        entry = self.adapters.get(name) or self.entries[name]
+        values = self._read(entry).astype(self.ops.wide) if entry.frozen else self._read(entry)
+        if entry.adapter and merged:
+            values += entry.adapter.scale * self._read(entry.adapter.up) @ self._read(entry.adapter.down)
+        return values
 
     def take_gradients(self) -> dict[str, np.ndarray]:
         """Reads the gradients and clears them."""
         flat = self.ops.read(self.grads)
         self.ops.write(self.grads, np.zeros_like(flat))
-        return {name: entry.view(flat).reshape(entry.shape) for name, entry in self.entries.items()}
+        return {name: entry.view(flat).reshape(entry.shape) for name, entry in self.learned.items()}
 
     def homes(self, entry: Entry) -> list[Tensor]:
         """Where a parameter's values are kept, the most precise first."""
+        if entry.frozen:
+            return [entry.parameter.value]
         homes = [entry.view(self.master)] if entry.offset < self.master.shape[0] else []
         if self.copy is not None and entry.role is Role.MATRIX:
             homes.append(entry.view(self.copy, self._matrices))
         return homes
+
+    def _read(self, entry: Entry) -> np.ndarray:
+        return self.ops.read(self.homes(entry)[0]).reshape(entry.shape)

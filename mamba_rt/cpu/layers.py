@@ -23,10 +23,14 @@ class Layers(CpuRuntime):
     def linear_backward(
         self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor = None
     ) -> Tensor:
-        weight.grad += dy.T @ x
+        if weight.grad is not None:
+            weight.grad += dy.T @ x
         if bias:
             bias.grad += dy.sum(axis=0)
         return np.matmul(dy, weight.value, out=dx)
+
+    def scaled_sum(self, scale: float, x: Tensor, rest: Tensor = None) -> Tensor:
+        return scale * x if rest is None else scale * x + rest
 
     def add_norm(
         self, residual: Tensor, branch: Tensor, weight: Parameter, bias: Parameter | None, eps: float

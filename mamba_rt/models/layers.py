@@ -6,7 +6,7 @@ from mamba_rt.config import ModelConfig
 from mamba_rt.models import init
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
-from mamba_rt.parameters import Role, Scope
+from mamba_rt.parameters import Adapter, Role, Scope
 
 
 class Linear:
@@ -15,12 +15,23 @@ class Linear:
         self.ops = ops
         self.weight = scope.declare("weight", (outputs, inputs), Role.MATRIX, init.uniform((inputs * branches) ** -0.5))
         self.bias = scope.declare("bias", (outputs,), Role.VECTOR, init.constant(0)) if bias else None
+        self.adapter: Adapter | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight, self.bias)
+        y = self.ops.linear(x, self.weight, self.bias)
+        if not (lora := self.adapter):
+            return y
+        return self.ops.scaled_sum(1, self.ops.linear(self._low_rank(x, lora), lora.up.parameter), y)
 
     def backward(self, x: Tensor, dy: Tensor) -> Tensor:
-        return self.ops.linear_backward(dy, x, self.weight, self.bias)
+        ops, dx = self.ops, self.ops.linear_backward(dy, x, self.weight, self.bias)
+        if not (lora := self.adapter):
+            return dx
+        d_low = ops.scaled_sum(lora.scale, ops.linear_backward(dy, self._low_rank(x, lora), lora.up.parameter))
+        return ops.scaled_sum(1, ops.linear_backward(d_low, x, lora.down.parameter), dx)
+
+    def _low_rank(self, x: Tensor, lora: Adapter) -> Tensor:
+        return self.ops.scaled_sum(lora.scale, self.ops.linear(x, lora.down.parameter))
 
 
 class Conv:

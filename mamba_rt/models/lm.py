@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mamba_rt.config import ModelConfig
 from mamba_rt.models import init
+from mamba_rt.models.finetune import EVERYTHING, FinetuneConfig, prepare
 from mamba_rt.models.stack import Pass, Stack
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Tensor
@@ -24,13 +25,16 @@ class Lesson:
 
 
 class LanguageModel:
-    def __init__(self, ops: Backend, config: ModelConfig, training: bool = False) -> None:
+    def __init__(
+        self, ops: Backend, config: ModelConfig, training: bool = False, finetune: FinetuneConfig = EVERYTHING
+    ) -> None:
         self.ops, self.config = ops, config
         scope, shape = Scope({}), (config.padded_vocab_size, config.d_model)
         self.embedding = self.head = scope.declare("backbone.embedding.weight", shape, Role.MATRIX, init.normal(0.02))
         self.stack = Stack(ops, config, scope.within("backbone"))
         if not config.tie_embeddings:
             self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, init.uniform(config.d_model**-0.5))
+        prepare(finetune, scope.entries, self.stack, ends=[self.embedding, self.head])
         self.parameters = Parameters(ops, scope.entries, training)
 
     def features(self, tokens: Tensor, run: Pass) -> Tensor:
@@ -53,5 +57,7 @@ class LanguageModel:
             if learning:
                 ops.linear_backward(logits, features[block], self.head, dx=d_features[block])
         if learning:
-            ops.embed_backward(self.stack.backward(kept, d_features, run), lesson.tokens, lesson.order, self.embedding)
+            d_embedded = self.stack.backward(kept, d_features, run)
+            if self.embedding.grad is not None:
+                ops.embed_backward(d_embedded, lesson.tokens, lesson.order, self.embedding)
         return losses

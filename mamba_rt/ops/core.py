@@ -32,7 +32,10 @@ class CoreOps(Protocol):
     def linear_backward(
         self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor = None
     ) -> Tensor:
-        """Returns dx."""
+        """Returns dx. The weight may have no `grad`."""
+
+    def scaled_sum(self, scale: float, x: Tensor, rest: Tensor = None) -> Tensor:
+        """scale * x + rest."""
 
     def add_norm(
         self, residual: Tensor, branch: Tensor, weight: Parameter, bias: Parameter | None, eps: float

@@ -1,6 +1,7 @@
 """What `train.py` can do. Every check comes before the run's folder is made."""
 
 import dataclasses
+import math
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from mamba_rt import devices, profiling
 from mamba_rt.errors import MambaError
 from mamba_rt.model import Model
+from mamba_rt.models.finetune import EVERYTHING
 from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.team import ALONE, Team
 from mamba_rt.training import snapshot
@@ -98,6 +100,7 @@ def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
 def _start_afresh(recipe: Recipe, learner: Learner) -> None:
     if recipe.init:
         recipe.init.load_into(learner.network.parameters)
+        learner.network.parameters.initialize(recipe.config.seed, adapters_only=True)
     else:
         learner.network.parameters.initialize(recipe.config.seed)
     learner.optimizer.reset()
@@ -124,6 +127,10 @@ def _describe(recipe: Recipe, learner: Learner) -> None:
     if learner.optimizer.collectives:
         print(f"ranks: {learner.team.size}, each with {learner.shape[0]} of a batch's {train.batch_size} sequences")
     print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
+    if recipe.config.finetune != EVERYTHING:
+        learned = sum(math.prod(entry.shape) for entry in learner.network.parameters.learned.values())
+        adapted = sum(bool(entry.adapter) for entry in learner.network.parameters.entries.values())
+        print(f"finetune: {learned:,} parameters learn" + f", with LoRA on {adapted} matrices" * bool(adapted))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
     print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from mamba_rt.config import ModelConfig
 from mamba_rt.devices import Device, Dtype, GemmMode
 from mamba_rt.errors import MambaError
+from mamba_rt.models.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.models.stack import Recompute
 from mamba_rt.optim import OptimConfig
 from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
@@ -76,6 +77,7 @@ class RunConfig:
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     sample: SampleConfig = SampleConfig()
+    finetune: FinetuneConfig = EVERYTHING
 
     def __post_init__(self) -> None:
         if "attention" in self.model.layers and (self.train.carry_state or self.train.segments > 1):

@@ -13,9 +13,10 @@ def first_fault(learner: Learner, step: int, windows: Windows) -> str:
     """Runs the step again without its update, and looks through it in the order in which it is computed."""
     ops, parameters = learner.ops, learner.network.parameters
     learner.optimizer.gather_masters()
-    for name, entry in parameters.entries.items():
+    for name in parameters.entries:
         if not _finite(parameters.read(name)):
             return f"{name} is not finite"
+    for entry in parameters.learned.values():
         ops.write(entry.parameter.grad, np.zeros(entry.shape, ops.wide))  # a later step may have begun to add to it
     if learner.carried is not None:
         ops.write(learner.carried, np.zeros(learner.carried.shape, ops.wide))
@@ -26,7 +27,7 @@ def first_fault(learner: Learner, step: int, windows: Windows) -> str:
                     return f"the output of {layer} is not finite"
         return "the loss is not finite, though the output of every layer is"
     largest = 0.0, ""
-    for name, entry in reversed(parameters.entries.items()):
+    for name, entry in reversed(parameters.learned.items()):
         gradient = ops.read(entry.parameter.grad)
         if not _finite(gradient):
             return f"the gradient of {name} is not finite"

@@ -37,7 +37,7 @@ class Learner:
 
     def __init__(self, ops: Backend, config: RunConfig, team: Team = ALONE) -> None:
         self.ops, self.config, self.team, train = ops, config, team, config.train
-        self.network = LanguageModel(ops, config.model, training=True)
+        self.network = LanguageModel(ops, config.model, True, config.finetune)
         self.optimizer = AdamW(self.network.parameters, config.optim, team)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self._first_seed += team.rank << 44

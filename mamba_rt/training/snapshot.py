@@ -13,6 +13,7 @@ import yaml
 from mamba_rt import checkpoint, schema
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.runtime import Tensor
+from mamba_rt.parameters import Entry, Parameters
 from mamba_rt.training.config import RunConfig, dotted, plain
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.reading import parse
@@ -21,7 +22,16 @@ from mamba_rt.training.recipe import Recipe
 VERSION = 1
 PROGRESS, CONFIG, TENSORS = OWN_FILES = "progress.json", "config.yaml", "training.npz"
 # With a change to a key that starts like this, it would be another run.
-FIXED = ("model.", "seed", "data.val_fraction", "train.batch_size", "train.seq_len", "train.accumulate", "train.carry")
+FIXED: tuple[str, ...] = (
+    "model.",
+    "seed",
+    "data.val_fraction",
+    "train.batch_size",
+    "train.seq_len",
+    "train.accumulate",
+    "train.carry",
+)
+FIXED += ("finetune.",)
 NOTES = {"train.batch_size": ", for all ranks together"}
 
 
@@ -49,8 +59,6 @@ class Stored(NamedTuple):
         return [part] if self.first is None else learner.team.collect(part)
 
     def write(self, learner: Learner, values: np.ndarray) -> None:
-        if values.shape != self.shape:
-            raise ValueError(f"{self.name} has the shape {values.shape}")
         learner.ops.write(self.tensor, values.ravel()[self.first :][: self.tensor.size])
 
 
@@ -72,10 +80,15 @@ def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) ->
         checked(name, parameters.read(name))
     checkpoint.save(folder, learner.config.model, parameters, recipe.tokenizer, stop_ids=recipe.stop_ids)
     with zipfile.ZipFile(folder / TENSORS, "w") as archive:
+
+        def add(name: str, values: np.ndarray) -> None:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, checked(name, values), allow_pickle=False)
+
         for stored in _stored(learner):
-            values = np.concatenate(stored.read(learner)).reshape(stored.shape)
-            with archive.open(f"{stored.name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, checked(stored.name, values), allow_pickle=False)
+            add(stored.name, np.concatenate(stored.read(learner)).reshape(stored.shape))
+        for name in _unmerged(parameters):
+            add(name, parameters.read(name, merged=False))
     (folder / CONFIG).write_text(config_text(learner.config))
     (folder / PROGRESS).write_text(json.dumps({"format_version": VERSION, **vars(progress)}, indent=2) + "\n")
 
@@ -114,8 +127,9 @@ def changes(folder: Path, config: RunConfig) -> list[str]:
 
 
 def restore(folder: Path, learner: Learner) -> None:
+    parameters = learner.network.parameters
     try:
-        checkpoint.Checkpoint(folder).load_into(learner.network.parameters)
+        checkpoint.Checkpoint(folder).load_into(parameters)
     except MambaError as error:
         raise MambaError(f"{error}; delete {str(folder)!r} to resume from the checkpoint before") from None
     learner.optimizer.reset()
@@ -124,10 +138,24 @@ def restore(folder: Path, learner: Learner) -> None:
             for stored in _stored(learner):
                 if stored.name == "loss_scale" and "loss_scale.npy" not in archive.namelist():
                     continue  # the run was not in f16 before
-                with archive.open(f"{stored.name}.npy") as file:
-                    stored.write(learner, np.lib.format.read_array(file, allow_pickle=False))
+                stored.write(learner, _array(archive, stored.name, stored.shape))
+            for name, entry in _unmerged(parameters).items():
+                parameters.write(name, _array(archive, name, entry.shape))
     except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise _damaged(folder, TENSORS, error) from None
+
+
+def _array(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    with archive.open(f"{name}.npy") as file:
+        values = np.lib.format.read_array(file, allow_pickle=False)
+    if values.shape != shape:
+        raise ValueError(f"{name} has the shape {values.shape}")
+    return values
+
+
+def _unmerged(parameters: Parameters) -> dict[str, Entry]:
+    """The model folder holds LoRA's matrices merged, which cannot be undone exactly."""
+    return {name: entry for name, entry in parameters.entries.items() if entry.adapter} | parameters.adapters
 
 
 def _stored(learner: Learner) -> Iterator[Stored]:
@@ -139,7 +167,7 @@ def _stored(learner: Learner) -> Iterator[Stored]:
     if learner.carried is not None:
         shape = learner.config.train.batch_size, learner.carried.shape[1]
         yield Stored("carried_state", shape, learner.carried, learner.rows.start * shape[1])
-    for name, entry in learner.network.parameters.entries.items():
+    for name, entry in learner.network.parameters.learned.items():
         moments, first = optimizer.moments_of(entry)
         for row, moment in enumerate(["mean", "square"]):
             yield Stored(f"{name}.{moment}", entry.parameter.grad.shape, moments[row], first)
