@@ -23,21 +23,33 @@ from mamba_rt.training.config import RunConfig
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.reading import read_settings
 from runs import SCRIPT, assert_same_run, metrics, move_in, refusal, train
+from specimens import tokens
 
-# Before a rank's third step, rank 1 does something. Its pulse is quick.
+# train.py, with a line that runs before each rank's third step.
 MISHAP = """
-import os, signal, sys
+import signal
 from mamba_rt import launcher
 from mamba_rt.cli.train import main
 from mamba_rt.training.learner import Learner
-launcher.GRACE_SECONDS, launcher.PULSE_SECONDS, launcher.MOST_MISSED = 0.1, 0.02, 150
+launcher.PULSE_SECONDS, launcher.MOST_MISSED = 0.02, 10_000
 def step(learner, number, *rest, step=Learner.step):
-    if number == 3 and learner.team.rank == 1:
+    rank = learner.team.rank
+    if number == 3:
         {}
     return step(learner, number, *rest)
 Learner.step = step
 main()
 """
+# For more ranks than free cores, a user who may be root, and no process left behind.
+SETTINGS = {
+    "OPENBLAS_NUM_THREADS": "1",
+    "MPIEXEC_TIMEOUT": "180",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +61,7 @@ def mpirun(arguments, ranks=2, program=(SCRIPT,), **variables):
     found = shutil.which("mpirun", path=sysconfig.get_path("scripts")) or shutil.which("mpirun")
     if not found or not importlib.util.find_spec("mpi4py"):
         pytest.skip("needs an MPI: pip install mpi4py mpich")
-    open_mpi = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"]
-    variables |= dict.fromkeys(open_mpi, "1") | {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}
-    variables |= {"PYTHONPATH": str(SCRIPT.parent), "OPENBLAS_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "240"}
-    environment = os.environ | {"MAMBA_RT_CACHE": "cache"} | variables
+    environment = os.environ | SETTINGS | {"PYTHONPATH": str(SCRIPT.parent), "MAMBA_RT_CACHE": "cache"} | variables
     command = [found, "-n", str(ranks), sys.executable, *program, "tiny.yaml", *arguments.split()]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
 
@@ -88,7 +97,7 @@ def test_two_ranks_match_one_with_twice_the_batch():
 
 
 def test_a_checkpoint_resumes_on_any_number_of_ranks():
-    options = "dtype=f64 train.carry_state=true optim.final_lr_fraction=1 train.eval_every=2"
+    options = "dtype=f64 train.carry_state=true optim.final_lr_fraction=1 data.val_fraction=0"
     train(f"out=whole train.batch_size=6 {options}")
     train(f"out=run train.batch_size=6 train.steps=2 {options}")
     done = mpirun(f"out=run --resume train.batch_size=2 train.steps=4 {options}", ranks=3)
@@ -100,7 +109,7 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks():
 
 def test_a_signal_to_one_rank_stops_all_and_they_resume_to_the_same_bytes():
     options = "model.dropout=0.1 train.carry_state=true --resume"
-    stopped = with_mishap("signal.raise_signal(signal.SIGTERM)", f"out=run {options}")
+    stopped = with_mishap("if rank: signal.raise_signal(signal.SIGTERM)", f"out=run {options}")
     assert stopped.returncode == 128 + signal.SIGTERM and "stopped and saved at step 3" in stopped.stdout
     assert "resuming from step 3" in mpirun(f"out=run {options}").stdout
     assert mpirun(f"out=whole {options}").returncode == 0
@@ -110,19 +119,20 @@ def test_a_signal_to_one_rank_stops_all_and_they_resume_to_the_same_bytes():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        ("signal.raise_signal(signal.SIGKILL)", ""),
-        ("signal.raise_signal(signal.SIGSTOP)", "error on rank 0: rank 1 has been silent for 3 s"),
-        ("raise OSError('the disk is gone')", "error on rank 1: the disk is gone"),
+        ("if rank: signal.raise_signal(signal.SIGKILL)", ""),
+        ("launcher.MOST_MISSED = 10; rank and signal.raise_signal(signal.SIGSTOP)", "rank 1 has been silent"),
+        ("if rank: launcher.GRACE_SECONDS = 0; raise OSError('the disk is gone')", "error on rank 1: the disk is gone"),
     ],
+    ids=["killed", "frozen", "failed"],
 )
 def test_a_dead_rank_ends_the_job(action, message):
-    done = with_mishap(action, "out=run train.save_every=1")
+    done = with_mishap(action, "out=run")
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
-    assert Path("run/checkpoints/step-0000000001").exists() and not Path("run/checkpoints/step-0000000003").exists()
+    assert metrics("run")[0]["step"] == 1 and not Path("run/checkpoints").exists()
 
 
 def test_a_fault_on_one_rank_is_named_once():
-    done = with_mishap("learner.network.embedding.value[:] = float('nan')", "out=run")
+    done = with_mishap("if rank: learner.network.embedding.value[:] = float('nan')", "out=run")
     assert done.returncode == 1 and done.stderr.count("error") == 1
     assert "error: step 3: backbone.embedding.weight is not finite" in done.stderr
 
@@ -163,6 +173,9 @@ def test_buckets_leave_during_the_last_backward_pass_and_moments_are_sharded():
 
 def test_two_emulated_gpus_match_one(monkeypatch):
     ops, options = backend("emulator-bf16"), "dtype=bf16 train.steps=2 train.eval_tokens=16 sample.max_tokens=0"
+    options += " data.path=ids.bin model.vocab_size=61 model.d_model=32 model.n_layer=2"
+    options += " model.mamba2.d_state=16 model.mamba2.headdim=16"  # a specimen, whose kernels other tests compile too
+    tokens(400).astype(np.uint16).tofile("ids.bin")
     program = [Path(__file__).with_name("emulated_rank.py")]
     monkeypatch.setattr(devices, "open_backend", lambda *_: ops)
     train(f"out=one train.batch_size=1 train.accumulate=2 {options}")

@@ -29,7 +29,8 @@ class CudaCollectives:
     def add_up(self, vector: Tensor) -> None:
         launches, size = self.ops.recording, BUCKET * vector.dtype.itemsize
         buckets = [vector[start : start + BUCKET] for start in range(0, vector.size, BUCKET)]
-        ready = [0] * len(buckets)  # after so many launches
+        # After so many launches. The first stays first, since it alone waits for all earlier work.
+        ready = [1] * len(buckets)
         for count, launch in enumerate(launches, 1):
             for tensor in launch.tensors():
                 if tensor.buffer is vector.buffer:
