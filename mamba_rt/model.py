@@ -15,7 +15,9 @@ from mamba_rt.errors import MambaError
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.lm import LanguageModel
 from mamba_rt.models.stack import Pass
+from mamba_rt.ops.quantized import Format
 from mamba_rt.ops.runtime import Batch, Carry
+from mamba_rt.quantization import QuantizedParameters
 from mamba_rt.serving import arguments
 from mamba_rt.serving.fingerprint import Witness
 from mamba_rt.serving.meter import Meter
@@ -45,7 +47,7 @@ class Model:
         self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
         witness: Any = Witness(network.parameters)
         if source:
-            source.load_into(witness)
+            source.load_into(witness, getattr(network.parameters, "layouts", None))
         self._server = Server(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, witness)
         self._forward = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_forward, network))
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
@@ -209,13 +211,18 @@ def load(
     a_activation: str | None = None,
     *,
     gemm: str = "deterministic",
+    quantize: str | None = None,
 ) -> Model:
-    """Opens a model. `tokenizer` names one to use in place of the model's own."""
+    """Opens a model. `tokenizer` names one to use in place of the model's own. `quantize` is int8, fp8 or int4."""
+    if quantize is not None:
+        schema.convert(Format, quantize, "quantize")
     ops = open_backend(device, dtype, gemm=gemm)
-    source = checkpoint.Checkpoint(folder, a_activation=a_activation)
+    source = checkpoint.Checkpoint(folder, a_activation=a_activation, allow_quantized=True)
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)
     network = LanguageModel(ops, source.config)
-    ops.reserve("use a 16-bit dtype or a smaller model")
+    if layouts := source.layouts(network.parameters.shapes, quantize):
+        network.parameters = QuantizedParameters(network.parameters, layouts)
+    ops.reserve("use a 16-bit dtype, quantised weights or a smaller model")
     return Model(network, chosen, source)
 
 

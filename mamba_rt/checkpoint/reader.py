@@ -3,16 +3,19 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.checkpoint import configs, weights
-from mamba_rt.checkpoint.keys import translate
+from mamba_rt import quantization, schema
+from mamba_rt.checkpoint import configs, quantized, safetensors_file, weights
+from mamba_rt.checkpoint.keys import Keys, section_of, translate
+from mamba_rt.checkpoint.quantized import Packed
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD, Stored
 from mamba_rt.config import Mamba3Config
 from mamba_rt.errors import MambaError
 from mamba_rt.folders import blame, open_folder, read_json
+from mamba_rt.ops.quantized import Layout
 from mamba_rt.parameters import Parameters, Shape
 from mamba_rt.tokenizer import Tokenizer, open_tokenizer, tokenizer_in
 
@@ -24,14 +27,21 @@ OFFICIAL_TOKENIZERS[128256] = "meta-llama/Llama-3.1-8B"
 class Checkpoint:
     """A folder or a Hugging Face name. `a_activation` overrides that of Mamba-3, which official files do not record."""
 
-    def __init__(self, source: str | os.PathLike[str], a_activation: str | None = None) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], a_activation: str | None = None, allow_quantized: bool = False
+    ) -> None:
         given = {} if a_activation is None else {"a_activation": a_activation}
         overrides = translate(given, {"a_activation": "A_activation"}, Mamba3Config)
         self._source, self._folder = os.fspath(source), open_folder(source)
         config_path = self._first_of("config.json", "params.json")
         keys = read_json(config_path)
+        self._scheme = self._read_scheme(keys, config_path)
+        if self._scheme and not allow_quantized:
+            raise MambaError(
+                f"{self._source!r} is quantised, so it only generates and scores: use the original weights"
+            )
         with blame(config_path):
-            config = configs.read(keys)
+            config = configs.read({key: value for key, value in keys.items() if key != quantized.KEY})
         self.config = dataclasses.replace(config, mamba3=dataclasses.replace(config.mamba3, **overrides))
         self.stop_ids = _stop_ids(self._folder("generation_config.json"), config_path)
 
@@ -49,19 +59,33 @@ class Checkpoint:
         """How the files spell one of our parameters' names."""
         return self._names.get(name, name)
 
-    def load_into(self, parameters: Parameters) -> None:
+    def layouts(self, shapes: dict[str, Shape], quantize: str | None) -> dict[str, Layout]:
+        """Of the matrices to hold quantised: the projections that are stored so, or else all if asked to."""
+        if not self._scheme:
+            return quantization.layouts_for(shapes, quantize) if quantize else {}
+        if quantize not in (None, self._scheme.format):
+            raise MambaError(f"{self._source!r} is already quantised as {self._scheme.format}, not {quantize}")
+        projections = {name: each.values for name, each in self._tensors().items() if name in shapes}
+        return {
+            name: values.layout
+            for name, values in projections.items()
+            if name.endswith(quantization.PROJECTIONS) and isinstance(values, Packed)
+        }
+
+    def load_into(self, parameters: Parameters, layouts: dict[str, Layout] | None = None) -> None:
         """One tensor at a time, and none unless all of them fit."""
         tensors, shapes = self._tensors(), parameters.shapes
         for name, shape in shapes.items():
             self._check(tensors, name, shape)
         for name, stored in tensors.items():
             if name == HEAD and self.config.tie_embeddings:
-                if not _same(stored.values, tensors[EMBEDDING].values):
+                if not _same(_plain(stored.values), _plain(tensors[EMBEDDING].values)):
                     raise stored.refusal("differs from the embedding, to which the config ties it")
-            elif name not in shapes:
+            elif name not in shapes and not _idle_bias(tensors, name):
                 raise stored.refusal("has no place in the model that the config describes")
         for name in shapes:
-            parameters.write(name, tensors[name].values)
+            values = tensors[name].values
+            parameters.write(name, _quantized(values, layouts[name]) if layouts and name in layouts else _plain(values))
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one among the checkpoint's files. This needs no network."""
@@ -84,8 +108,21 @@ class Checkpoint:
                 return path
         raise MambaError(f"{self._source!r} has no {' or '.join(names)}")
 
+    def _read_scheme(self, keys: Keys, config_path: Path) -> quantized.Scheme | None:
+        if keys.get(quantized.KEY) is not None:
+            with blame(config_path):
+                return quantized.read_scheme(section_of(keys, quantized.KEY))
+        for name, method in quantized.SIDE_FILES.items():
+            if path := self._folder(name):
+                side_keys = read_json(path)
+                with blame(path):
+                    return quantized.read_scheme({"quant_method": method} | side_keys)
+        return None
+
     def _tensors(self) -> dict[str, Stored]:
         tensors = weights.map_tensors(self._files)
+        if self._scheme:
+            quantized.join(tensors, self._scheme)
         if self.config.tie_embeddings and HEAD in tensors:
             tensors.setdefault(EMBEDDING, tensors[HEAD])  # a file may keep either of a tied pair
         return tensors
@@ -96,6 +133,22 @@ class Checkpoint:
             raise MambaError(f"{self._entry}: tensor {name!r}{plural} is missing")
         if tensors[name].values.shape != shape:
             raise tensors[name].refusal(f"has the shape {tensors[name].values.shape}, but the config gives {shape}")
+        if not isinstance(values := tensors[name].values, Packed) and values.dtype.kind in "iu":
+            raise tensors[name].refusal(f"is {safetensors_file.CODES[values.dtype]!r}, not a floating-point type")
+
+
+def _plain(values: Any) -> np.ndarray:
+    return values.read().expanded() if isinstance(values, Packed) else values
+
+
+def _quantized(values: Any, layout: Layout) -> Any:
+    return values.read() if isinstance(values, Packed) else quantization.quantize(values, layout)
+
+
+def _idle_bias(tensors: dict[str, Stored], name: str) -> bool:
+    """Some GPTQ tools give every layer a bias, of zeros if it had none."""
+    weight = tensors.get(name.removesuffix(".bias") + ".weight")
+    return bool(weight and isinstance(weight.values, Packed) and not tensors[name].values.any())
 
 
 def _stop_ids(*paths: Path | None) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from mamba_rt.folders import parse_json
 from mamba_rt.ops.runtime import DTYPES
 
 TYPES = {name.upper(): DTYPES[name] for name in ("f64", "f32", "bf16", "f16")}
+TYPES |= {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}  # for quantised weights
 CODES = {dtype: code for code, dtype in TYPES.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
 

@@ -36,7 +36,7 @@ DEFAULTS: dict[str, Keys] = {
     "falcon_mamba": {"mixer_rms_eps": 1e-6},
     "mamba2": {"n_groups": 8, "tie_word_embeddings": False},
 }
-SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "quantization_config": (None,), "auto_map": (None,)}
+SUPPORTED = {"hidden_act": ("silu", "swish"), "rms_norm": (True,), "auto_map": (None,)}
 
 
 def read(keys: Keys) -> Keys:

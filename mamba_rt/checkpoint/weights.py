@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ ENTRY_FILES = SAFETENSORS, f"{SAFETENSORS}.index.json", "consolidated.safetensor
 class Stored:
     path: Path
     name: str  # as the file spells it
-    values: np.ndarray  # a view of its memory map
+    values: Any  # a view of its memory map, or a `Packed` matrix
 
     def refusal(self, fault: str) -> MambaError:
         return MambaError(f"{self.path}: tensor {self.name!r} {fault}")

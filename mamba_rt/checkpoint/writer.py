@@ -1,6 +1,7 @@
 """Writes a model folder."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
@@ -8,14 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from mamba_rt import schema
-from mamba_rt.checkpoint import configs, safetensors_file, ssm_keys, torch_file, transformers_keys, weights
+from mamba_rt.checkpoint import configs, quantized, safetensors_file, ssm_keys, torch_file, transformers_keys, weights
 from mamba_rt.checkpoint.keys import Keys
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD
 from mamba_rt.config import ModelConfig
 from mamba_rt.errors import MambaError
 from mamba_rt.folders import blame, write_json
-from mamba_rt.parameters import Parameters
+from mamba_rt.parameters import Parameters, Shape
+from mamba_rt.quantization import QuantizedParameters
 from mamba_rt.tokenizer import Tokenizer
 
 Dialect = Literal["mamba-ssm", "mamba-ssm-bin", "transformers"]
@@ -35,6 +39,10 @@ def save(
     if not stop_ids and tokenizer and tokenizer.end_of_text is not None:
         stop_ids = [tokenizer.end_of_text]
     keys, generation = _config_keys(config, dialect), {"eos_token_id": list(stop_ids) or None}
+    if isinstance(parameters, QuantizedParameters):
+        if dialect != "mamba-ssm":
+            raise MambaError(f"the dialect {dialect!r} cannot express quantised weights; 'mamba-ssm' can")
+        keys[quantized.KEY] = quantized.own_keys(parameters.format)
     if dialect == "transformers":
         keys |= generation | {"bos_token_id": None, "pad_token_id": None}  # its defaults belong to other tokenizers
         generation["suppress_tokens"] = list(range(config.vocab_size, config.padded_vocab_size)) or None
@@ -44,7 +52,10 @@ def save(
         if other != weights_name and os.path.exists(path / other):
             raise MambaError(f"{path / other} would be left with the old weights: save to another folder")
     with blame(path), _staging(path) as staging:
-        _write_weights(staging / weights_name, parameters, dialect)
+        if isinstance(parameters, QuantizedParameters):
+            _write_quantized(staging / weights_name, parameters)
+        else:
+            _write_weights(staging / weights_name, parameters, dialect)
         write_json(staging / "config.json", keys)
         write_json(staging / "generation_config.json", generation)
         if tokenizer:
@@ -74,6 +85,22 @@ def _write_weights(path: Path, parameters: Parameters, dialect: str) -> None:
         sources = {weights.TRANSFORMERS_EMBEDDING if name == EMBEDDING else name: name for name in sources}
     shapes = {name: parameters.entries[source].shape for name, source in sources.items()}
     safetensors_file.write(path, shapes, lambda name: parameters.read(sources[name]))
+
+
+def _write_quantized(path: Path, parameters: QuantizedParameters) -> None:
+    shapes: dict[str, Shape] = {}
+    read = functools.lru_cache(1)(parameters.read)
+    for name, shape in parameters.shapes.items():
+        if layout := parameters.layouts.get(name):
+            shapes |= {name.removesuffix("weight") + part: each for part, each in quantized.own_shapes(layout).items()}
+        else:
+            shapes[name] = shape
+
+    def values_of(name: str) -> np.ndarray:
+        layer, _, part = name.rpartition(".")
+        return read(name) if name in parameters.entries else quantized.own_part(read(f"{layer}.weight"), part)
+
+    safetensors_file.write(path, shapes, values_of)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from mamba_rt import schema
 from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.errors import MambaError
 from mamba_rt.generate import Request, Sampling
-from mamba_rt.model import load, progress_bar
+from mamba_rt.model import Model, load, progress_bar
 from mamba_rt.serving.arguments import KINDS
 from mamba_rt.serving.meter import Meter
 from mamba_rt.serving.prefill import Passage
@@ -43,6 +43,7 @@ def parser() -> Parser:
     add.add_argument("--prompts", metavar="FILE", help="continue each line, of text or JSON; - is standard input")
     add.add_argument("--interactive", action="store_true", help="take turns; the model remembers them all")
     add.add_argument("--score", metavar="FILE", help="print a text's loss, perplexity and bits per byte")
+    add.add_argument("--save-model", metavar="FOLDER", help="save the model as loaded, such as with --quantize")
 
     flag = made.add_argument_group("sampling").add_argument
     flag("--max-tokens", default=200, metavar="N", help="new tokens for each prompt (default: 200)")
@@ -67,6 +68,7 @@ def parser() -> Parser:
     flag("--device", default="auto", help="auto, cpu or cuda")
     flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, tf32, bf16, f16 or f64")
     flag("--gemm", default="deterministic", help="on a GPU: deterministic (the default), cublas or cublas-pedantic")
+    flag("--quantize", metavar="FORMAT", help="round the projections to int8, fp8 or int4 while loading")
     flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
     flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")
     flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
@@ -82,7 +84,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     with plain_errors():
         sampling = _checked(options)
-        if options.score is not None:
+        if options.save_model is not None:
+            _load(options).save(options.save_model)
+        elif options.score is not None:
             text = prompts.checked(prompts.read_text(options.score), repr(options.score))
             Session(options, sampling).score(text)
         elif options.prompts is not None:
@@ -105,8 +109,10 @@ def _checked(options: argparse.Namespace) -> Sampling:
     options.stop = [_typed(stop) for stop in options.stop]
     if options.window and options.score is None:
         raise MambaError("--window goes with --score")
+    if options.save_model is not None and (not options.save_model or _same_folder(options.model, options.save_model)):
+        raise MambaError("--save-model must name a folder other than the model's own, whose weights would be lost")
     if options.save_state is not None:
-        if options.prompts is not None or options.score is not None:
+        if options.prompts is not None or options.score is not None or options.save_model is not None:
             raise MambaError("--save-state goes with one prompt or with --interactive")
         if os.path.isdir(options.save_state) or not os.path.isdir(os.path.dirname(options.save_state) or "."):
             raise MambaError(f"--save-state must name a file in a folder that exists, not {options.save_state!r}")
@@ -119,15 +125,22 @@ def _checked(options: argparse.Namespace) -> Sampling:
     )
 
 
+def _same_folder(a: str, b: str) -> bool:
+    return os.path.realpath(os.path.expanduser(a)) == os.path.realpath(os.path.expanduser(b))
+
+
+def _load(options: argparse.Namespace) -> Model:
+    given = options.model, options.device, options.dtype, options.tokenizer, options.a_activation
+    return load(*given, gemm=options.gemm, quantize=options.quantize)
+
+
 class Session:
     """A loaded model, and what the command does with it."""
 
     def __init__(self, options: argparse.Namespace, sampling: Sampling) -> None:
         state = None if options.state is None else State.load(options.state)
         self.options, self.meter = options, Meter()
-        self.model = load(
-            options.model, options.device, options.dtype, options.tokenizer, options.a_activation, gemm=options.gemm
-        )
+        self.model = _load(options)
         self.server, self.tokenizer = self.model._server, self.model._server.tokenizer
         self.memory: Memory | None = self.server.memories(state, 1)[0]
         stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)

@@ -6,8 +6,9 @@ from mamba_rt.cpu.mamba1 import Mamba1
 from mamba_rt.cpu.mamba2 import Mamba2
 from mamba_rt.cpu.mamba3 import Mamba3
 from mamba_rt.cpu.optim import Optim
+from mamba_rt.cpu.quantized import QuantizedLinear
 from mamba_rt.cpu.sampling import Sampling
 
 
-class CpuBackend(Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+class CpuBackend(QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
     pass

@@ -12,6 +12,7 @@ from mamba_rt.cuda.device import Launch, Work
 from mamba_rt.cuda.tensor import Tensor
 
 WIDEST = 8192  # of a norm that a block can hold in registers
+JOINED = {"gemm_few": "gemm/gemm_token", "quantized_lone": "quantized/quantized_token"}  # for each product
 
 
 def fuse(launches: list[Work]) -> list[Work]:
@@ -30,7 +31,7 @@ def fuse(launches: list[Work]) -> list[Work]:
 
 
 def _feeds(norm: Launch, product: Launch) -> bool:
-    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or product.name != "gemm_few":
+    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or product.name not in JOINED:
         return False
     shape, x = dict(norm.kernel.constants), product.tensors()[1]
     return x is norm.arguments[0] and shape["VEC"] == 8 and x.shape[1] <= WIDEST
@@ -48,7 +49,7 @@ def _joined(norm: Launch, product: Launch, conv: Launch | None) -> Launch:
     if gated := norm.name == "gated_norm":
         normed, y, z, weight, eps, _ = first
         first = normed, None, y, z, weight, None, eps
-    out, _, w, bias, _, n, _ = product.arguments
+    (out, _, w, bias), n = product.arguments[:4], product.tensors()[0].shape[1]
     last: tuple[Any, ...] = None, None, None, None, None, 0, 0
     if conv:
         convolved, state, _, _, conv_weight, conv_bias, positions, _, _, width = conv.arguments
@@ -59,4 +60,6 @@ def _joined(norm: Launch, product: Launch, conv: Launch | None) -> Launch:
     for launch in filter(None, (conv, product, norm)):
         constants |= launch.kernel.constants
     constants |= {"THREADS": 256, "GATED": gated, "Main": np.dtype(first[2].dtype)}
-    return Launch(Kernel("gemm/gemm_token", tuple(constants.items())), product.blocks, (*first, out, w, bias, n, *last))
+    return Launch(
+        Kernel(JOINED[product.name], tuple(constants.items())), product.blocks, (*first, out, w, bias, n, *last)
+    )

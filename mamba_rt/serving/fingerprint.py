@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.config import ModelConfig
+from mamba_rt.ops.quantized import Quantized
 from mamba_rt.parameters import Parameters
 
 SAMPLE = 1 << 15  # a larger tensor gives about so many of its values, so that loading stays fast
@@ -34,7 +35,9 @@ class Witness:
         return hashlib.sha256(json.dumps([weights, options, config.norm_eps], sort_keys=True).encode()).hexdigest()
 
 
-def _digest(values: np.ndarray) -> str:
+def _digest(values: np.ndarray | Quantized) -> str:
+    if isinstance(values, Quantized):
+        return "".join(map(_digest, (values.codes, values.scales, values.zeros, values.layout.columns)))
     stride = values.size // SAMPLE | 1  # odd, or it could keep to a few columns
     return hashlib.sha256(values.reshape(-1)[::stride].astype("<f4").tobytes()).hexdigest()
 
