@@ -79,7 +79,7 @@ class QuantizedParameters(Parameters):
         else:
             super().write(name, values)
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str, merged: bool = True) -> Any:
         if name in self.layouts:
             return self.ops.read_quantized(self.entries[name].parameter.value)
-        return super().read(name)
+        return super().read(name, merged)

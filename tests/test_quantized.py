@@ -9,6 +9,7 @@ import mamba_rt
 from backends import GPU, assert_close, assert_same_bits, backend, tensor
 from checkpoints import CASES, GOLDEN, assert_refused, opened
 from families import config_of
+from mamba_rt.devices import planning_backend
 from mamba_rt.generate import Engine
 from mamba_rt.model import Model
 from mamba_rt.models.lm import LanguageModel
@@ -129,6 +130,13 @@ def test_every_family_computes_what_its_quantised_weights_stand_for(case):
         plain.parameters.write(name, parameters.read(name).expanded())
     assert_close(model.forward(ids)[0], Model(plain).forward(ids)[0], "cpu-f64")
     assert len(parameters.layouts) >= 2 * plain.config.n_layer and not np.allclose(model.forward(ids)[0], before)
+
+
+def test_the_plain_weights_take_no_memory():
+    net = LanguageModel(planning_backend("bf16"), config_of("mamba2", d_model=1024))
+    before = net.ops.memory.planned_bytes
+    net.parameters = QuantizedParameters(net.parameters, layouts_for(net.parameters.shapes, "int4"))
+    assert net.ops.memory.planned_bytes < 0.3 * before
 
 
 def test_refusals():

@@ -136,6 +136,11 @@ def test_other_schemes_are_refused(tmp_path, changes):
     assert_refused(lambda: mamba_rt.load(tmp_path, "cpu"), "config.json", *changes)
 
 
+def test_settings_without_packed_tensors_are_refused(tmp_path):
+    foreign(tmp_path, "gptq", layers=())
+    assert_refused(lambda: mamba_rt.load(tmp_path, "cpu", quantize="int4"), "quantised", "no projection")
+
+
 @pytest.mark.parametrize(
     ("part", "change", "word"),
     [

@@ -65,12 +65,14 @@ class Checkpoint:
             return quantization.layouts_for(shapes, quantize) if quantize else {}
         if quantize not in (None, self._scheme.format):
             raise MambaError(f"{self._source!r} is already quantised as {self._scheme.format}, not {quantize}")
-        projections = {name: each.values for name, each in self._tensors().items() if name in shapes}
-        return {
-            name: values.layout
-            for name, values in projections.items()
-            if name.endswith(quantization.PROJECTIONS) and isinstance(values, Packed)
+        layouts = {
+            name: stored.values.layout
+            for name, stored in self._tensors().items()
+            if name in shapes and name.endswith(quantization.PROJECTIONS) and isinstance(stored.values, Packed)
         }
+        if not layouts:
+            raise MambaError(f"{self._entry}: the folder's settings say that it is quantised, but no projection is")
+        return layouts
 
     def load_into(self, parameters: Parameters, layouts: dict[str, Layout] | None = None) -> None:
         """One tensor at a time, and none unless all of them fit."""

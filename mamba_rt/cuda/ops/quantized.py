@@ -14,7 +14,9 @@ from mamba_rt.ops.runtime import Parameter
 
 PANEL = 32
 LONE_WARPS = 8
-LONE_ROOM = 104 << 10  # under half of an H100's shared memory, so that the next product can load beside this one
+# A layer's two products fit together in an H100's shared memory, so that each loads while the other runs. The widening
+# one has more to unpack, and takes over half, so that no SM gets two of its blocks.
+WIDENING_ROOM, NARROWING_ROOM = 120 << 10, 92 << 10
 GEMM_ROOM = 80 << 10
 
 
@@ -90,7 +92,8 @@ class QuantizedLinear(Gemm):
     def _lone_shape(self, layout: Layout) -> dict[str, int] | None:
         """At most a block for each SM. None if the token and its shares leave too little room for the weights."""
         panels = min(LONE_WARPS, ceil_div(layout.shape[0], PANEL * self.device.multiprocessors))
-        room = min(LONE_ROOM, self.device.target.shared_limit - 1024)  # the rest is for a fused norm
+        room = WIDENING_ROOM if layout.shape[0] > layout.shape[1] else NARROWING_ROOM
+        room = min(room, self.device.target.shared_limit - 1024)  # the rest is for a fused norm
         room -= 2 * layout.columns.size + 4 * PANEL * panels * layout.groups
         stages = min(ceil_div(panels * layout.groups, LONE_WARPS), room // (LONE_WARPS * record_type(layout).itemsize))
         return {"GROUPS": layout.groups, "PANELS": panels, "STAGES": stages} if stages > 0 else None
