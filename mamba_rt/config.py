@@ -105,6 +105,7 @@ class ModelConfig:
     pad_vocab_size_multiple: Count = 16
     tie_embeddings: bool = True
     dropout: Fraction = 0.0
+    bidirectional: bool = False
     mamba1: Mamba1Config = Mamba1Config()
     mamba2: Mamba2Config = Mamba2Config()
     mamba3: Mamba3Config = Mamba3Config()

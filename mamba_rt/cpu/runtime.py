@@ -1,11 +1,13 @@
 """Tensors and programs on the CPU, where every op runs when it is called."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mamba_rt.ops.runtime import Result
+from mamba_rt.ops.mamba2 import Mamba2Scan
+from mamba_rt.ops.runtime import Batch, Result
 
 
 class CpuRuntime:
@@ -41,3 +43,32 @@ class CpuRuntime:
 
     def reserve(self, advice: str) -> None:
         """The operating system hands out memory as it is touched."""
+
+    def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
+        return self.compile(first), self.compile(second)
+
+    def borrow(self, array: Any) -> None:
+        return None
+
+    def take(self, tensor: np.ndarray, array: np.ndarray) -> None:
+        self.write(tensor, array)
+
+    def give(self, tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        return self.read(tensor).reshape(shape)
+
+    def clear(self, tensor: np.ndarray) -> None:
+        tensor[...] = 0
+
+    def convert(self, target: np.ndarray, source: np.ndarray) -> None:
+        target[...] = source
+
+    def reverse(self, x: np.ndarray, batch: Batch, plus: np.ndarray | None = None) -> np.ndarray:
+        starts = batch.positions <= 0  # a token of padding counts as a document
+        starts[:, 0] = True
+        edges, document = np.append(np.flatnonzero(starts), starts.size), np.cumsum(starts)
+        turned = x[edges[document - 1] + edges[document] - 1 - np.arange(starts.size)]
+        return turned if plus is None else turned + plus
+
+    def close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
+        """This backend leaves no token open."""
+        target[...] = state[:, : target.shape[1]]

@@ -73,3 +73,16 @@ class Device(Protocol):
 
     def time_each(self, launches: Sequence[Work]) -> list[float]:
         """Runs the launches with no overlap between them, and gives each one's seconds."""
+
+
+class SharedDevice(Device, Protocol):
+    """What it takes to exchange arrays with other libraries. Streams and devices are numbered as DLPack has it."""
+
+    dlpack_device: tuple[int, int]
+    stream: int
+
+    def hold_back(self, stream: int) -> None:
+        """Makes another stream's later work wait for all of ours so far."""
+
+    def drain(self) -> None:
+        """Waits for the work of every stream."""

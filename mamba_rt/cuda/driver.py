@@ -49,6 +49,8 @@ class _Function:
 class Gpu:
     """The first visible GPU; CUDA_VISIBLE_DEVICES chooses it."""
 
+    dlpack_device = 2, 0  # CUDA, and the ordinal
+
     def __init__(self) -> None:
         if status := cu.cuInit(0)[0]:
             raise MambaError(f"the NVIDIA driver does not start ({status.name}); pass device=cpu to do without it")
@@ -73,6 +75,7 @@ class Gpu:
         with self:
             self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._staging = Staging(self._stream)
+            self.stream, self._handed_over = int(self._stream), new_event()
         self._functions: dict[Kernel, _Function] = {}
 
     def __enter__(self) -> None:
@@ -111,6 +114,15 @@ class Gpu:
     def download(self, address: int, size: int) -> Callable[[], np.ndarray]:
         with self:
             return functools.partial(self._do, self._staging.download(address, size))
+
+    def hold_back(self, stream: int) -> None:
+        with self:  # DLPack's 1 and 2 are the driver's own handles of the two default streams
+            check(cu.cuEventRecord(self._handed_over, self._stream))
+            check(cu.cuStreamWaitEvent(cu.CUstream(stream), self._handed_over, 0))
+
+    def drain(self) -> None:
+        with self:
+            check(cu.cuCtxSynchronize())
 
     def load(self, kernels: Iterable[Kernel]) -> None:
         new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]

@@ -1,11 +1,14 @@
 """The residual stack, from vectors to vectors: h += mixer(norm(h)) for each block, then a last norm."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from mamba_rt.config import ModelConfig, round_up
+from mamba_rt.errors import MambaError
 from mamba_rt.models.attention import Attention
+from mamba_rt.models.bidirectional import Bidirectional
 from mamba_rt.models.layers import AddNorm, Mixer
 from mamba_rt.models.mamba1 import Mamba1
 from mamba_rt.models.mamba2 import Mamba2
@@ -36,6 +39,7 @@ class Pass:
     capacity: int = 0  # the longest document that the state has room for, where a mixer's state grows
     seed: Tensor = None  # of dropout, which is off without one
     recompute: Recompute = "none"
+    closed: bool = False  # whether the state has no room for Mamba-2's open tokens, which a packed batch does without
 
 
 class Kept(NamedTuple):
@@ -48,25 +52,36 @@ class Kept(NamedTuple):
     saved: Any = None
 
 
+def open_size(mixer: Mixer) -> int:
+    """The last columns of a mixer's state, which only serve decoding."""
+    return mixer.scan.state_widths[1] if isinstance(mixer, Mamba2) else 0
+
+
 class Stack:
-    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
-        self.ops, self.dropout_rate = ops, config.dropout
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope, causal: bool = True) -> None:
+        """`causal` says that the owner relies on no output seeing a later input."""
+        if causal and config.bidirectional:
+            raise MambaError("'model.bidirectional' would let a language model see the tokens that it is to predict")
+        self.ops, self.dropout_rate, self.bidirectional = ops, config.dropout, config.bidirectional
         self.blocks: list[tuple[AddNorm, Mixer]] = []
         for index, kind in enumerate(config.layer_kinds):
             layer = scope.within(f"layers.{index}")
-            parts = [("norm", "mixer", MIXERS[kind])] + ([("norm2", "mlp", GatedMlp)] if config.d_intermediate else [])
+            main = functools.partial(Bidirectional, MIXERS[kind]) if config.bidirectional else MIXERS[kind]
+            parts = [("norm", "mixer", main)] + ([("norm2", "mlp", GatedMlp)] if config.d_intermediate else [])
             for norm, name, mixer in parts:
                 self.blocks.append((AddNorm(ops, config, layer.within(norm)), mixer(ops, config, layer.within(name))))
         self.last_norm = AddNorm(ops, config, scope.within("norm_f"))
 
-    def state_widths(self, capacity: int) -> list[int]:
+    def state_widths(self, capacity: int, closed: bool = False) -> list[int]:
         """Each block's columns of the state, padded to keep the next block's aligned."""
-        return [round_up(mixer.state_size(capacity), 32) for _, mixer in self.blocks]
+        return [round_up(mixer.state_size(capacity) - closed * open_size(mixer), 32) for _, mixer in self.blocks]
 
     def forward(self, residual: Tensor, run: Pass) -> tuple[Tensor, list[Any]]:
         """`residual` is in the wide type."""
+        if self.bidirectional and (run.state.initial is not None or run.state.final is not None):
+            raise MambaError("'model.bidirectional' layers cannot carry a state")
         residual, branch, kept = self._dropout(residual, run, -1), None, []
-        states = run.state.split(*self.state_widths(run.capacity))
+        states = run.state.split(*self.state_widths(run.capacity, run.closed))
         batch = run.batch
         if run.recompute != "none" and batch.length > 1:  # a lone token would take the decode kernels
             batch = replace(batch, backward=False)
@@ -84,7 +99,7 @@ class Stack:
 
     def backward(self, kept: list[Any], d_out: Tensor, run: Pass) -> Tensor:
         """Empties `kept` as it goes, and returns the gradient of the input."""
-        widths = self.state_widths(run.capacity)
+        widths = self.state_widths(run.capacity, run.closed)
         states, d_states = Carry(run.state.initial).split(*widths), run.d_state.split(*widths)
         d_residual, d_branch = self.last_norm.backward(kept.pop(), d_out, None)
         for index, (norm, mixer) in reversed(list(enumerate(self.blocks))):

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
+
+if TYPE_CHECKING:
+    from mamba_rt.ops.mamba2 import Mamba2Scan
 
 # A vector or a matrix with contiguous rows. Models only read its `shape` and `dtype` and take views of it, with
 # NumPy's slices, `reshape` and `view`. Activations have one row for each token, sequence after sequence.
@@ -110,3 +113,29 @@ class Runtime(Protocol):
 
     def reserve(self, advice: str) -> None:
         """Claims memory for all tensors and programs so far, or raises an error that ends with `advice`."""
+
+    def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
+        """Two programs. What the first leaves for the second has memory of its own, so others may run between them."""
+
+    def borrow(self, array: Any) -> Any:
+        """A view, with a `shape`, of an array that lies on this backend's GPU. None for any other."""
+
+    def take(self, tensor: Tensor, array: Any) -> None:
+        """`write` for a NumPy array or a borrowed one, whose owner may change it as soon as this returns."""
+
+    def give(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+        """A matrix's present values, in the wide type, as an array that stays on the device and speaks DLPack."""
+
+    def clear(self, tensor: Tensor) -> None:
+        """Fills a contiguous tensor with zeros, after all earlier work."""
+
+    # Ops that only move values.
+
+    def convert(self, target: Tensor, source: Tensor) -> None:
+        """Fills a matrix from another of any float type."""
+
+    def reverse(self, x: Tensor, batch: Batch, plus: Tensor = None) -> Tensor:
+        """`x` with each document's tokens in reverse order, plus `plus` as it is. Padding stays in place."""
+
+    def close(self, target: Tensor, scan: "Mamba2Scan", state: Tensor, positions: Tensor) -> None:
+        """Fills `target` with the S of a scan's state, its open tokens added. `positions` are the next tokens'."""

@@ -1,13 +1,14 @@
 """Sums across blocks. Kernels leave rows of partial sums, and these are added in a fixed order: no atomics."""
 
-from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
+from mamba_rt.cuda.ops.moves import Moves
+from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor, vector_width
 from mamba_rt.ops.runtime import Parameter, split
 
 TALL = 2048  # rows beyond which a sum takes two rounds
 
 
-class Sums(CudaRuntime):
+class Sums(Moves):
     def add_rows(self, total: Tensor, parts: Tensor) -> None:
         """total += the sum of the rows of `parts`."""
         if parts.shape[0] > TALL:

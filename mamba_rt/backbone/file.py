@@ -1,0 +1,43 @@
+"""A saved backbone: one safetensors file, with the settings in its header."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
+
+from mamba_rt import disk, schema
+from mamba_rt.backbone.network import Settings
+from mamba_rt.checkpoint import safetensors_file
+from mamba_rt.errors import MambaError
+from mamba_rt.folders import parse_json
+
+FORMAT, VERSION = "mamba-rt backbone", 1
+
+
+def write(path: Path, settings: Settings, tensors: Mapping[str, np.ndarray]) -> None:
+    if path.is_dir():
+        raise MambaError("is a folder, and a backbone is saved as one file")
+    header = {"format": FORMAT, "format_version": str(VERSION), "settings": json.dumps(dataclasses.asdict(settings))}
+    data = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}, header)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with disk.replacing(path) as draft:
+        draft.write_bytes(data)
+
+
+def read(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
+    if not path.is_file():
+        raise MambaError("there is no such file")
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+    except SafetensorError:
+        raise MambaError("damaged, or not a saved backbone") from None
+    if header.get("format") != FORMAT:
+        raise MambaError("not a saved backbone")
+    if (version := schema.convert(schema.Count, header.get("format_version"), "format_version")) > VERSION:
+        raise MambaError(f"format version {version} is newer than this release reads ({VERSION}): upgrade it")
+    return schema.build(Settings, parse_json(header.get("settings", "").encode())), safetensors_file.read(path)

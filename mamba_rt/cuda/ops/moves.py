@@ -1,0 +1,132 @@
+"""Moving values: between tensors, between programs, and to and from other libraries.
+
+A graph holds addresses, and a caller's arrays have new ones every time. So the kernel that reads them, and the one that
+writes a result, are launched on their own.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from mamba_rt.cuda import dlpack
+from mamba_rt.cuda.compiler import Kernel
+from mamba_rt.cuda.device import Launch, SharedDevice, Work
+from mamba_rt.cuda.dlpack import GpuArray, Lease, View
+from mamba_rt.cuda.ops.ssd import scan_sizes
+from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
+from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
+from mamba_rt.errors import MambaError
+from mamba_rt.ops.mamba2 import Mamba2Scan
+from mamba_rt.ops.runtime import Batch, Result, split
+
+SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes the host wait
+
+
+class Moves(CudaRuntime):
+    def convert(self, target: Tensor, source: Tensor) -> None:
+        self.record(_conversion(target, source))
+
+    def reverse(self, x: Tensor, batch: Batch, plus: Tensor | None = None) -> Tensor:
+        out, positions = self.empty(x.shape, self.dtype), batch.positions.reshape(batch.positions.size)
+        self.elementwise("moves/reverse", x.shape, out, x, plus, positions, batch.length)
+        return out
+
+    def close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
+        arguments = target, *split(state, *scan.state_widths), scan.a_log.value, positions
+        self.elementwise("moves/close_chunk", target.shape, *arguments, most=1, **scan_sizes(scan.shape))
+
+    def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
+        halves = self._draft(first), self._draft(second)
+        early, late = ({tensor.buffer for work in launches for tensor in work.tensors()} for launches, _ in halves)
+        for buffer in early & late:
+            buffer.temporary = False
+            self.memory.lasting.add(buffer)
+        return self.compile(lambda: self._repeat(*halves[0])), self.compile(lambda: self._repeat(*halves[1]))
+
+    def borrow(self, array: Any) -> View | None:
+        if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+            return None
+        if isinstance(array, GpuArray) and array._device is self.device:
+            return array._view()
+        here = tuple(array.__dlpack_device__()) == self._shared.dlpack_device
+        return dlpack.view_of(array, self._shared.stream) if here else None
+
+    def take(self, tensor: Tensor, array: np.ndarray | View) -> None:
+        if isinstance(array, np.ndarray):
+            return self.write(tensor, array)
+        length, token_stride = (array.shape[1], array.strides[1]) if len(array.shape) == 3 else (1, 0)
+        if max(abs(token_stride), abs(array.strides[-1])) >= 2**31:
+            raise MambaError("an array's tokens or features lie over 2**31 - 1 elements apart")
+        source = Tensor(Buffer(0, False, array.address), tensor.shape, array.dtype, array.strides[0])
+        self._start(_conversion(tensor, source, length, token_stride, array.strides[-1]))
+        if not isinstance(array.owner, GpuArray):
+            # DLPack does not name the producer's stream, so only waiting keeps it from overwriting the array too soon.
+            # That also ends whatever other libraries were doing with the results that they have dropped.
+            dropped = list(self._spare)
+            self._shared.drain()
+            for lease in dropped:
+                lease.lent = False
+
+    def give(self, tensor: Tensor, shape: tuple[int, ...]) -> GpuArray:
+        size = tensor.size * self.wide.itemsize
+        if lease := next((each for each in list(self._spare) if each.buffer.size == size and not each.lent), None):
+            self._spare.remove(lease)
+        else:
+            lease = Lease(self.memory.new(size))
+        self._start(_conversion(Tensor(lease.buffer, tensor.shape, self.wide, tensor.shape[1]), tensor))
+        while len(self._spare) > SPARE_RESULTS:
+            if self._spare[0].lent:
+                self._shared.drain()
+            self._spare.popleft()
+        array = GpuArray(self._shared, lease, shape)
+        weakref.finalize(array, self._spare.append, lease).atexit = False
+        return array
+
+    def clear(self, tensor: Tensor) -> None:
+        assert tensor.contiguous
+        self.memory.provide(tensor.buffer)
+        self.device.fill(tensor.address, 0, tensor.span)
+
+    @property
+    def _shared(self) -> SharedDevice:
+        return cast(SharedDevice, self.device)
+
+    @functools.cached_property
+    def _spare(self) -> deque[Lease]:
+        return deque()
+
+    @functools.cached_property
+    def _load(self) -> Callable[[tuple[Kernel]], None]:
+        return functools.cache(self.device.load)
+
+    def _start(self, launch: Launch) -> None:
+        for tensor in launch.tensors():
+            self.memory.provide(tensor.buffer)
+        self._load((launch.kernel,))
+        self.device.sequence([launch], graph=False)()
+
+    def _draft(self, function: Callable[[], Result]) -> tuple[list[Work], Result]:
+        self._recordings.append([])
+        try:
+            return self._recordings[-1], function()
+        finally:
+            self._recordings.pop()
+
+    def _repeat(self, launches: list[Work], result: Result) -> Result:
+        for work in launches:
+            self.record(work)
+        return result
+
+
+def _conversion(
+    target: Tensor, source: Tensor, length: int = 1, token_stride: int = 0, column_stride: int = 1
+) -> Launch:
+    """The rows of `source` are sequences of `length` tokens."""
+    vector = vector_width(4, target.shape[1], target)
+    kernel = Kernel("moves/convert", (("T", target.dtype), ("In", source.dtype), ("VEC", vector)))
+    arguments = target, source, length, token_stride, column_stride, *target.shape
+    return Launch(kernel, ceil_div(target.size // vector, 256), arguments)
