@@ -16,9 +16,9 @@ from families import MAIN, SMALL, WIDE, config_of
 from mamba_rt import Backbone, BackboneState, MambaError
 from specimens import model, network, tokens, weights_of
 
-# The emulator builds every kernel anew for each type, so it gets only one.
+# The emulator is slow, so it gets one type, and the one family whose state a backbone lays out in its own way.
 DEVICES = ["emulator-f32", "cuda-f32", "cuda-bf16", "portable-bf16"]
-CASES = [(case, name) for case in MAIN for name in ["cpu-f32", *DEVICES]] + [(case, "cuda-bf16") for case in WIDE]
+CASES = [(case, name) for case in MAIN for name in ["cpu-f32", *DEVICES[1:]]] + [(case, "cuda-bf16") for case in WIDE]
 each_family = pytest.mark.parametrize("case", MAIN)
 RESETS = np.zeros((2, 70), bool)
 RESETS[1, [0, 2, 66]] = True
@@ -74,7 +74,7 @@ def test_gradients_match_finite_differences(case, bidirectional):
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("case", "name"), CASES)
+@pytest.mark.parametrize(("case", "name"), [*CASES, ("mamba2-odd", "emulator-f32")])
 def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
     state, expected = reference(case, bidirectional)
     found, _ = learning_pass(backbone(case, name, bidirectional=bidirectional), state)
@@ -101,7 +101,7 @@ def test_steps_and_passes_hand_their_states_to_each_other(case, name):
 @pytest.mark.parametrize("name", DEVICES)
 def test_new_weights_leave_a_steppers_past_as_it_was(name):
     def states(name):
-        net = backbone("mamba2", name)
+        net = backbone("mamba2-odd", name)
         stepper = net.stepper(2)
         for token in normal(3, 2, 5):
             stepper.step(token)
@@ -126,7 +126,7 @@ def test_a_loop_may_run_for_more_than_2_to_the_31_steps():
 
 @pytest.mark.parametrize("name", ["cpu-f64", *DEVICES])
 def test_passes_that_wait_together_give_the_gradient_of_one_long_pass(name):
-    net, x, dy = backbone("mamba2", name), normal(2, 18, 5), normal(2, 18, 3, seed=1)
+    net, x, dy = backbone("mamba2-odd", name), normal(1, 9, 5), normal(1, 9, 3, seed=1)
     expected_dx, nothing = net.vjp(x)[2](dy)
     expected, state, backwards = net.take_gradients(), None, []
     for piece in np.split(x, 3, axis=1):

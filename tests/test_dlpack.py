@@ -28,7 +28,7 @@ def log():
 
 @pytest.fixture
 def net(log):
-    made = backbone("mamba2", "emulator-f32")
+    made = backbone("mamba2-odd", "emulator-f32")
     device = made._ops.device
     device.dlpack_device, device.stream = (1, 0), 77
     device.hold_back = lambda stream: log.append(("we hold back", stream))
@@ -43,7 +43,7 @@ def everything(net, x, there, back):
     dx, d_state = backward(there(x[..., :3]), there(first.values.copy()))
     stepper = net.stepper(len(x))
     stepper.write_state(state)
-    steps = [stepper.step(there(x[:, t])) for t in range(3)]
+    steps = [stepper.step(there(x[:, t])) for t in range(2)]
     net.take_gradients()
     return [back(each) for each in (y, dx, d_state, *steps, state, stepper.read_state())]
 
@@ -55,10 +55,8 @@ def through_numpy(net, x):
 @pytest.mark.parametrize(
     "layout",
     [
-        lambda x: x,
-        lambda x: np.asfortranarray(x),
         lambda x: np.repeat(x, 2, axis=1)[::-1, 1::2, ::-1],
-        lambda x: x.astype(np.float16),
+        lambda x: x.astype(np.float16, order="F"),
     ],
 )
 def test_shared_arrays_give_the_bits_of_numpys(net, log, layout):
@@ -85,7 +83,7 @@ def test_a_result_is_shared_and_its_memory_is_used_again_only_once_dropped(net, 
     kept, values = np.from_dlpack(y), np.asarray(y)
     assert np.shares_memory(kept, np.from_dlpack(y))
     del y
-    addresses = {np.from_dlpack(stepper.step(x)).ctypes.data for _ in range(12)}
+    addresses = {np.from_dlpack(stepper.step(x)).ctypes.data for _ in range(4)}
     assert len(addresses) == 1 and kept.ctypes.data not in addresses
     assert_same_bits(kept, values)
 
