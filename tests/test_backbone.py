@@ -76,8 +76,8 @@ def test_gradients_match_finite_differences(case, bidirectional):
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize(("case", "name"), [*CASES, ("mamba2-odd", "emulator-f32")])
 def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
-    state, expected = reference(case, bidirectional)
-    found, _ = learning_pass(backbone(case, name, bidirectional=bidirectional), state)
+    net, (state, expected) = backbone(case, name, bidirectional=bidirectional), reference(case, bidirectional)
+    found, _ = learning_pass(net, state)
     for key, values in expected.items():
         assert_close(found[key], values, name, key)
 
@@ -86,8 +86,7 @@ def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
 def test_steps_and_passes_hand_their_states_to_each_other(case, name):
     x, resets = normal(2, 72, 5), np.zeros((2, 72), bool)
     resets[1, 62] = True
-    expected, last = backbone(case, "cpu-f64").forward(x, resets=resets)
-    net = backbone(case, name)
+    net, (expected, last) = backbone(case, name), backbone(case, "cpu-f64").forward(x, resets=resets)
     stepper, (head, state) = net.stepper(2), net.forward(x[:, :60])
     stepper.write_state(state)
     steps = np.stack([stepper.step(x[:, t], resets[:, t]) for t in range(60, 67)], axis=1)

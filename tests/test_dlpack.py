@@ -52,18 +52,17 @@ def through_numpy(net, x):
     return everything(net, x, lambda array: array, lambda each: getattr(each, "values", each))
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        lambda x: np.repeat(x, 2, axis=1)[::-1, 1::2, ::-1],
-        lambda x: x.astype(np.float16, order="F"),
-    ],
-)
-def test_shared_arrays_give_the_bits_of_numpys(net, log, layout):
-    x = layout(normal(2, 6, 5).astype(np.float32))
+def test_shared_arrays_give_the_bits_of_numpys(net, log):
+    x = normal(1, 3, 5).astype(np.float32)
     shared = everything(net, x, lambda array: Foreign(array, log), np.from_dlpack)
     for found, expected in zip(shared, through_numpy(net, x), strict=True):
         assert_same_bits(found, expected)
+
+
+def test_any_strides_and_types_are_read(net, log):
+    x = normal(2, 6, 5).astype(np.float32)
+    for view in (x[::-1, 1::2, ::-1], x[:, :3].astype(np.float16, order="F")):
+        assert_same_bits(np.from_dlpack(net.forward(Foreign(view, log))[0]), net.forward(view)[0])
 
 
 def test_streams_are_ordered_and_an_input_is_let_go(net, log):

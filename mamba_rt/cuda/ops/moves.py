@@ -24,6 +24,7 @@ from mamba_rt.ops.mamba2 import Mamba2Scan
 from mamba_rt.ops.runtime import Batch, Result, split
 
 SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes the host wait
+KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming back to the same addresses
 
 
 class Moves(CudaRuntime):
@@ -62,7 +63,7 @@ class Moves(CudaRuntime):
         if max(abs(token_stride), abs(array.strides[-1])) >= 2**31:
             raise MambaError("an array's tokens or features lie over 2**31 - 1 elements apart")
         source = Tensor(Buffer(0, False, array.address), tensor.shape, array.dtype, array.strides[0])
-        self._start(_conversion(tensor, source, length, token_stride, array.strides[-1]))
+        self._convert_now(tensor, source, length, token_stride, array.strides[-1])
         if not isinstance(array.owner, GpuArray):
             # DLPack does not name the producer's stream, so only waiting keeps it from overwriting the array too soon.
             # That also ends whatever other libraries were doing with the results that they have dropped.
@@ -77,7 +78,7 @@ class Moves(CudaRuntime):
             self._spare.remove(lease)
         else:
             lease = Lease(self.memory.new(size))
-        self._start(_conversion(Tensor(lease.buffer, tensor.shape, self.wide, tensor.shape[1]), tensor))
+        self._convert_now(Tensor(lease.buffer, tensor.shape, self.wide, tensor.shape[1]), tensor)
         while len(self._spare) > SPARE_RESULTS:
             if self._spare[0].lent:
                 self._shared.drain()
@@ -100,19 +101,25 @@ class Moves(CudaRuntime):
         return deque()
 
     @functools.cached_property
-    def _load(self) -> Callable[[tuple[Kernel]], None]:
-        return functools.cache(self.device.load)
+    def _conversions(self) -> dict[Any, Callable[[], None]]:
+        return {}
 
-    def _start(self, launch: Launch) -> None:
-        for tensor in launch.tensors():
-            self.memory.provide(tensor.buffer)
-        self._load((launch.kernel,))
-        self.device.sequence([launch], graph=False)()
+    def _convert_now(self, target: Tensor, source: Tensor, *layout: int) -> None:
+        self.memory.provide(target.buffer)
+        self.memory.provide(source.buffer)
+        key = layout, *((each.address, each.shape, each.dtype, each.stride) for each in (target, source))
+        if key not in self._conversions:
+            if len(self._conversions) == KEPT_LAUNCHES:
+                self._conversions.clear()
+            launch = _conversion(target, source, *layout)
+            self.device.load([launch.kernel])
+            self._conversions[key] = self.device.sequence([launch], graph=False)
+        self._conversions[key]()
 
     def _draft(self, function: Callable[[], Result]) -> tuple[list[Work], Result]:
         self._recordings.append([])
         try:
-            return self._recordings[-1], function()
+            return self.recording, function()
         finally:
             self._recordings.pop()
 
@@ -128,5 +135,5 @@ def _conversion(
     """The rows of `source` are sequences of `length` tokens."""
     vector = vector_width(4, target.shape[1], target)
     kernel = Kernel("moves/convert", (("T", target.dtype), ("In", source.dtype), ("VEC", vector)))
-    arguments = target, source, length, token_stride, column_stride, *target.shape
+    arguments = target, source, length, token_stride, column_stride, target.shape[0], target.shape[1]
     return Launch(kernel, ceil_div(target.size // vector, 256), arguments)
