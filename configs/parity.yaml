@@ -9,7 +9,7 @@ model:
   tie_embeddings: false
   layers: [mamba3]
   mamba2: {d_state: 16, headdim: 16}
-  mamba3: {d_state: 16, headdim: 16}
+  mamba3: {d_state: 16, headdim: 16, A_activation: softplus}  # whose decay falls off much faster
 
 data:
   path: parity.jsonl
