@@ -66,7 +66,7 @@ class Network:
             self.ops.convert(target[:, :size], source[:, :size])
             if isinstance(mixer, Mamba2):
                 start = mixer.conv.state_size
-                self.ops.close(target[:, start:size], mixer.scan, source[:, start:], positions)
+                self.ops.mamba2_close(target[:, start:size], mixer.scan, source[:, start:], positions)
 
     def reopen(self, opened: Tensor, closed: Tensor) -> None:
         """Fills `opened`, which holds zeros."""

@@ -39,6 +39,10 @@ class Mamba2(CpuRuntime):
         d_inputs.raw_dt[...] = np.where(moves, d_biased, 0)
         scan.dt_bias.grad += d_inputs.raw_dt.sum(axis=0)
 
+    def mamba2_close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
+        """This backend leaves no token open."""
+        target[...] = state[:, : target.shape[1]]
+
 
 def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:
     """S with the tokens that a GPU left open added to it. This backend leaves none."""

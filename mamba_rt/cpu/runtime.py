@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mamba_rt.ops.mamba2 import Mamba2Scan
 from mamba_rt.ops.runtime import Batch, Result
 
 
@@ -68,7 +67,3 @@ class CpuRuntime:
         edges, document = np.append(np.flatnonzero(starts), starts.size), np.cumsum(starts)
         turned = x[edges[document - 1] + edges[document] - 1 - np.arange(starts.size)]
         return turned if plus is None else turned + plus
-
-    def close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
-        """This backend leaves no token open."""
-        target[...] = state[:, : target.shape[1]]

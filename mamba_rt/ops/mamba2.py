@@ -73,3 +73,6 @@ class Mamba2Ops(Protocol):
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
     ) -> None:
         """Fills `d_inputs` and `d_state.initial`."""
+
+    def mamba2_close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
+        """Fills `target` with the S of a scan's state, its open tokens added. `positions` are the next tokens'."""

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
-
-if TYPE_CHECKING:
-    from mamba_rt.ops.mamba2 import Mamba2Scan
 
 # A vector or a matrix with contiguous rows. Models only read its `shape` and `dtype` and take views of it, with
 # NumPy's slices, `reshape` and `view`. Activations have one row for each token, sequence after sequence.
@@ -136,6 +133,3 @@ class Runtime(Protocol):
 
     def reverse(self, x: Tensor, batch: Batch, plus: Tensor = None) -> Tensor:
         """`x` with each document's tokens in reverse order, plus `plus` as it is. Padding stays in place."""
-
-    def close(self, target: Tensor, scan: "Mamba2Scan", state: Tensor, positions: Tensor) -> None:
-        """Fills `target` with the S of a scan's state, its open tokens added. `positions` are the next tokens'."""

@@ -20,4 +20,3 @@ def record(backend):
             Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
             for slots in (1, 2):
                 Engine(net, slots=slots, capacity=64)
-    Engine(LanguageModel(backend("f32", gemm_mode="cublas"), config_of("mamba2-odd")), slots=1, capacity=64)

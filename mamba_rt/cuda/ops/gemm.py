@@ -144,6 +144,6 @@ class Gemm(Sums):
         self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool
     ) -> None:
         if bias:
-            self.elementwise("layers/copy_rows", out.shape, out, bias, T=out.dtype)
+            self.convert(out, bias)  # a vector's stride is 0, so it fills every row
         compute = "pedantic" if self.gemm_mode == "cublas-pedantic" else "tf32" if self.tf32 else "f32"
         self.record(cublas.gemm(self.device, out, a, b, transposes, accumulate or bool(bias), compute))

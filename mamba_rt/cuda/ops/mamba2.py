@@ -7,7 +7,7 @@ from mamba_rt.cuda.ops.ssd import CHUNK, ChunkedScan, scan_sizes
 from mamba_rt.cuda.ops.sums import Sums
 from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs
-from mamba_rt.ops.runtime import Batch, Carry
+from mamba_rt.ops.runtime import Batch, Carry, split
 
 STEP_BLOCKS = 3  # of mamba2_step, on a multiprocessor
 
@@ -51,6 +51,10 @@ class Mamba2(Sums):
         arguments = d_inputs.raw_dt, partials, d_decays, chunks.decays, *steps, heads, chunks.parts
         self.launch("mamba2/mamba2_decays_backward", chunks.chunks * heads, *arguments)
         self.add_gradients(partials, scan.dt_bias, scan.a_log, scan.skip)
+
+    def mamba2_close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
+        arguments = target, *split(state, *scan.state_widths), scan.a_log.value, positions
+        self.elementwise("mamba2/mamba2_close", target.shape, *arguments, most=1, **scan_sizes(scan.shape))
 
     def _mamba2_step(
         self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, closed: Tensor, opened: Tensor

@@ -16,12 +16,10 @@ from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.compiler import Kernel
 from mamba_rt.cuda.device import Launch, SharedDevice, Work
 from mamba_rt.cuda.dlpack import GpuArray, Lease, View
-from mamba_rt.cuda.ops.ssd import scan_sizes
 from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
 from mamba_rt.errors import MambaError
-from mamba_rt.ops.mamba2 import Mamba2Scan
-from mamba_rt.ops.runtime import Batch, Result, split
+from mamba_rt.ops.runtime import Batch, Result
 
 SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes the host wait
 KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming back to the same addresses
@@ -35,10 +33,6 @@ class Moves(CudaRuntime):
         out, positions = self.empty(x.shape, self.dtype), batch.positions.reshape(batch.positions.size)
         self.elementwise("moves/reverse", x.shape, out, x, plus, positions, batch.length)
         return out
-
-    def close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
-        arguments = target, *split(state, *scan.state_widths), scan.a_log.value, positions
-        self.elementwise("moves/close_chunk", target.shape, *arguments, most=1, **scan_sizes(scan.shape))
 
     def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
         halves = self._draft(first), self._draft(second)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from mamba_rt.cuda.compiler import Constant
-from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
+from mamba_rt.cuda.ops.moves import Moves
+from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.runtime import Batch, Carry
@@ -20,7 +21,7 @@ def scan_sizes(shape: ScanShape) -> dict[str, Constant]:
 class ChunkedScan:
     """One pass. The caller fills `decays` before `forward`."""
 
-    def __init__(self, ops: CudaRuntime, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
+    def __init__(self, ops: Moves, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
         """`length` is the rows of each sequence, where that is not the batch's."""
         self.ops, self.shape, self.batch, self.length = ops, shape, batch, length or batch.length
         self.chunks = batch.sequences * ceil_div(self.length, CHUNK)
@@ -37,7 +38,7 @@ class ChunkedScan:
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
         if parts > 1 and state.in_place:
             initial = self.ops.empty(initial.shape, self.ops.wide)
-            self.ops.elementwise("layers/copy_rows", initial.shape, initial, state.initial, T=self.ops.wide)
+            self.ops.convert(initial, state.initial)
         arguments = y, self.states, state.final, initial, x, b, c, self.decays, skip, self.length, parts
         constants = {**self.constants(x, b, c), "SHARE": share}
         for tile in range(0, self.tiles, self.slice):

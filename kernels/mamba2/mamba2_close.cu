@@ -2,8 +2,8 @@
 #include "mamba2/open_chunk.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-close_chunk(Matrix<float> out, Matrix<float> states, Matrix<float> open_chunks, Vector<float> a_log, Matrix<int> positions,
-            int sequences, int width) {
+mamba2_close(Matrix<float> out, Matrix<float> states, Matrix<float> open_chunks, Vector<float> a_log, Matrix<int> positions,
+             int sequences, int width) {
     auto [sequence, element] = vector_of_thread<1>(width);
     int channel = element / STATE, head = channel / HEAD_DIM, key = head / (HEADS / GROUPS) * STATE + element % STATE;
     wait_for_inputs();
