@@ -41,7 +41,7 @@ def why_unavailable():
 
 
 def build(name, source, flags):
-    own = [(HERE / file).read_text() for file in ("machine.h", "lib/ptx.cuh")]
+    own = [file.read_text() for file in (HERE / "machine.h", *sorted(HERE.glob("lib/*")))]
     key = repr((source, flags, own, included(source) if name != "machine" else None))
     path = cache_folder() / "emulator" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not path.exists():
