@@ -5,6 +5,7 @@
 #pragma once
 #include "ssd/decays.cuh"
 
+constexpr int SECTOR = 32;  // bytes that a prefetch is sure to bring
 constexpr int SPAN = CHUNK / ROWS;  // tokens in a chunk
 constexpr int HEAD_STRIPS = ceil_div(HEAD_DIM, 64), STRIPS = HEADS * HEAD_STRIPS;  // a strip is 64 channels of one head
 

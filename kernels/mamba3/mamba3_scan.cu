@@ -7,9 +7,6 @@
 // `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
 #include "mamba3/walk.cuh"
 
-// Blocks to an SM. At the published sizes the registers just allow three.
-constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && HEAD_DIM % TILE == 0 ? 3 : 1;
-
 struct Memory : Operands {
     Steps steps;
 };

@@ -10,17 +10,20 @@
 using KeyGradients = Rows<T, STRIPS * STATE>;
 using ValueGradients = Rows<T, MIMO ? CHANNELS : INPUT_STRIDE>;  // without MIMO, v is x
 
-struct Memory : Operands {  // `state` holds dS and then S; `v` holds v and then G^T
-    Shared dy;
+struct Memory : Operands {  // `state` holds dS and then S
+    Shared dy, g;
     Steps steps;
 };
 
-// Returns M^T, and replaces v in shared memory with G^T. In these tiles a row writes and a column reads.
+// Returns M^T, and leaves G^T in `g`. In these tiles a row writes and a column reads.
 // So flows leave by row, as `d_weight` times the weight, and arrive by column: `leaving` takes those, negated.
-inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float* d_owns, float* leaving) {
-    Tile scores = {}, pairs = {};
-    NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(scores, load_left(memory.k[n]), memory.q[n]);
-    add_abt(pairs, v, memory.dy);
+inline Left within_chunk(Memory& memory, RowSums& d_weight, float* d_owns, float* leaving) {
+    Tile mix = {}, pairs = {};
+    NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(mix, memory.k + n, memory.q + n);
+    store(memory.g, mix);  // there are no registers for two whole tiles
+    add_abt(pairs, &memory.v, &memory.dy);
+    __syncwarp();
+    Left scores = load_left(memory.g);
 
     RowSums d_own;
     ColumnSums arrivals;
@@ -32,15 +35,15 @@ inline Left within_chunk(Memory& memory, const Left& v, RowSums& d_weight, float
         d_weight.add(at, crossing);
         arrivals.add(at, crossing * -weight);
         float share = meeting.same_token ? own : meeting.between * weight;
-        scores[at] *= share, pairs[at] *= share;
+        mix[at] = scores[at] * share, pairs[at] *= share;
     });
-    store(memory.v, pairs);
+    store(memory.g, pairs);
     d_own.store(d_owns), arrivals.store(leaving);
     __syncwarp();  // a warp reads back only its own rows until the next barrier
-    return to_left(scores);
+    return to_left(mix);
 }
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP)
+extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
 mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays,
                      Vector<float> d_owns, Vector<StateTorques> state_torques, Matrix<float> d_initial_z,
                      Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs, Normed normed, Turns turns,
@@ -67,28 +70,28 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         prefetch(walk.saved(states, chunk, 0).data + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
         if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
 
-        Left v = load_left(memory.v);
         RowSums d_weight, to_end, net;  // `net` is the flow that arrives from the state, less what leaves for later rows
-        Left mix = within_chunk(memory, v, d_weight, d_owns + part * CHUNK, d_decays.leaving[warp_id()]);
+        Left mix = within_chunk(memory, d_weight, d_owns + part * CHUNK, d_decays.leaving[warp_id()]);
 
         Tile out = {};
-        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.k[n]), memory.state[n]);
-        Left read = load_left(memory.dy);
-        float d_skip = 0.f;
+        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, memory.k + n, memory.state + n);
+        Left v = load_left(memory.v);
         each([&](Place at) {
             float value = out[at] * decays.to_end[at.row];
             to_end.add(at, value, v[at]);
-            d_skip = fmaf(read[at], v[at], d_skip);
-            out[at] = fmaf(value, decays.weight[at.row], through * read[at]);
+            out[at] = value * decays.weight[at.row];
         });
         repeat<2>([&](int i) {
             net.values[i] = -d_weight.values[i] * decays.weight[place(2 * i).row];
             d_weight.values[i] += to_end.values[i];
         });
         to_end.store(d_decays.to_end), d_weight.store(d_decays.weight);
-        d_skip = warp_sum(d_skip);
-        if (lane_id() == 0) d_decays.skip[warp_id()] = walk.first_tile == 0 ? d_skip : 0.f;
         add_ab(out, mix, memory.dy);
+
+        v = load_left(memory.v);
+        Left read = load_left(memory.dy);
+        float d_skip = 0.f;
+        each([&](Place at) { d_skip = fmaf(read[at], v[at], d_skip), out[at] = fmaf(through, read[at], out[at]); });
         if (walk.first_tile > 0) add(out, walk.channels(dv, chunk));
         store(walk.channels(dv, chunk), out);
 
@@ -96,35 +99,32 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         NO_UNROLL for (int n = 0; n < SLICE; n++) {
             out = {};
             add_ab(out, scaled, memory.state[n]);
-            add_ab(out, load_left(memory.v), memory.q[n]);
+            add_ab(out, load_left(memory.g), memory.q[n]);
             store(walk.keys(dk, walk.strip, chunk, n), out);
         }
 
         __syncthreads();  // everyone is done with dS, and all of G is there
         repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], walk.saved(states, chunk, n)); });
         commit_copies();
-        Tile d_queries[SLICE] = {};
-        Left g = load_left<true>(memory.v);
-        UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_queries[n], g, memory.k[n]);
         tiles_ready();
+
+        NO_UNROLL for (int n = 0; n < SLICE; n++) {
+            out = {};
+            add_ab(out, memory.dy, memory.state[n]);
+            Left q = load_left(memory.q[n]);
+            each([&](Place at) { out[at] *= decays.from_start[at.row], net.add(at, out[at], q[at]); });
+            add_ab(out, load_left<true>(memory.g), memory.k[n]);
+            store(walk.keys(dq, walk.strip, chunk, n), out);
+        }
+        net.store(d_decays.arriving);
 
         float across = 0.f;
         UNROLL for (int n = 0; n < SLICE; n++) {
-            out = {};
-            add_ab(out, load_left(memory.dy), memory.state[n]);
-            Left q = load_left(memory.q[n]), state = load_left(memory.state[n]);
-            each([&](Place at) {
-                float value = out[at] * decays.from_start[at.row];
-                net.add(at, value, q[at]);
-                d_queries[n][at] += value;
-                d_state[n][at] *= decays.across();
-                across = fmaf(state[at], d_state[n][at], across);
-            });
-            store(walk.keys(dq, walk.strip, chunk, n), d_queries[n]);
+            Left state = load_left(memory.state[n]);
+            each([&](Place at) { d_state[n][at] *= decays.across(), across = fmaf(state[at], d_state[n][at], across); });
         }
-        net.store(d_decays.arriving);
-        across = warp_sum(across);
-        if (lane_id() == 0) d_decays.across[warp_id()] = across;
+        across = warp_sum(across), d_skip = walk.first_tile == 0 ? warp_sum(d_skip) : 0.f;
+        if (lane_id() == 0) d_decays.across[warp_id()] = across, d_decays.skip[warp_id()] = d_skip;
 
         read = load_left<true>(memory.dy);
         scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });

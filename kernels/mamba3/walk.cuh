@@ -7,6 +7,9 @@
 
 constexpr int STATE_TILES = ceil_div(STATE, TILE), SLICES = STATE_TILES / SLICE;
 
+// Blocks to an SM. At the published sizes the registers just allow three.
+constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && HEAD_DIM % TILE == 0 ? 3 : 1;
+
 // In making a tile, a thread takes 16 bytes of every DOWN-th row. All of those rows have one rank.
 constexpr int DOWN = WARPGROUP * PER_COPY / TILE, OWN_ROWS = TILE / DOWN;
 static_assert(CHUNK == TILE && DOWN % ROWS == 0);
@@ -129,17 +132,17 @@ struct Walk {
             });
         });
         make_values(to.v, from.mimo_x, [&](int i, int j) { return x[i][j]; });
-        tiles_ready();
-        repeat<SLICE>([&](int n) {
-            make_keys(to.k[n], from.b_bias, turns[n], n);
-            make_keys(to.q[n], from.c_bias, turns[n], n);
-        });
+        wait_copies<0>();  // a thread goes on with the very bytes that it has loaded
+        NO_UNROLL for (int query = 0; query < 2; query++) {
+            Shared* tiles = query ? to.q : to.k;
+            repeat<SLICE>([&](int n) { make_keys(tiles[n], query ? from.c_bias : from.b_bias, turns[n], n); });
+        }
         tiles_ready();
     }
 
     // x(i, j) is column j of this thread's part of its row i.
     template <class Input> void make_values(Shared& v, Vector<float> mimo_x, Input x) const {
-        const float* weights = mimo_x + ((head * RANK + own_rank()) * HEAD_DIM + offset + own_column());
+        const float* weights = mimo_x + of_rank(HEAD_DIM, offset + own_column());
         auto scales = load_some<PER_COPY>(weights, MIMO && own_rank() < RANK ? width - own_column() : 0);
         repeat<OWN_ROWS>([&](int i) {
             float values[PER_COPY];
@@ -152,11 +155,15 @@ private:
     const Steps* steps_of(const Sources& from, int chunk) const { return from.steps + (number(chunk) * HEADS + head); }
     bool turning(int n) const { return first_key(n) + TILE <= TURN_WIDTH || first_key(n) + own_column() < TURN_WIDTH; }
 
+    // Where a column of this thread's rank lies in weights of that width. Without the shuffle, the compiler would
+    // keep each such address from chunk to chunk, and it has no registers for them.
+    int of_rank(int width, int column) const { return (shuffle(head, 0) * RANK + own_rank()) * width + column; }
+
     // Adds the head's bias to a tile of normed b or c, and rotates it.
     void make_keys(Shared& tile, Vector<float> biases, const Packed<Turn, PER_COPY>* turns, int n) const {
         constexpr int HALF = PER_COPY / 2;
-        int column = first_key(n) + own_column(), valid = own_rank() < RANK ? key_width(n) - own_column() : 0;
-        const float* stored = biases + ((head * RANK + own_rank()) * STATE + (MIMO ? column / 2 : column));
+        int valid = own_rank() < RANK ? key_width(n) - own_column() : 0;
+        const float* stored = biases + of_rank(STATE, own_column() / (1 + MIMO)) + first_key(n) / (1 + MIMO);
         Packed<float, HALF> bias[2] = {load_some<HALF>(stored, MIMO ? valid / 2 : valid),
                                        load_some<HALF>(stored + (MIMO ? STATE / 2 : HALF), MIMO ? valid / 2 : valid - HALF)};
         repeat<OWN_ROWS>([&](int i) {

@@ -18,6 +18,7 @@ from mamba_rt.ops.runtime import Batch, Carry
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
+STEP_AHEAD = 16 << 20  # bytes of the state that a step keeps on their way to L2
 
 
 class Mamba3(Sums):
@@ -47,10 +48,10 @@ class Kernels:
         options = {"MIMO": shape.mimo, "HEAVY_TAIL": self.scan.heavy_tail}
         self.ops.launch(f"mamba3/mamba3_{name}", blocks, *arguments, **sizes, **options, **constants)
 
-    def launch_jobs(self, name: str, share: int, *arguments: Argument) -> None:
-        """For a kernel in which a few lanes take one head of `share` tokens."""
+    def launch_jobs(self, name: str, share: int, *arguments: Argument, held: int = 8) -> None:
+        """For a kernel in which a few lanes take one head of `share` tokens, about `held` values to a lane."""
         shape, tokens = self.scan.shape, self.inputs.shape[0]
-        vector = vector_width(max(2, 8 // shape.scan.rank), shape.head_dim, self.inputs)
+        vector = vector_width(min(8, max(2, held // shape.scan.rank)), shape.head_dim, self.inputs)
         lanes = min(32, max(shape.scan.rank, 1 << (shape.head_dim // vector - 1).bit_length()))
         blocks = ceil_div(ceil_div(tokens, share) * shape.heads * lanes, JOB_THREADS)
         self.launch(name, blocks, *arguments, tokens, share, VEC=vector, LANES=lanes, NORM=bool(self.scan.gain))
@@ -66,6 +67,7 @@ def _step(kernels: Kernels, batch: Batch, state: Carry, last: Carry) -> Tensor:
     weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
     arguments = out, state.final, last.final, state.initial, last.initial, kernels.inputs, *weights
     arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
+    arguments += (STEP_AHEAD // (4 * shape.head_dim * shape.state),)
     vector = vector_width(2, shape.head_dim, kernels.inputs)
     kernels.launch("step", batch.sequences * shape.heads, *arguments, VEC=vector, LANES=32, NORM=bool(scan.gain))
     return out
@@ -114,7 +116,7 @@ class ChunkedPass:
         sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
         launch("last", heads, last.final, last.initial, *sources)
         out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
-        self.kernels.launch_jobs("gate", self._share(8192), out, *self._gate_inputs())
+        self.kernels.launch_jobs("gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=16)
         return out
 
     def backward(self, d_out: Tensor, d_state: Carry, d_last: Carry) -> Tensor:
@@ -177,10 +179,11 @@ class ChunkedPass:
         team_sums = self.ops.empty((self.tokens * heads // self.team, self.team_sums), self.ops.dtype)
         d_dts = self._floats(self.places * CHUNK)
         torques, later = self._floats(self.phases.size // 2), self._floats(self.phases.size // 2)
-        partials = self._floats(self.chunks, 2 * scan.b_bias.value.size)
+        walks = ceil_div(self.chunks, scan.shape.scan.rank)
+        partials = self._floats(walks, 2 * scan.b_bias.value.size)
         gradients = team_sums, d_dts, torques, partials, d_last.final, dq, dk
         sources = self.normed, self.turns, self.rates, self.steps, scan.b_bias.value, scan.c_bias.value, *self.where
-        launch("keys_backward", self.places // self.team, *gradients, *sources, TEAM=self.team)
+        launch("keys_backward", walks * heads // self.team, *gradients, *sources, self.chunks, TEAM=self.team)
         self.ops.add_gradients(partials, scan.b_bias, scan.c_bias)
         walk = later, d_last.initial, d_last.final, torques, state_torques, self.phases, self.steps, *self.where
         launch("phases_backward", self.batch.sequences * heads, *walk)
