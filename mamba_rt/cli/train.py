@@ -12,7 +12,7 @@ from mamba_rt.training.reading import read_settings
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
-        description="Trains a Mamba language model. docs/config.md describes every key.",
+        description="Trains a Mamba model. docs/config.md describes every key.",
         epilog="example: %(prog)s configs/quickstart.yaml data.path=book.txt train.steps=200 out=runs/book",
     )
     parser.add_argument("config", help="a YAML file; those that ship, such as configs/quickstart.yaml, work anywhere")

@@ -143,6 +143,13 @@ class Layers(CpuRuntime):
             shares[chosen] -= totals
             np.multiply(shares, (counted * weight * loss_scale / totals)[:, None], out=logits)
 
+    def squared_error(
+        self, losses: Tensor, outputs: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None
+    ) -> Tensor:
+        errors = np.where(np.isnan(targets), 0, outputs - targets)
+        np.square(errors, out=losses)
+        return None if weight is None else 2 * errors * weight * loss_scale
+
 
 class _Convolution:
     """The inputs of a convolution as (sequences, past + length, channels), with the state in front."""

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,10 +17,10 @@ ALL_ROWS = slice(None)
 
 
 class Windows(NamedTuple):
-    """Three integer arrays of one shape, whose last axes are (sequences, length)."""
+    """Three arrays whose last axes are (sequences, length). Float inputs and targets have one more, of their values."""
 
     tokens: np.ndarray
-    targets: np.ndarray  # -1 where there is no loss
+    targets: np.ndarray  # -1, or for floats NaN, where there is no loss
     positions: np.ndarray  # 0 starts a document, and -1 is padding
 
     def part(self, index: object) -> "Windows":
@@ -28,7 +28,16 @@ class Windows(NamedTuple):
 
     @property
     def scored(self) -> int:
-        return int(np.count_nonzero(self.targets >= 0))
+        return int(np.count_nonzero(~np.isnan(self.targets) if self.targets.dtype.kind == "f" else self.targets >= 0))
+
+
+class Source(Protocol):
+    """What training cuts its windows from."""
+
+    @property
+    def length(self) -> int: ...
+
+    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> Windows: ...
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class Split:
 
 
 def training(
-    split: Split, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
+    split: Source, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
 ) -> Iterator[Windows]:
     """The windows of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
 

@@ -37,8 +37,11 @@ class LanguageModel:
         prepare(finetune, scope.entries, self.stack, ends=[self.embedding, self.head])
         self.parameters = Parameters(ops, scope.entries, training)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.ops.embed(tokens, self.embedding)
+
     def features(self, tokens: Tensor, run: Pass) -> Tensor:
-        return self.stack.forward(self.ops.embed(tokens, self.embedding), run)[0]
+        return self.stack.forward(self.embed(tokens), run)[0]
 
     def logits(self, tokens: Tensor, run: Pass) -> Tensor:
         """In the wide type, over the padded vocabulary."""
@@ -47,7 +50,7 @@ class LanguageModel:
     def losses(self, lesson: Lesson, run: Pass) -> Tensor:
         """Each token's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
         ops, learning = self.ops, run.batch.backward
-        features, kept = self.stack.forward(ops.embed(lesson.tokens, self.embedding), run)
+        features, kept = self.stack.forward(self.embed(lesson.tokens), run)
         losses, d_features = ops.empty(lesson.tokens.shape, ops.wide), ops.empty(features.shape, ops.dtype)
         for first in range(0, features.shape[0], LOSS_BLOCK):
             block = slice(first, first + LOSS_BLOCK)

@@ -100,6 +100,14 @@ class CoreOps(Protocol):
         Given a `weight`, overwrites the logits with the gradient of sum(losses) * weight * loss_scale.
         """
 
+    def squared_error(
+        self, losses: Tensor, outputs: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None
+    ) -> Tensor:
+        """Fills `losses`, with 0 where the target is NaN. All three are matrices in the wide type.
+
+        Given a `weight`, returns the outputs' gradient, for sum(losses) * weight * loss_scale.
+        """
+
     def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
         """Sets `Status`. An overflow halves the loss scale and `patience` clean updates double it, unless 0."""
 

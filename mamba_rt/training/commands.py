@@ -6,14 +6,17 @@ import sys
 
 import numpy as np
 
-from mamba_rt import devices, profiling
+from mamba_rt import devices, profiling, schema
 from mamba_rt.errors import MambaError
 from mamba_rt.model import Model
 from mamba_rt.models.finetune import EVERYTHING
+from mamba_rt.models.head import HeadConfig
+from mamba_rt.models.lm import LanguageModel
 from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.team import ALONE, Team
 from mamba_rt.training import snapshot
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
+from mamba_rt.training.head_recipe import HeadRecipe
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.reading import Settings
 from mamba_rt.training.recipe import Data, Recipe
@@ -27,7 +30,7 @@ PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
 
 def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE) -> int:
     """Returns the signal that stopped the run, or 0."""
-    recipe = Recipe(settings)
+    recipe = recipe_for(settings)
     out = team.each(recipe.config.out or default_out(config_name, resume))[0]
     together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * team.size)
     config = recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
@@ -36,17 +39,21 @@ def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE
     folder = (RunFolder if team.leads else FollowedFolder)(out, resume)
     learner = _reserve(recipe, team)
     data = recipe.open_data()
-    prompt = _prompt(recipe, data)
+    prompt = [] if config.head.task else _prompt(recipe, data)
     if len(set(team.each((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
         raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
     if not folder.checkpoints():
         _start_afresh(recipe, learner)
 
     with folder.claimed():
-        progress, changes = _resume(folder, learner, data) if folder.checkpoints() else (Progress(data.digest), [])
+        progress, changes = (
+            _resume(folder, recipe, learner, data) if folder.checkpoints() else (Progress(data.digest), [])
+        )
         folder.begin(learner, progress)
         _describe(recipe, learner)
-        print(f"data: {data.train.length:,} tokens to train on, {data.val.length if data.val else 0:,} held out")
+        unit, size = ("sequences", config.train.seq_len) if config.head.task else ("tokens", 1)
+        held = data.val.length if data.val else 0
+        print(f"data: {data.train.length // size:,} {unit} to train on, {held // size:,} held out")
         print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
         if resume:
             print(f"resuming from step {progress.step}", flush=True)
@@ -67,7 +74,7 @@ def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE
 
 
 def dry_run(settings: Settings) -> None:
-    recipe = Recipe(settings)
+    recipe = recipe_for(settings)
     ops = devices.planning_backend(recipe.config.dtype)
     learner = Learner(ops, recipe.config)
     _describe(recipe, learner)
@@ -78,7 +85,7 @@ def dry_run(settings: Settings) -> None:
 
 
 def profile(settings: Settings) -> None:
-    recipe = Recipe(settings)
+    recipe = recipe_for(settings)
     recipe.check_paths()
     learner = _reserve(recipe)
     if not learner.ops.asynchronous:
@@ -90,6 +97,11 @@ def profile(settings: Settings) -> None:
     print(profiling.table(learner.profile()))
 
 
+def recipe_for(settings: Settings) -> Recipe:
+    head = schema.convert(HeadConfig, settings.get("head"), "head")
+    return (HeadRecipe if head.task else Recipe)(settings)
+
+
 def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
     config = recipe.config
     learner = Learner(devices.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, team)
@@ -98,24 +110,21 @@ def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
 
 
 def _start_afresh(recipe: Recipe, learner: Learner) -> None:
-    if recipe.init:
-        recipe.init.load_into(learner.network.parameters)
-        learner.network.parameters.initialize(recipe.config.seed, adapters_only=True)
-    else:
-        learner.network.parameters.initialize(recipe.config.seed)
+    recipe.start(learner.network.parameters)
     learner.optimizer.reset()
 
 
-def _resume(folder: RunFolder, learner: Learner, data: Data) -> tuple[Progress, list[str]]:
+def _resume(folder: RunFolder, recipe: Recipe, learner: Learner, data: Data) -> tuple[Progress, list[str]]:
     latest, steps = folder.checkpoints()[-1], learner.config.train.steps
     progress = snapshot.read_progress(latest)
     changes = snapshot.changes(latest, learner.config)
     if progress.data_digest != data.digest:
         cause = "'data.path', 'data.val_path' or 'tokenizer' gives other tokens than before"
+        cause = "'data.path' or 'data.val_path' holds other values than before" if recipe.config.head.task else cause
         raise MambaError(f"cannot resume: {cause}; for a new run from these weights, use init={latest}")
     if progress.step > steps:
         raise MambaError(f"cannot resume: 'train.steps' is {steps}, but the run is already at step {progress.step}")
-    snapshot.restore(latest, learner)
+    snapshot.restore(latest, recipe, learner)
     return progress, changes
 
 
@@ -127,6 +136,8 @@ def _describe(recipe: Recipe, learner: Learner) -> None:
     if learner.optimizer.collectives:
         print(f"ranks: {learner.team.size}, each with {learner.shape[0]} of a batch's {train.batch_size} sequences")
     print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
+    if (head := recipe.config.head).task:
+        print(f"head: {head.task} for each {head.per}, with {head.inputs} in and {head.outputs} out")
     if recipe.config.finetune != EVERYTHING:
         learned = sum(math.prod(entry.shape) for entry in learner.network.parameters.learned.values())
         adapted = sum(bool(entry.adapter) for entry in learner.network.parameters.entries.values())
@@ -146,7 +157,7 @@ def _prompt(recipe: Recipe, data: Data) -> list[int]:
 
 def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
     sample, tokenizer = recipe.config.sample, recipe.tokenizer
-    if tokenizer and sample.max_tokens:
+    if tokenizer and sample.max_tokens and isinstance(learner.network, LanguageModel):
         model, seed = Model(learner.network), recipe.config.seed
         [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))

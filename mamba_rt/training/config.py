@@ -8,6 +8,7 @@ from mamba_rt.config import ModelConfig
 from mamba_rt.devices import Device, Dtype, GemmMode
 from mamba_rt.errors import MambaError
 from mamba_rt.models.finetune import EVERYTHING, FinetuneConfig
+from mamba_rt.models.head import HeadConfig
 from mamba_rt.models.stack import Recompute
 from mamba_rt.optim import OptimConfig
 from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
@@ -78,8 +79,15 @@ class RunConfig:
     optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     sample: SampleConfig = SampleConfig()
     finetune: FinetuneConfig = EVERYTHING
+    head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
 
     def __post_init__(self) -> None:
+        if self.head.task and self.train.carry_state:
+            raise MambaError("'train.carry_state' is for text: with 'head.task', each sequence stands alone")
+        if self.head.task and self.tokenizer:
+            raise MambaError("'tokenizer' is for text: with 'head.task', the inputs are floats")
+        if self.model.bidirectional and self.train.segment_len:
+            raise MambaError("'train.segment_len' needs a state, which 'model.bidirectional' layers do not have")
         if "attention" in self.model.layers and (self.train.carry_state or self.train.segments > 1):
             key = "train.carry_state" if self.train.carry_state else "train.segment_len"
             raise MambaError(f"{key!r} needs a state of fixed size, which 'attention' layers do not have")

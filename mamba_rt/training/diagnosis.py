@@ -37,18 +37,20 @@ def first_fault(learner: Learner, step: int, windows: Windows) -> str:
 
 def _first_output(learner: Learner, batch: Windows) -> str | None:
     ops, network = learner.ops, learner.network
-    inputs = ops.zeros((2, batch.tokens.size), np.int32)
+    positions, values = ops.zeros(learner.shape, np.int32), batch.tokens.shape[2:]
+    inputs = ops.zeros((batch.positions.size, *values), ops.dtype if values else np.int32)
 
     def outputs() -> tuple[Tensor, ...]:
-        residual, branches = ops.embed(inputs[0], network.embedding), [None]
+        residual, branches = network.embed(inputs), [None]
         for norm, mixer in network.stack.blocks:
             u, residual = norm.forward(residual, branches[-1])
-            y, _ = mixer.forward(mixer.in_proj.forward(u), Batch(inputs[1].reshape(*learner.shape)), Carry())
+            y, _ = mixer.forward(mixer.in_proj.forward(u), Batch(positions), Carry())
             branches.append(mixer.out_proj.forward(y))
         return tuple(branches[1:])
 
     program = ops.compile(outputs)
-    ops.write(inputs, np.stack([batch.tokens, batch.positions]))
+    ops.write(inputs, batch.tokens)
+    ops.write(positions, batch.positions)
     parts = ["mixer", "mlp"] if network.config.d_intermediate else ["mixer"]
     names = [f"backbone.layers.{index}.{part}" for index in range(network.config.n_layer) for part in parts]
     return next((name for name, output in zip(names, program(), strict=True) if not _finite(ops.read(output))), None)

@@ -13,6 +13,7 @@ from typing import Any
 from mamba_rt import disk
 from mamba_rt.errors import MambaError
 from mamba_rt.training import snapshot
+from mamba_rt.training.head_recipe import BACKBONE
 from mamba_rt.training.learner import Learner
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
@@ -101,7 +102,7 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise MambaError(f"'out' cannot be {self.name}: {str(nearest)!r} is not a folder that can be written to")
         names = {path.name for path in self.path.glob("*")} - {LOCK, snapshot.CONFIG + disk.PARTIAL}
-        is_run = snapshot.CONFIG in names and (self.path / LOCK).exists() and "config.json" not in names
+        is_run = snapshot.CONFIG in names and (self.path / LOCK).exists() and not names & {"config.json", BACKBONE}
         is_run = is_run or bool(self.checkpoints())
         if names and not is_run:
             raise MambaError(f"{self.name} is not empty and holds no run to resume: choose another 'out'")

@@ -1,5 +1,6 @@
 """Everything that a run keeps on the device, and the work of one step. Nothing here waits unless it says so."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,14 +10,17 @@ import numpy as np
 
 from mamba_rt.data.batches import Windows
 from mamba_rt.loss import LossProgram
+from mamba_rt.models.head import HeadModel
 from mamba_rt.models.lm import LanguageModel
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Carry, Tensor
 from mamba_rt.optim import AdamW
 from mamba_rt.team import ALONE, Team
 from mamba_rt.training.config import RunConfig
+from mamba_rt.training.head_loss import HeadLossProgram, HitsProgram
 
 Pending = Callable[[], np.ndarray]
+Program = Callable[..., Pending]
 
 
 @dataclass(frozen=True)
@@ -32,12 +36,21 @@ class Loss:
         return sum(self.team.each(total)) / max(1, self.scored)
 
 
+def _network(ops: Backend, config: RunConfig) -> tuple[LanguageModel | HeadModel, Callable[..., Program]]:
+    """And what makes its loss programs."""
+    if config.head.task:
+        head = HeadModel(ops, config.model, config.head, config.finetune)
+        return head, functools.partial(HeadLossProgram, head)
+    network = LanguageModel(ops, config.model, True, config.finetune)
+    return network, functools.partial(LossProgram, network)
+
+
 class Learner:
     """Building one only plans its memory. It is given only its own `rows` of each of the team's batches."""
 
     def __init__(self, ops: Backend, config: RunConfig, team: Team = ALONE) -> None:
         self.ops, self.config, self.team, train = ops, config, team, config.train
-        self.network = LanguageModel(ops, config.model, True, config.finetune)
+        self.network, program = _network(ops, config)
         self.optimizer = AdamW(self.network.parameters, config.optim, team)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self._first_seed += team.rank << 44
@@ -56,12 +69,15 @@ class Learner:
         self._no_gradient = new_state() if segmented else None
 
         scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
-        self._backward = self._last_backward = LossProgram(self.network, self.shape, scale, True, *options)
+        self._backward = self._last_backward = program(self.shape, scale, True, *options)
         if self.optimizer.collectives:
             add_up = self.optimizer.add_up_gradients
-            self._last_backward = LossProgram(self.network, self.shape, scale, True, *options, then=add_up)
-        self._forward = LossProgram(self.network, self.shape, dropout=True, state=self.state) if segmented else None
-        self._score = LossProgram(self.network, self.shape, state=self.state if segmented else Carry())
+            self._last_backward = program(self.shape, scale, True, *options, then=add_up)
+        self._forward = program(self.shape, dropout=True, state=self.state) if segmented else None
+        state = self.state if segmented else Carry()
+        self._score, self._hits = program(self.shape, state=state), None
+        if isinstance(self.network, HeadModel) and config.head.classifies:
+            self._hits = HitsProgram(self.network, self.shape, state)
 
     def step(self, step: int, windows: Windows, meanwhile: Callable[[], None] = lambda: None) -> Loss:
         """Calls `meanwhile` whenever the device has just been given a pass to work on."""
@@ -82,12 +98,20 @@ class Learner:
 
     def evaluate(self, batches: Iterable[Windows]) -> float:
         """Waits for the mean loss, without dropout."""
+        return self._mean(self._score, batches)
+
+    def accuracy(self, batches: Iterable[Windows]) -> float:
+        """Waits for the share of the targets that are a classifier's likeliest class."""
+        assert self._hits
+        return self._mean(self._hits, batches)
+
+    def _mean(self, program: Program, batches: Iterable[Windows]) -> float:
         total, scored = 0.0, 0
         waiting: deque[Pending] = deque()
         for batch in batches:
             scored += batch.scored
             for segment in self.segments:
-                waiting.append(self._score(*batch.part(segment)))
+                waiting.append(program(*batch.part(segment)))
                 if self._starts:
                     self.ops.copy(self.state.initial, self.state.final)
                 if len(waiting) > 4:
@@ -101,11 +125,11 @@ class Learner:
         runs += [(self._forward, batches * (segments - 1))] if self._forward else []
         return [timing for owner, count in runs for timing in owner.program.profile() * count]
 
-    def _through_time(self, batch: Windows, weight: float, seed: int, ending: LossProgram) -> Iterator[Pending]:
+    def _through_time(self, batch: Windows, weight: float, seed: int, ending: Program) -> Iterator[Pending]:
         """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
         ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
 
-        def run(program: LossProgram | None, index: int) -> Pending:
+        def run(program: Program | None, index: int) -> Pending:
             assert program
             segment = batch.part(self.segments[index]) if last else batch
             return program(*segment, weight, seed + index)

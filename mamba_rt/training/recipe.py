@@ -2,36 +2,48 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from mamba_rt import schema
+from mamba_rt import checkpoint, schema
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.data import batches, sources
-from mamba_rt.data.batches import Split
+from mamba_rt.data.arrays import Examples
+from mamba_rt.data.batches import Split, Windows
 from mamba_rt.data.corpus import Corpus, is_binary
 from mamba_rt.errors import MambaError
+from mamba_rt.parameters import Parameters
 from mamba_rt.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
-from mamba_rt.training.config import Name, RunConfig, dotted, plain
+from mamba_rt.training.config import Name, RunConfig, TrainConfig, dotted, plain
 from mamba_rt.training.reading import Settings, merged
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Split
-    val: Split | None
+    train: Split | Examples
+    val: Split | Examples | None
 
     @property
     def digest(self) -> str:
         return "".join(split.corpus.digest[:32] for split in (self.train, self.val) if split)
 
+    def validation(self, train: TrainConfig) -> Iterator[Windows]:
+        assert self.val
+        sizes = (train.batch_size, train.seq_len), train.eval_tokens
+        return self.val.validation(*sizes) if isinstance(self.val, Examples) else batches.validation(self.val, *sizes)
+
 
 class Recipe:
     """The model comes from `init` if there is one, and its vocabulary otherwise from the tokenizer unless given."""
 
+    source: Any = Checkpoint  # opens what `save_model` writes
+
     def __init__(self, settings: Settings) -> None:
         given = settings.get("model") or {}
         source = schema.convert(Name | None, settings.get("init"), "init")
-        self.init = Checkpoint(source) if source else None
+        self.init = self.source(source) if source else None
         if self.init and isinstance(given, dict):
             sizes = {"d_model": self.init.config.d_model, "n_layer": self.init.config.n_layer}
             settings = settings | {"model": merged(sizes if "d_model" in given else plain(self.init.config), given)}
@@ -70,7 +82,9 @@ class Recipe:
     def check_paths(self) -> None:
         if not self.config.data.path:
             raise MambaError("missing key 'data.path': say what to train on, such as data.path=book.txt")
-        sources.find(self.config.data.path + self.config.data.val_path)
+        for path in sources.find(self.config.data.path + self.config.data.val_path):
+            if path.suffix.lower() in (".npy", ".npz"):
+                raise MambaError(f"{str(path)!r} holds arrays, not text: set 'head.task' to train on them")
 
     def open_data(self) -> Data:
         """Tokenises whatever is not in the cache yet."""
@@ -84,7 +98,16 @@ class Recipe:
         if paths.val_path:
             apart = Corpus(paths.val_path, self.tokenizer, vocabulary)
             val = Split(apart, 0, apart.length)
-        shape = train.batch_size, train.seq_len
-        if val and not any(batch.scored for batch in batches.validation(val, shape, train.eval_tokens)):
+        data = Data(Split(corpus, 0, corpus.length - held), val)
+        if val and not any(batch.scored for batch in data.validation(train)):
             raise MambaError(f"{val.corpus.name} is too short: it leaves nothing to predict in validation")
-        return Data(Split(corpus, 0, corpus.length - held), val)
+        return data
+
+    def start(self, parameters: Parameters) -> None:
+        """Gives the parameters their first values."""
+        if self.init:
+            self.init.load_into(parameters)
+        parameters.initialize(self.config.seed, adapters_only=bool(self.init))
+
+    def save_model(self, folder: Path, parameters: Parameters) -> None:
+        checkpoint.save(folder, self.config.model, parameters, self.tokenizer, stop_ids=self.stop_ids)

@@ -42,7 +42,8 @@ class Reports:
         self.folder.log(record)
         self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,} tokens/s", refresh=False)
         if "val_loss" in record:
-            tqdm.write(f"step {record['step']}: loss {record['loss']:.4f}, validation loss {record['val_loss']:.4f}")
+            line = f"step {record['step']}: loss {record['loss']:.4f}, validation loss {record['val_loss']:.4f}"
+            tqdm.write(line + (f", accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""))
             sys.stdout.flush()
         if self.events:
             for key in record.keys() - {"step"}:
@@ -68,7 +69,7 @@ class Reports:
             points = [record for record in records if key in record]
             axes.plot([point["step"] for point in points], [point[key] for point in points], style, label=key)
             axes.grid(True, alpha=0.3)
-        losses.set(ylabel="nats per token")
+        losses.set(ylabel="mean loss")
         losses.legend()
         speeds.set(xlabel="step", ylabel="tokens/s", ylim=(0, None))
         with disk.replacing(self.folder.path / "plot.png") as partial:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import yaml
 
-from mamba_rt import checkpoint, schema
+from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.runtime import Tensor
 from mamba_rt.parameters import Entry, Parameters
@@ -31,7 +31,7 @@ FIXED: tuple[str, ...] = (
     "train.accumulate",
     "train.carry",
 )
-FIXED += ("finetune.",)
+FIXED += ("finetune.", "head.")
 NOTES = {"train.batch_size": ", for all ranks together"}
 
 
@@ -78,7 +78,7 @@ def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) ->
 
     for name in parameters.entries:
         checked(name, parameters.read(name))
-    checkpoint.save(folder, learner.config.model, parameters, recipe.tokenizer, stop_ids=recipe.stop_ids)
+    recipe.save_model(folder, parameters)
     with zipfile.ZipFile(folder / TENSORS, "w") as archive:
 
         def add(name: str, values: np.ndarray) -> None:
@@ -126,10 +126,10 @@ def changes(folder: Path, config: RunConfig) -> list[str]:
     return found
 
 
-def restore(folder: Path, learner: Learner) -> None:
+def restore(folder: Path, recipe: Recipe, learner: Learner) -> None:
     parameters = learner.network.parameters
     try:
-        checkpoint.Checkpoint(folder).load_into(parameters)
+        recipe.source(folder).load_into(parameters)
     except MambaError as error:
         raise MambaError(f"{error}; delete {str(folder)!r} to resume from the checkpoint before") from None
     learner.optimizer.reset()

@@ -100,6 +100,8 @@ class Trainer:
         record: dict[str, Any] = {"step": step, "loss": loss}
         if validating:
             record["val_loss"] = self._validate(step)
+            if self.learner.config.head.classifies:
+                record["val_accuracy"] = self.learner.accuracy(self._held_out())
         record["lr"] = self.learner.config.optim.learning_rate(step, self.train.steps)
         if math.isfinite(status.gradient_norm):
             record["grad_norm"] = status.gradient_norm
@@ -119,11 +121,11 @@ class Trainer:
         if not math.isfinite(loss):
             self._fail(step)
 
+    def _held_out(self) -> Iterator[Windows]:
+        return (batch.part(self.learner.rows) for batch in self.data.validation(self.train))
+
     def _validate(self, step: int) -> float:
-        train, progress = self.train, self.progress
-        assert self.data.val
-        held_out = batches.validation(self.data.val, (train.batch_size, train.seq_len), train.eval_tokens)
-        loss = self.learner.evaluate(batch.part(self.learner.rows) for batch in held_out)
+        progress, loss = self.progress, self.learner.evaluate(self._held_out())
         if not math.isfinite(loss):
             self._fail(step + 1)
         if progress.best_loss is None or loss < progress.best_loss:

@@ -147,6 +147,19 @@ class Layers(Gemm):
         shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
         self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
 
+    def squared_error(
+        self,
+        losses: Tensor,
+        outputs: Tensor,
+        targets: Tensor,
+        weight: Tensor | None = None,
+        loss_scale: Tensor | None = None,
+    ) -> Tensor | None:
+        d_outputs = self.empty(outputs.shape, self.dtype) if weight else None
+        arguments = losses, d_outputs, outputs, targets, weight, loss_scale
+        self.elementwise("layers/squared_error", outputs.shape, *arguments, most=1)
+        return d_outputs
+
     def row_shares(self, rows: int) -> tuple[int, int]:
         """Blocks, and rows for each, for a kernel whose blocks each leave a row of partial sums."""
         share = ceil_div(rows, 12 * self.device.multiprocessors)

@@ -1,0 +1,117 @@
+"""What a run with a `head` starts from and saves: arrays in place of text, and a backbone's file."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+
+from mamba_rt import schema
+from mamba_rt.backbone import file
+from mamba_rt.backbone.api import MOMENTS
+from mamba_rt.backbone.network import Settings as BackboneSettings
+from mamba_rt.config import ModelConfig
+from mamba_rt.data.arrays import Arrays, Examples
+from mamba_rt.errors import MambaError
+from mamba_rt.folders import blame
+from mamba_rt.models.head import HeadConfig
+from mamba_rt.parameters import Parameters
+from mamba_rt.training.config import DataConfig, plain
+from mamba_rt.training.reading import Settings, merged
+from mamba_rt.training.recipe import Data, Recipe
+
+BACKBONE = "backbone.safetensors"
+ENDS = "input.", "output."
+
+
+class BackboneFile:
+    """A saved backbone, or a run's folder with one. What `Checkpoint` is to a language model."""
+
+    def __init__(self, source: str | Path) -> None:
+        path = Path(source).expanduser()
+        self.path = path / BACKBONE if path.is_dir() else path
+        with blame(self.path):
+            self.settings, self.tensors = file.read(self.path)
+        self.config: ModelConfig = self.settings.model
+
+    def load_into(self, parameters: Parameters, without: tuple[str, ...] = ()) -> None:
+        for name, shape in parameters.shapes.items():
+            if not name.startswith(without):
+                if name not in self.tensors or self.tensors[name].shape != shape:
+                    raise MambaError(f"{self.path}: tensor {name!r} is missing, or does not have the shape {shape}")
+                parameters.write(name, self.tensors[name])
+
+
+class HeadRecipe(Recipe):
+    """The data gives the head's sizes and the sequences' length."""
+
+    source = BackboneFile
+    tokenizer = None
+    stop_ids = ()
+
+    def __init__(self, settings: Settings) -> None:
+        paths = schema.convert(DataConfig, settings.get("data"), "data")
+        head = schema.convert(HeadConfig, settings["head"], "head")
+        if not paths.path:
+            raise MambaError("missing key 'data.path': say what to train on, such as data.path=series.npz")
+        self._arrays = [Arrays(each, head) for each in (paths.path, paths.val_path) if each]
+        first, widest = self._arrays[0], max(each.outputs for each in self._arrays)
+        head = dataclasses.replace(head, inputs=head.inputs or first.inputs, outputs=head.outputs or widest)
+        if head.classifies and head.outputs == 1:
+            raise MambaError(f"{first.name}: classification needs at least two classes, numbered from 0")
+        train = merged({"seq_len": first.length}, settings.get("train") or {})
+        super().__init__(settings | {"head": plain(head), "train": train})
+        length = self.config.train.seq_len
+        for each in self._arrays:
+            sizes = {"head.inputs": (each.inputs, head.inputs), "train.seq_len": (each.length, length)}
+            if not head.classifies or each.outputs > (head.outputs or 0):
+                sizes["head.outputs"] = each.outputs, head.outputs
+            for key, (actual, wanted) in sizes.items():
+                if actual != wanted:
+                    raise MambaError(f"{each.name} needs {key!r} to be {actual}, and it is {wanted}")
+
+    def check_paths(self) -> None:
+        """They are open already."""
+
+    def open_data(self) -> Data:
+        arrays, *apart = self._arrays
+        train, fraction = self.config.train, self.config.data.val_fraction
+        held = 0 if apart or not fraction else max(1, round(arrays.count * fraction))
+        if held == arrays.count:
+            raise MambaError(f"{arrays.name} is too short: 'data.val_fraction' leaves no sequence to train on")
+        last = Examples(arrays, arrays.count - held, held) if held else None
+        data = Data(Examples(arrays, 0, arrays.count - held), Examples(apart[0], 0, apart[0].count) if apart else last)
+        if data.val and not any(batch.scored for batch in data.validation(train)):
+            raise MambaError(f"{data.val.corpus.name} has no target to validate on")
+        return data
+
+    def start(self, parameters: Parameters) -> None:
+        """An input or output layer that `init` has in another size, or not at all, starts afresh."""
+        parameters.initialize(self.config.seed)
+        if self.init:
+            theirs, ours = self.init.settings, self.config.head
+            same = theirs.inputs == ours.inputs, theirs.outputs == ours.outputs
+            fresh = tuple(end for end, fits in zip(ENDS, same, strict=True) if not fits)
+            for end in fresh:
+                if parameters.entries[f"{end}weight"].frozen:
+                    raise MambaError(f"the {end[:-1]} layer is new, yet frozen: add '{end}*' to 'finetune.unfreeze'")
+                print(f"note: the {end[:-1]} layer starts afresh, since {self.config.init!r} has none of its size")
+            self.init.load_into(parameters, without=fresh)
+
+    def save_model(self, folder: Path, parameters: Parameters) -> None:
+        """With an optimizer that has taken no step."""
+        config, weights = self.config, {name: parameters.read(name) for name in parameters.entries}
+        moments = {kind + name: np.zeros_like(values) for kind in MOMENTS for name, values in weights.items()}
+        settings = BackboneSettings(
+            config.model, config.head.inputs, config.head.outputs, None, config.optim, config.seed
+        )
+        file.write(folder / BACKBONE, settings, weights | moments | {"counts": np.zeros(2)})
+        _sort_header(folder / BACKBONE)
+
+
+def _sort_header(path: Path) -> None:
+    """The safetensors library writes its metadata in a random order, and equal runs should give equal bytes."""
+    with path.open("r+b") as stored:
+        header = json.loads(stored.read(size := int.from_bytes(stored.read(8), "little")))
+        stored.seek(8)
+        stored.write(json.dumps(header, sort_keys=True, separators=(",", ":")).encode().ljust(size))
