@@ -4,13 +4,12 @@
 //     dv = weight * to_end * (k dS^T) + M^T dy + skip dy      dk = (weight * to_end * v) dS + G^T q
 //     dq = from_start * (dy S) + G k                          dS = across dS + (from_start * dy)^T q
 //
-// Each strip has columns of its own in dq and dk. Later slices add to dv.
+// Each strip has columns of its own in dq and dk. Without MIMO, v is x. Later slices add to dx.
 #include "mamba3/walk.cuh"
 
 using KeyGradients = Rows<T, STRIPS * STATE>;
-using ValueGradients = Rows<T, MIMO ? CHANNELS : INPUT_STRIDE>;  // without MIMO, v is x
 
-struct Memory : Operands {  // `state` holds dS and then S
+struct Memory : Operands {  // `state` holds dS and then S; with MIMO, `v` holds v and then dv
     Shared dy, g;
     Steps steps;
 };
@@ -43,8 +42,36 @@ inline Left within_chunk(Memory& memory, RowSums& d_weight, float* d_owns, float
     return to_left(mix);
 }
 
+// From dv to the gradients of x and mimo_x. A thread takes one channel of half the chunk's tokens, and each half
+// adds to its own row of `partials`, which has two for each sequence.
+inline void values_backward(Inputs dx, Matrix<float> partials, Shared& dv, const Sources& from, const Walk& walk, int chunk) {
+    constexpr int HALF = SPAN / 2;
+    int half = threadIdx.x / TILE, col = threadIdx.x % TILE, tokens = walk.tokens(chunk) - half * HALF;
+    int channel = walk.head * HEAD_DIM + walk.offset + col, first_weight = walk.of_rank(0, HEAD_DIM, walk.offset + col);
+    if (col >= walk.width) return;
+    i64 first = walk.first_token(chunk) + half * HALF;
+    float* sums = partials[2 * walk.sequence + half] + first_weight;
+    bool begun = walk.first_tile > 0 || chunk < walk.chunks - 1;
+
+    float x[HALF], weight[RANK], d_weight[RANK];
+    repeat<HALF>([&](int i) { x[i] = load<1>(from.inputs[first + i] + X_AT + channel, i < tokens)[0]; });
+    repeat<RANK>([&](int r) {
+        weight[r] = from.mimo_x[first_weight + r * HEAD_DIM], d_weight[r] = load<1>(sums + r * HEAD_DIM, begun)[0];
+    });
+    repeat<HALF>([&](int i) {
+        T* to = dx[first + i] + channel;
+        float sum = load<1>(to, walk.first_tile > 0 && i < tokens)[0];
+        repeat<RANK>([&](int r) {
+            float d = widen(*dv.at((half * HALF + i) * ROWS + r, col));
+            sum = fmaf(d, weight[r], sum), d_weight[r] = fmaf(d, x[i], d_weight[r]);
+        });
+        if (i < tokens) *to = narrow<T>(sum);
+    });
+    repeat<RANK>([&](int r) { sums[r * HEAD_DIM] = d_weight[r]; });
+}
+
 extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
-mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector<DecayGradients> all_d_decays,
+mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> partials, Vector<DecayGradients> all_d_decays,
                      Vector<float> d_owns, Vector<StateTorques> state_torques, Matrix<float> d_initial_z,
                      Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs, Normed normed, Turns turns,
                      Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> skip,
@@ -92,8 +119,9 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
         Left read = load_left(memory.dy);
         float d_skip = 0.f;
         each([&](Place at) { d_skip = fmaf(read[at], v[at], d_skip), out[at] = fmaf(through, read[at], out[at]); });
-        if (walk.first_tile > 0) add(out, walk.channels(dv, chunk));
-        store(walk.channels(dv, chunk), out);
+        if (!MIMO && walk.first_tile > 0) add(out, walk.channels(dx, chunk));
+        if (MIMO) store(memory.v, out);
+        else store(walk.channels(dx, chunk), out);
 
         Left scaled = make_left([&](Place at) { return v[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
         NO_UNROLL for (int n = 0; n < SLICE; n++) {
@@ -103,9 +131,10 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, ValueGradients dv, Vector
             store(walk.keys(dk, walk.strip, chunk, n), out);
         }
 
-        __syncthreads();  // everyone is done with dS, and all of G is there
+        __syncthreads();  // everyone is done with dS, and all of G and dv are there
         repeat<SLICE>([&](int n) { load_async<WARPGROUP>(memory.state[n], walk.saved(states, chunk, n)); });
         commit_copies();
+        if (MIMO) values_backward(dx, partials, memory.v, sources, walk, chunk);
         tiles_ready();
 
         NO_UNROLL for (int n = 0; n < SLICE; n++) {

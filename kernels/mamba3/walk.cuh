@@ -101,6 +101,10 @@ struct Walk {
         return {states + ((number(chunk) * STRIPS + strip) * STATE_TILES + first_tile + n) * TILE * TILE, TILE, TILE, TILE};
     }
 
+    // Where a column of one rank lies in weights of that width. Without the shuffle, the compiler would keep each
+    // such address from chunk to chunk, and it has no registers for them.
+    int of_rank(int rank, int width, int column) const { return (shuffle(head, 0) * RANK + rank) * width + column; }
+
     // Brings what `prepare` reads, and no other head shares, closer.
     void foresee(const Sources& from, int chunk) const {
         int i = threadIdx.x / 2;
@@ -142,7 +146,7 @@ struct Walk {
 
     // x(i, j) is column j of this thread's part of its row i.
     template <class Input> void make_values(Shared& v, Vector<float> mimo_x, Input x) const {
-        const float* weights = mimo_x + of_rank(HEAD_DIM, offset + own_column());
+        const float* weights = mimo_x + of_rank(own_rank(), HEAD_DIM, offset + own_column());
         auto scales = load_some<PER_COPY>(weights, MIMO && own_rank() < RANK ? width - own_column() : 0);
         repeat<OWN_ROWS>([&](int i) {
             float values[PER_COPY];
@@ -155,15 +159,11 @@ private:
     const Steps* steps_of(const Sources& from, int chunk) const { return from.steps + (number(chunk) * HEADS + head); }
     bool turning(int n) const { return first_key(n) + TILE <= TURN_WIDTH || first_key(n) + own_column() < TURN_WIDTH; }
 
-    // Where a column of this thread's rank lies in weights of that width. Without the shuffle, the compiler would
-    // keep each such address from chunk to chunk, and it has no registers for them.
-    int of_rank(int width, int column) const { return (shuffle(head, 0) * RANK + own_rank()) * width + column; }
-
     // Adds the head's bias to a tile of normed b or c, and rotates it.
     void make_keys(Shared& tile, Vector<float> biases, const Packed<Turn, PER_COPY>* turns, int n) const {
         constexpr int HALF = PER_COPY / 2;
         int valid = own_rank() < RANK ? key_width(n) - own_column() : 0;
-        const float* stored = biases + of_rank(STATE, own_column() / (1 + MIMO)) + first_key(n) / (1 + MIMO);
+        const float* stored = biases + of_rank(own_rank(), STATE, own_column() / (1 + MIMO)) + first_key(n) / (1 + MIMO);
         Packed<float, HALF> bias[2] = {load_some<HALF>(stored, MIMO ? valid / 2 : valid),
                                        load_some<HALF>(stored + (MIMO ? STATE / 2 : HALF), MIMO ? valid / 2 : valid - HALF)};
         repeat<OWN_ROWS>([&](int i) {

@@ -130,15 +130,18 @@ class ChunkedPass:
         assert d_inputs.stride == self.inputs.stride
         dy = self._gate_backward(d_inputs, d_out)
 
-        dv = self._dense(*dy.shape) if shape.mimo else d_inputs[:, shape.channels : 2 * shape.channels]
+        dx, mimo_x = d_inputs[:, shape.channels : 2 * shape.channels], self.scan.mimo_x
+        partials = self._floats(2 * self.batch.sequences, mimo_x.value.size) if mimo_x else None
         dq, dk = (self._dense(self.rows, self.strips * shape.state) for _ in range(2))
         d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
         d_owns = self._floats(self.places * self.parts * CHUNK)
         state_torques = self._floats(self.chunks * self.strips * 4 * round_up(2 * shape.angles, TILE))
-        gradients = dq, dk, dv, d_decays, d_owns, state_torques, d_state.initial, d_state.final, dy
+        gradients = dq, dk, dx, partials, d_decays, d_owns, state_torques, d_state.initial, d_state.final, dy
         self._walk("scan_backward", *gradients, self.states, *self._sources(), self.batch.length)
+        if partials:
+            self.ops.add_gradients(partials, mimo_x)
 
-        self._values_backward(d_inputs, dv, d_state, d_last)
+        self._last_backward(d_inputs, d_state, d_last)
         team_sums, d_dts, later = self._keys_backward(dq, dk, state_torques, d_last)
         self._norms_backward(d_inputs, team_sums, later)
         self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
@@ -161,12 +164,8 @@ class ChunkedPass:
             self.ops.add_gradients(partials, *weights)
         return dy
 
-    def _values_backward(self, d_inputs: Tensor, dv: Tensor, d_state: Carry, d_last: Carry) -> None:
-        scan, sequences, share = self.scan, self.batch.sequences, self._share(1024)
-        if scan.mimo_x:
-            partials = self._floats(ceil_div(self.tokens, share), scan.mimo_x.value.size)
-            self.kernels.launch_jobs("values_backward", share, d_inputs, partials, dv, self.inputs, scan.mimo_x.value)
-            self.ops.add_gradients(partials, scan.mimo_x)
+    def _last_backward(self, d_inputs: Tensor, d_state: Carry, d_last: Carry) -> None:
+        scan, sequences = self.scan, self.batch.sequences
         by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
         gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
         sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
