@@ -1,6 +1,7 @@
 # Parity in one layer of Mamba-3. examples/parity.py writes the data and tests the model.
 # For the same run with Mamba-2, add model.layers=mamba2.
 dtype: f32  # 16 bits would round the angle of every turn
+seed: 1  # some seeds never find the turn
 
 model:
   d_model: 32
@@ -16,15 +17,15 @@ data:
   val_fraction: 0
 
 train:
-  steps: 6000
-  batch_size: 16
+  steps: 4000
+  batch_size: 4
   seq_len: 512
   carry_state: true  # an example that a window cuts keeps its beginning
   log_every: 100
   save_every: 0
 
 optim:
-  lr: 2e-2
+  lr: 3e-2
   warmup_steps: 100
   final_lr_fraction: 0.01
   weight_decay: 0
