@@ -5,14 +5,14 @@
 #include "lib/common.cuh"
 #include "lib/hopper.cuh"
 
-constexpr int TILE = 64;
+constexpr int TILE = 64, PRODUCER = 128;  // the thread that fetches; the 128 before it multiply
 
 using Sums = float[COLS / 2];
 
 struct alignas(1024) Weights {
     T tiles[STAGES][DEPTH][COLS * TILE];
     u8 slack[larger(16, 8192 - STAGES * DEPTH * COLS * TILE * 2)];  // wgmma reads 8 KB from x, which lies just before
-    Barrier full[STAGES];
+    Barrier full[STAGES], empty[STAGES];
 
     // `extra` bytes of x will land on the same barrier.
     void fetch(const TensorMap& w, int step, int extra) {
@@ -20,15 +20,22 @@ struct alignas(1024) Weights {
         w.load_tiles<true>(tiles[step % STAGES], blockIdx.x * COLS, step * DEPTH, full[step % STAGES]);
     }
 
-    // By one thread.
     void start(const TensorMap& w, int steps, int extra) {
-        for (int s = 0; s < STAGES; s++) full[s].init(1);
+        for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(4);
         fence_shared();
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, step, extra);
     }
 
-    // By the first warpgroup. x_tile(step, i) is where a tile of x lies, and refill(step) fetches a step.
-    template <class Where, class Refill> void multiply(Sums& sums, int steps, Where x_tile, Refill refill) {
+    // Fetches the steps that `start` left, each with its share of x, as their stages come free.
+    template <class Fetch> void go_on(const TensorMap& w, int steps, int extra, Fetch fetch_x) {
+        for (int step = STAGES; step < steps; step++) {
+            empty[step % STAGES].wait((step / STAGES - 1) % 2);
+            fetch(w, step, extra), fetch_x(step);
+        }
+    }
+
+    // x_tile(step, i) is where a tile of x lies.
+    template <class Where> void multiply(Sums& sums, int steps, Where x_tile) {
         pin(sums);
         NO_UNROLL for (int step = 0; step < steps; step++) {
             full[step % STAGES].wait(step / STAGES % 2);
@@ -38,12 +45,7 @@ struct alignas(1024) Weights {
                 wgmma<T, true, true>(sums, a + (x_tile(0, k / 4) - x_tile(0, 0)) / 8 + k % 4 * 2, b + k / 4 * COLS * 8 + k % 4 * 2);
             wgmma_commit();
             wgmma_wait<1>();
-            if (step > 0 && step - 1 + STAGES < steps) {
-                if constexpr (CLUSTER > 1) cluster_sync();
-                else sync_warpgroup();
-                if (threadIdx.x == 0) refill(step - 1 + STAGES);
-                __syncwarp();
-            }
+            if (step > 0 && lane_id() == 0) empty[(step - 1) % STAGES].arrive();
         }
         wgmma_wait<0>();
         pin(sums);

@@ -16,7 +16,7 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
            int first, int width) {
     constexpr int STEPS = WIDTH / (DEPTH * TILE);
     Memory& memory = shared_memory<Memory>();
-    if (threadIdx.x == 0) memory.w.start(w, STEPS, 0);
+    if (threadIdx.x == PRODUCER) memory.w.start(w, STEPS, 0);
     NormBefore norm(norm_weight, norm_bias);
     OutputAfter output(COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
     wait_for_inputs();
@@ -25,11 +25,13 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     x.to_each([&](int k) { return memory.x[k / TILE] + (k % TILE ^ k / TILE % 8 * 8); });
     fence_shared();
     __syncthreads();
-    if (shuffle(warp_id(), 0) >= 4) return;
+    if (shuffle(warp_id(), 0) >= PRODUCER / 32) {
+        if (threadIdx.x == PRODUCER) memory.w.go_on(w, STEPS, 0, [](int) {});
+        return;
+    }
 
     Sums sums = {};
-    memory.w.multiply(
-        sums, STEPS, [&](int step, int i) { return memory.x[step * DEPTH + i]; }, [&](int step) { memory.w.fetch(w, step, 0); });
+    memory.w.multiply(sums, STEPS, [&](int step, int i) { return memory.x[step * DEPTH + i]; });
     UNROLL for (int i = 0; i < COLS / 2; i += 4)
         if (threadIdx.x < 4) store<2>(memory.sums + 2 * i + 2 * threadIdx.x, {sums[i], sums[i + 1]});
     sync_warpgroup();

@@ -1,6 +1,5 @@
 // One token of each sequence, as one row of ssd/ssd_forward.cu's products: the same sums in the same order.
-// The token joins the open chunk, and only the chunk's last token writes S. A block takes a strip, and
-// `resident` blocks run at a time.
+// The token joins the open chunk, and only the chunk's last token writes S. A block takes a strip.
 #include "mamba2/open_chunk.cuh"
 #include "mamba2/step_size.cuh"
 #include "ssd/ssd.cuh"
@@ -21,20 +20,9 @@ template <class Move> inline void each_quad(Left (&state)[STATE_TILES], float* o
     UNROLL for (int i = 0; i < 4 * STATE_TILES; i++) move(state[i / 4].words + i % 4 * 4, mirror + i * WARPGROUP);
 }
 
-// Starts a later block's mirror and open inputs on their way to L2.
-inline void expect(Matrix<float> open_chunks, Matrix<int> positions, int block) {
-    int sequence = block / STRIPS, strip = block % STRIPS, token = threadIdx.x / 2;
-    const float* open = open_chunks[sequence];
-    for (int line = threadIdx.x; line < STATE_TILES * TILE; line += WARPGROUP)
-        prefetch(open + MIRROR_AT + (strip * STATE_TILES * TILE + line) * 32);
-    if (token < open_before(__ldcg(positions[sequence])))
-        prefetch(open + token * OPEN_WIDTH + first_channel(strip) + threadIdx.x % 2 * 32);
-}
-
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE <= 128 ? 3 : 1)
 mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix<T> x, Matrix<T> b, Matrix<T> c, Matrix<T> raw_dt,
-            Vector<float> dt_bias, Vector<float> a_log, Vector<float> skip, Matrix<int> positions, float dt_min, float dt_max,
-            int resident) {
+            Vector<float> dt_bias, Vector<float> a_log, Vector<float> skip, Matrix<int> positions, float dt_min, float dt_max) {
     Memory& memory = shared_memory<Memory>();
     int sequence = blockIdx.x / STRIPS, strip = blockIdx.x % STRIPS, head = strip / HEAD_STRIPS;
     int first_x = first_channel(strip), first_key = strip / GROUP_STRIPS * STATE;
@@ -58,7 +46,6 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         keys[n] = read_left(Window<float>{open + OPEN_B + first_key + n * TILE, OPEN_WIDTH, t, tile_width(n)});
     Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
     float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
-    if (MIRRORED && blockIdx.x + resident < gridDim.x) expect(open_chunks, positions, blockIdx.x + resident);
     float bias = dt_bias[head], rate = -expf(a_log[head]);
     if (threadIdx.x == 0) memory.skip = skip[head];
     wait_for_inputs();

@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
 mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<float> initial_z, Matrix<float> initial,
             Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain, Vector<float> c_gain,
             Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o,
-            Vector<float> gain, Matrix<int> positions, float eps, float a_floor, int ahead) {
+            Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
     Memory& memory = shared_memory<Memory>();
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM;
     const T* inputs = all_inputs[sequence];
@@ -34,7 +34,7 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     });
     float bias = dt_bias[head], through = skip[head];
 
-    // The state is read while the projection still runs, and that of a block `ahead` is brought closer.
+    // The state is read while the projection still runs.
     Key rows[BATCH], old_keys[RANK], raw[MADE];
     float old_x[BATCH], angle[TURNING], old_own = __ldcg(&old->own);
     Pair turn[TURNING];
@@ -53,10 +53,6 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     load_rows(warp_id() * BATCH);
     repeat<RANK>([&](int r) { old_keys[r] = Key::make([&](int i) { return early(old->key[r] + pair_of(i)); }); });
     repeat<TURNING>([&](int i) { turn[i] = turns(i) ? early(old->turn + pair_of(i)) : Pair{}; });
-    if (int later = blockIdx.x + ahead; later < gridDim.x) {
-        const float* later_z = initial_z[later / HEADS] + later % HEADS * HEAD_DIM * STATE;
-        for (int i = threadIdx.x; i < HEAD_DIM * STATE * 4 / SECTOR; i += 32 * WARPS) prefetch(later_z + i * (SECTOR / 4));
-    }
     wait_for_inputs();
 
     const T* group = inputs + B_AT + head / (HEADS / GROUPS) * STATE;

@@ -16,7 +16,6 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
-FEW_CLUSTERS = (2, 4)
 
 
 @dataclass(frozen=True)
@@ -126,10 +125,8 @@ class Gemm(Sums):
             size for size in (1, 2, 3, 4, 6, 8) if k // TILE % size == 0 and size <= max(1, room // 4 // tile_bytes)
         )
         shape = {"COLS": cols, "DEPTH": depth, "STAGES": min(k // TILE // depth, room // (depth * tile_bytes))}
-        cluster = depth if tokens > 16 and depth in FEW_CLUSTERS else 1
-        arguments = out, TensorMap(x, tokens, depth // cluster), TensorMap(weight, cols, depth), bias, m, n, k
-        blocks = round_up(ceil_div(n, cols), cluster)
-        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, TOKENS=tokens, CLUSTER=cluster, **shape)
+        arguments = out, TensorMap(x, tokens, depth), TensorMap(weight, cols, depth), bias, m, n, k
+        self.launch("gemm/gemm_few", ceil_div(n, cols), *arguments, Out=out.dtype, TOKENS=tokens, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]

@@ -9,8 +9,6 @@ from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs
 from mamba_rt.ops.runtime import Batch, Carry, split
 
-STEP_BLOCKS = 3  # of mamba2_step, on a multiprocessor
-
 
 class Mamba2(Sums):
     def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
@@ -61,16 +59,7 @@ class Mamba2(Sums):
     ) -> Tensor:
         y, tiles = self.empty(inputs.x.shape, self.dtype), ChunkedScan(self, scan.shape, batch)
         weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
-        arguments = (
-            y,
-            closed,
-            opened,
-            *inputs,
-            *weights,
-            batch.positions,
-            *scan.dt_limit,
-            STEP_BLOCKS * self.device.multiprocessors,
-        )
+        arguments = y, closed, opened, *inputs, *weights, batch.positions, *scan.dt_limit
         self.launch("mamba2/mamba2_step", batch.sequences * tiles.strips, *arguments, **tiles.constants(closed, opened))
         return y
 

@@ -18,7 +18,6 @@ from mamba_rt.ops.runtime import Batch, Carry
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
-STEP_AHEAD = 16 << 20  # bytes of the state that a step keeps on their way to L2
 
 
 class Mamba3(Sums):
