@@ -1,5 +1,6 @@
 # Induction heads in two layers of Mamba-1. examples/induction.py writes the data and tests the model.
 dtype: f32
+seed: 1  # how far beyond the training length a model stays right depends on the seed
 
 model:
   d_model: 64
@@ -12,7 +13,7 @@ data:
   val_fraction: 0
 
 train:
-  steps: 12000
+  steps: 5000
   batch_size: 8
   seq_len: 1024
   carry_state: true  # an example that a window cuts keeps its beginning
@@ -20,7 +21,7 @@ train:
   save_every: 0
 
 optim:
-  lr: 3e-3
+  lr: 8e-3
   warmup_steps: 100
   weight_decay: 0
   eps: 1e-15  # keeps shrinking the leak of the state when the loss is almost 0

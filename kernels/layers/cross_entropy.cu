@@ -22,7 +22,10 @@ cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vecto
     }
     float row_top = block_max<THREADS>(top);
     float log2_total = row_top + log2f(block_sum<THREADS>(sum * fast_exp2(top - row_top)));
-    if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0.f : fmaf(log2_total, LN_2, -chosen);
+    if (threadIdx.x == 0) {
+        float loss = fmaf(log2_total, LN_2, -chosen);  // rounding can take it just below zero
+        losses[blockIdx.x] = target < 0 || loss < 0.f ? 0.f : loss;
+    }
     if (!weight) return;
 
     float scale = target < 0 ? 0.f : weight[0] * loss_scale[0];

@@ -66,7 +66,6 @@ def _step(kernels: Kernels, batch: Batch, state: Carry, last: Carry) -> Tensor:
     weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
     arguments = out, state.final, last.final, state.initial, last.initial, kernels.inputs, *weights
     arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
-    arguments += (STEP_AHEAD // (4 * shape.head_dim * shape.state),)
     vector = vector_width(2, shape.head_dim, kernels.inputs)
     kernels.launch("step", batch.sequences * shape.heads, *arguments, VEC=vector, LANES=32, NORM=bool(scan.gain))
     return out
