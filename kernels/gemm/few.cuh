@@ -41,8 +41,10 @@ struct alignas(1024) Weights {
             full[step % STAGES].wait(step / STAGES % 2);
             u64 a = describe<true>(x_tile(step, 0), 0), b = describe<true>(tiles[step % STAGES], 0);
             wgmma_begin();
-            UNROLL for (int k = 0; k < 4 * DEPTH; k++)
-                wgmma<T, true, true>(sums, a + (x_tile(0, k / 4) - x_tile(0, 0)) / 8 + k % 4 * 2, b + k / 4 * COLS * 8 + k % 4 * 2);
+            UNROLL for (int k = 0; k < 4 * DEPTH; k++) {  // descriptors count in 16 bytes
+                int x_ahead = (x_tile(0, k / 4) - x_tile(0, 0)) / 8, w_ahead = k / 4 * COLS * 8;
+                wgmma<T, true, true>(sums, a + x_ahead + k % 4 * 2, b + w_ahead + k % 4 * 2);
+            }
             wgmma_commit();
             wgmma_wait<1>();
             if (step > 0 && lane_id() == 0) empty[(step - 1) % STAGES].arrive();

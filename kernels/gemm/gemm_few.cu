@@ -7,8 +7,8 @@ struct Memory {
 };
 
 extern "C" __global__ void __launch_bounds__(PRODUCER + 32)
-gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias, int m, int n,
-         int k) {
+gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
+         int m, int n, int k) {
     Memory& memory = shared_memory<Memory>();
     int steps = k / (DEPTH * TILE);
     auto fetch_x = [&](int step) { x.load_tiles<false>(memory.x[step % STAGES], 0, step * DEPTH, memory.w.full[step % STAGES]); };

@@ -5,7 +5,8 @@
 
 constexpr int THREADS = 256, ACROSS = THREADS / LANES;
 
-extern "C" __global__ void __launch_bounds__(THREADS) add_rows(Matrix<float> total, Matrix<T> parts, int rows, int width, int share) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+add_rows(Matrix<float> total, Matrix<T> parts, int rows, int width, int share) {
     __shared__ float sums[LANES][ACROSS][VEC];
     int blocks_across = ceil_div(width, ACROSS * VEC), part = blockIdx.x / blocks_across;
     int across = threadIdx.x % ACROSS, lane = threadIdx.x / ACROSS, col = (blockIdx.x % blocks_across * ACROSS + across) * VEC;

@@ -3,7 +3,8 @@
 #include "lib/common.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2048 / larger(THREADS, 128))
-cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vector<float> weight, Vector<float> loss_scale, int vocab) {
+cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vector<float> weight, Vector<float> loss_scale,
+              int vocab) {
     wait_for_inputs();
     T* row = logits[blockIdx.x];
     int target = targets[blockIdx.x];
@@ -32,7 +33,8 @@ cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vecto
     for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
         auto values = load<VEC>(row + col);
         float d[VEC];
-        UNROLL for (int i = 0; i < VEC; i++) d[i] = (fast_exp2(fmaf(values[i], LOG2_E, -log2_total)) - (col + i == target)) * scale;
+        UNROLL for (int i = 0; i < VEC; i++)
+            d[i] = (fast_exp2(fmaf(values[i], LOG2_E, -log2_total)) - (col + i == target)) * scale;
         store(row + col, d);
     }
 }

@@ -215,7 +215,8 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
             UNROLL for (int i = 0; i < 4; i++) left[i] = to_tf32(a[place(4 * k + i % 2 * 2 + i / 2)]);
             UNROLL for (int n = 0; n < 8; n++) {
                 int inner = 8 * k + lane_id() % 4 * 2, col = 8 * n + lane_id() / 4;
-                UNROLL for (int i = 0; i < 2; i++) right[i] = to_tf32(widen(TRANSPOSE ? *b.at(col, inner + i) : *b.at(inner + i, col)));
+                UNROLL for (int i = 0; i < 2; i++)
+                    right[i] = to_tf32(widen(TRANSPOSE ? *b.at(col, inner + i) : *b.at(inner + i, col)));
                 mma_tf32_16x8x8(c.values + 4 * n, left, right);
             }
         }

@@ -2,8 +2,9 @@
 #include "optim/status.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-adamw(Vector<float> master, Vector<T> copy, Vector<float> gradient, Vector<float> mean, Vector<float> square, Vector<Status> statuses,
-      Vector<float> learning_rate, u32 quads, float one_minus_beta1, float one_minus_beta2, float eps, float decay) {
+adamw(Vector<float> master, Vector<T> copy, Vector<float> gradient, Vector<float> mean, Vector<float> square,
+      Vector<Status> statuses, Vector<float> learning_rate, u32 quads, float one_minus_beta1, float one_minus_beta2,
+      float eps, float decay) {
     wait_for_inputs();
     if (global_thread() >= quads) return;
     i64 at = 4 * global_thread();

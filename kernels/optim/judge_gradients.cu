@@ -2,7 +2,8 @@
 #include "optim/status.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-judge_gradients(Vector<Status> statuses, Vector<float> loss_scale, Vector<float> partials, int count, float max_norm, int patience) {
+judge_gradients(Vector<Status> statuses, Vector<float> loss_scale, Vector<float> partials, int count, float max_norm,
+                int patience) {
     wait_for_inputs();
     float sum = 0.f;
     for (int i = threadIdx.x; i < count; i += 256) sum += partials[i];

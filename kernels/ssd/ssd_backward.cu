@@ -93,9 +93,9 @@ inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& 
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> all_d_decays, Matrix<T> dy, Matrix<T> x, Matrix<T> b,
-             Matrix<T> c, Vector<T> states, Vector<T> d_states, Vector<Decays> all_decays, Vector<float> skip, int length,
-             int first_tile) {
+ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> all_d_decays, Matrix<T> dy, Matrix<T> x,
+             Matrix<T> b, Matrix<T> c, Vector<T> states, Vector<T> d_states, Vector<Decays> all_decays, Vector<float> skip,
+             int length, int first_tile) {
     Memory& memory = shared_memory<Memory>();
     if (SLICES == 1) first_tile = 0;  // so that the compiler knows it
     Chunk chunk(blockIdx.x / GROUPS, length);

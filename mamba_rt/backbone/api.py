@@ -163,7 +163,8 @@ class Backbone:
 
     def _restore(self, tensors: dict[str, np.ndarray]) -> None:
         moments, counts = np.zeros(self._optimizer.moments.shape, self._ops.wide), np.zeros(2)
-        for name, place in (self._by_name(moments) | {"counts": counts}).items():
+        fresh = not any(name.startswith(MOMENTS) for name in tensors) and not np.any(tensors.get("counts", 1))
+        for name, place in (({} if fresh else self._by_name(moments)) | {"counts": counts}).items():
             if name not in tensors or tensors[name].shape != place.shape or not np.isfinite(tensors[name]).all():
                 raise MambaError(f"tensor {name!r} is missing or damaged")
             place[...] = tensors.pop(name)

@@ -25,7 +25,14 @@ def write(path: Path, settings: Settings, tensors: Mapping[str, np.ndarray]) -> 
     data = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}, header)
     path.parent.mkdir(parents=True, exist_ok=True)
     with disk.replacing(path) as draft:
-        draft.write_bytes(data)
+        draft.write_bytes(_with_sorted_header(data))
+
+
+def _with_sorted_header(data: bytes) -> bytes:
+    """The safetensors library writes its metadata in a random order, and equal models should give equal bytes."""
+    size = int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8 : 8 + size]), sort_keys=True, separators=(",", ":"))
+    return data[:8] + header.encode().ljust(size) + data[8 + size :]
 
 
 def read(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:

@@ -7,7 +7,7 @@ import numpy as np
 from mamba_rt.cpu import maths
 from mamba_rt.cpu.runtime import CpuRuntime
 from mamba_rt.cpu.ssd import ChunkedScan
-from mamba_rt.ops.mamba2 import OPEN_TOKENS, Mamba2Scan, ScanInputs
+from mamba_rt.ops.mamba2 import OPEN_TOKENS, Mamba2Scan, ScanInputs, ScanShape
 from mamba_rt.ops.runtime import Batch, Carry, Tensor
 
 
@@ -15,12 +15,14 @@ class Mamba2(CpuRuntime):
     def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         dt = np.clip(maths.softplus(inputs.raw_dt + scan.dt_bias.value), *scan.dt_limit)
         dt[batch.positions.ravel() < 0] = 0
-        chunks = ChunkedScan(scan.shape, batch, -dt * np.exp(scan.a_log.value), dt)
-        closed, opened = state.split(*scan.state_widths)
+        log_decay, (closed, opened) = -dt * np.exp(scan.a_log.value), state.split(*scan.state_widths)
         if not batch.packed:
             closed = Carry(_close(scan, batch, closed.initial, opened), closed.final)
-        y = chunks.forward(inputs.x, inputs.b, inputs.c, closed)
-        return y + inputs.x * scan.skip.value.repeat(scan.shape.head_dim), (inputs, dt, chunks)
+        through = inputs.x * scan.skip.value.repeat(scan.shape.head_dim)
+        if batch.length == 1 and state.in_place and not batch.backward:
+            return _step(scan.shape, inputs, log_decay, dt, batch.positions[:, 0] == 0, closed) + through, None
+        chunks = ChunkedScan(scan.shape, batch, log_decay, dt)
+        return chunks.forward(inputs.x, inputs.b, inputs.c, closed) + through, (inputs, dt, chunks)
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
@@ -42,6 +44,19 @@ class Mamba2(CpuRuntime):
     def mamba2_close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
         """This backend leaves no token open."""
         target[...] = state[:, : target.shape[1]]
+
+
+def _step(
+    shape: ScanShape, inputs: ScanInputs, log_decay: np.ndarray, dt: np.ndarray, starts: np.ndarray, state: Carry
+) -> np.ndarray:
+    """One token of the recurrence, with the axes (sequence, group, head of the group, channel, state)."""
+    heads = len(dt), shape.groups, shape.heads // shape.groups
+    b, c = (each.reshape(len(dt), shape.groups, 1, 1, -1) for each in (inputs.b, inputs.c))
+    before, after = (side.reshape(*heads, shape.head_dim, -1) for side in (state.initial, state.final))
+    np.multiply(before, maths.decay(log_decay).reshape(*heads, 1, 1), out=after)
+    after[starts] = 0
+    after += (inputs.x.reshape(*heads, -1) * dt.reshape(*heads, 1))[..., None] * b
+    return (after @ c.mT).reshape(inputs.x.shape)
 
 
 def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:

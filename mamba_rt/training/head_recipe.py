@@ -1,14 +1,12 @@
 """What a run with a `head` starts from and saves: arrays in place of text, and a backbone's file."""
 
 import dataclasses
-import json
 from pathlib import Path
 
 import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.backbone import file
-from mamba_rt.backbone.api import MOMENTS
 from mamba_rt.backbone.network import Settings as BackboneSettings
 from mamba_rt.config import ModelConfig
 from mamba_rt.data.arrays import Arrays, Examples
@@ -99,19 +97,9 @@ class HeadRecipe(Recipe):
             self.init.load_into(parameters, without=fresh)
 
     def save_model(self, folder: Path, parameters: Parameters) -> None:
-        """With an optimizer that has taken no step."""
+        """Without moments, which stands for an optimizer that has taken no step."""
         config, weights = self.config, {name: parameters.read(name) for name in parameters.entries}
-        moments = {kind + name: np.zeros_like(values) for kind in MOMENTS for name, values in weights.items()}
         settings = BackboneSettings(
             config.model, config.head.inputs, config.head.outputs, None, config.optim, config.seed
         )
-        file.write(folder / BACKBONE, settings, weights | moments | {"counts": np.zeros(2)})
-        _sort_header(folder / BACKBONE)
-
-
-def _sort_header(path: Path) -> None:
-    """The safetensors library writes its metadata in a random order, and equal runs should give equal bytes."""
-    with path.open("r+b") as stored:
-        header = json.loads(stored.read(size := int.from_bytes(stored.read(8), "little")))
-        stored.seek(8)
-        stored.write(json.dumps(header, sort_keys=True, separators=(",", ":")).encode().ljust(size))
+        file.write(folder / BACKBONE, settings, weights | {"counts": np.zeros(2)})

@@ -167,7 +167,8 @@ extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int b
         for (int i = 0; i < block_size; i++) threads[i].state = READY, threads[i].exchanges = 0, threads[i].copies.clear();
         for (bool more = true; more;) {
             more = false;
-            for (int first = 0; first < block_size; first += 32) more |= run_warp(backwards ? block_size - 32 - first : first, backwards);
+            for (int first = 0; first < block_size; first += 32)
+                more |= run_warp(backwards ? block_size - 32 - first : first, backwards);
         }
     }
     if (!has_waited) fail("the kernel never called wait_for_inputs");

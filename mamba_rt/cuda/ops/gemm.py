@@ -61,7 +61,8 @@ class Gemm(Sums):
     def linear_backward(
         self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor | None = None
     ) -> Tensor:
-        self.gemm(weight.grad, dy, x, transpose_a=True, accumulate=True)
+        if weight.grad:
+            self.gemm(weight.grad, dy, x, transpose_a=True, accumulate=True)
         if bias:
             self.add_rows(bias.grad, dy)
         dx = dx or self.empty(x.shape, self.dtype)

@@ -24,17 +24,6 @@ class Layers(Gemm):
     def embed_backward(self, d_out: Tensor, tokens: Tensor, order: Tensor, table: Parameter) -> None:
         self.elementwise("layers/embed_backward", d_out.shape, table.grad, d_out, tokens, order, most=4)
 
-    def linear_backward(
-        self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor | None = None
-    ) -> Tensor:
-        if weight.grad:
-            return super().linear_backward(dy, x, weight, bias, dx)
-        if bias:
-            self.add_rows(bias.grad, dy)
-        dx = dx or self.empty(x.shape, self.dtype)
-        self.gemm(dx, dy, weight.value)
-        return dx
-
     def scaled_sum(self, scale: float, x: Tensor, rest: Tensor | None = None) -> Tensor:
         out = self.empty(x.shape, self.dtype)
         self.elementwise("layers/scaled_sum", x.shape, out, float(scale), x, rest)

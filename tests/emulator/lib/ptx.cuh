@@ -60,7 +60,9 @@ template <class Half> inline float unpack(u32 word, int half) {
     return is_same<Half, bf16> ? __uint_as_float(u32(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
 }
 
-template <class V> inline V shuffle(V value, int lane) { return *reinterpret_cast<const V*>(exchange(&value, sizeof value)[lane & 31]); }
+template <class V> inline V shuffle(V value, int lane) {
+    return *reinterpret_cast<const V*>(exchange(&value, sizeof value)[lane & 31]);
+}
 
 template <int PENDING> inline void wait_copies() { finish_copies(PENDING); }
 template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { emulate_ldmatrix(out, row, TRANSPOSE); }
