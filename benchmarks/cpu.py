@@ -18,7 +18,7 @@ BATCH, LENGTH = 16, 64
 def compare(family: str) -> None:
     ops = open_backend("cpu", "f32")
     network = LanguageModel(ops, model_config(family, "tiny"), training=True)
-    ours, _, _ = train(network, BATCH, LENGTH)
+    train(network, BATCH, LENGTH)
 
     with tempfile.TemporaryDirectory() as folder:
         Model(network).save(folder, dialect="transformers")
@@ -33,11 +33,12 @@ def compare(family: str) -> None:
         torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         optimizer.step()
 
-    theirs = seconds(ops, step)
+    turns = [(train(network, BATCH, LENGTH)[0], seconds(ops, step, window=0.4)) for _ in range(5)]
+    ours, theirs = np.median(turns, axis=0)
     print(f"{family}: ours {ours * 1e3:.0f} ms, transformers {theirs * 1e3:.0f} ms a step")
 
 
 if __name__ == "__main__":
     print(f"transformers {transformers.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for each in ("mamba1", "mamba2"):
+    for each in ("mamba2", "mamba1"):
         compare(each)

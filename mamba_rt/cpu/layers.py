@@ -1,6 +1,7 @@
 """The layers that every family shares, in NumPy."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from mamba_rt.cpu import maths
 from mamba_rt.cpu.random import random_bits
@@ -79,14 +80,9 @@ class Layers(CpuRuntime):
             d = d * maths.silu_slope(conv.outputs(bias))
         if bias:
             bias.grad += d.sum(axis=(0, 1))
-        d_inputs = np.zeros_like(conv.inputs)
+        d_inputs = conv.backward(d, weight.grad)
         if d_state.final is not None:
-            d_inputs[conv.last] = d_state.final.reshape(batch.sequences, conv.past, x.shape[1])
-        for tap in range(conv.past + 1):
-            seen = conv.hide(d.copy(), tap)
-            weight.grad[:, tap] += maths.column_dots(seen, conv.inputs[:, tap : tap + batch.length])
-            seen *= conv.taps[tap]
-            d_inputs[:, tap : tap + batch.length] += seen
+            d_inputs[conv.last] += d_state.final.reshape(batch.sequences, conv.past, x.shape[1])
         dx[...] = d_inputs[:, conv.past :].reshape(dx.shape)
         if d_state.initial is not None:
             d_state.initial[...] = d_inputs[:, : conv.past].reshape(d_state.initial.shape)
@@ -158,20 +154,33 @@ class _Convolution:
         self.batch, self.taps = batch, np.ascontiguousarray(weight.value.T)
         self.past = len(self.taps) - 1
         shape = batch.sequences, self.past, x.shape[1]
-        earlier = np.zeros(shape, x.dtype) if state.initial is None else state.initial.reshape(shape)
+        earlier = np.zeros(shape, x.dtype)
+        if state.initial is not None:  # before a new document it may hold anything
+            np.copyto(earlier, state.initial.reshape(shape), where=batch.positions[:, :1, None] != 0)
         self.inputs = np.concatenate([earlier, x.reshape(batch.sequences, batch.length, -1)], axis=1)
         unpadded = np.count_nonzero(batch.positions >= 0, axis=1)
         self.last = np.arange(batch.sequences)[:, None], unpadded[:, None] + np.arange(self.past)
-
-    def hide(self, terms: np.ndarray, tap: int) -> np.ndarray:
-        """Zeroes the tokens for which this tap reaches back beyond their document."""
-        terms[self.batch.positions < self.past - tap] = 0
-        return terms
+        self.windows = sliding_window_view(self.inputs, self.past + 1, axis=1)
+        # The few tokens whose window reaches back beyond their document are worked out apart.
+        self.early = np.nonzero(batch.positions < self.past)
+        self.sees = (self.past - np.arange(self.past + 1) <= batch.positions[self.early][:, None])[:, None]
+        self.early_windows = np.where(self.sees, self.windows[self.early], 0)
 
     def outputs(self, bias: Parameter | None) -> np.ndarray:
-        out = self.inputs[:, self.past :] * self.taps[-1]
-        for tap in range(self.past):
-            out += self.hide(self.inputs[:, tap : tap + self.batch.length] * self.taps[tap], tap)
+        out = np.einsum("btck,kc->btc", self.windows, self.taps)
+        out[self.early] = np.einsum("eck,kc->ec", self.early_windows, self.taps)
         if bias:
             out += bias.value
         return out
+
+    def backward(self, d: np.ndarray, d_weight: np.ndarray) -> np.ndarray:
+        """The gradient of `inputs`. Adds to `d_weight`."""
+        (rows, tokens), d_early = self.early, d[self.early]
+        padded = np.pad(d, [(0, 0), (self.past, self.past), (0, 0)])
+        d = padded[:, self.past : self.past + self.batch.length]
+        d[self.early] = 0
+        d_weight += np.einsum("btck,btc->kc", self.windows, d).T + np.einsum("eck,ec->ck", self.early_windows, d_early)
+        d_inputs = np.einsum("btck,kc->btc", sliding_window_view(padded, self.past + 1, axis=1), self.taps[::-1])
+        for tap in range(self.past + 1):
+            d_inputs[rows, tokens + tap] += self.sees[..., tap] * d_early * self.taps[tap]
+        return d_inputs

@@ -1,5 +1,7 @@
 """Tensors and programs on the CPU, where every op runs when it is called."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mamba_rt.ops.runtime import Batch, Result
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuRuntime:
@@ -41,7 +45,10 @@ class CpuRuntime:
         return np.errstate(over="ignore", invalid="ignore")(function)
 
     def reserve(self, advice: str) -> None:
-        """The operating system hands out memory as it is touched."""
+        """The operating system hands out memory as it is touched, which is slow, so glibc is told to keep some."""
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
 
     def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
         return self.compile(first), self.compile(second)

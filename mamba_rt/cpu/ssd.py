@@ -12,15 +12,13 @@ from mamba_rt.cpu.maths import decay
 from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.runtime import Batch, Carry
 
-CHUNK = 32
-
 
 class ChunkedScan:
     """One pass. Arguments and results have a row for each token; padding has no decay and no weight."""
 
     def __init__(self, shape: ScanShape, batch: Batch, log_decay: np.ndarray, weight: np.ndarray) -> None:
         self.shape, self.batch = shape, batch
-        self.size = min(CHUNK, batch.length)
+        self.size = min(64 if shape.state >= 64 else 32, batch.length)  # balances the work in and across chunks
         self.weight = self._cut(weight, shape.heads)
 
         self.starts = self._pad(batch.positions == 0).reshape(batch.sequences, -1, 1, 1, self.size, 1)
@@ -36,29 +34,37 @@ class ChunkedScan:
     def forward(self, x: np.ndarray, b: np.ndarray, c: np.ndarray, state: Carry) -> np.ndarray:
         self.x = x = self._cut(x, self.shape.heads)
         self.b, self.c = b, c = self._cut(b, self.shape.groups), self._cut(c, self.shape.groups)
-        self.states = self._walk((x * (self.weight * self.to_end)).mT @ b, state.initial, state.final, step=1)
         self.scores = c @ b.mT
-        return self._join(self.from_start * (c @ self.states.mT) + (self.scores * self.between) @ (x * self.weight))
+        y = (self.scores * self.between) @ (x * self.weight)
+        self.states: np.ndarray | None = None  # a lone chunk from no state to none needs none
+        if x.shape[1] > 1 or state.initial is not None or state.final is not None:
+            self.states = self._walk((x * (self.weight * self.to_end)).mT @ b, state.initial, state.final, step=1)
+            y += self.from_start * (c @ self.states.mT)
+        return self._join(y)
 
     def backward(self, dy: np.ndarray, d_state: Carry) -> list[np.ndarray]:
         """The gradients of x, b, c, log_decay and weight."""
         x, b, c, dy = self.x, self.b, self.c, self._cut(dy, self.shape.heads)
-        written, dy_start = x * self.weight, dy * self.from_start
-        d_states = self._walk(dy_start.mT @ c, d_state.final, d_state.initial, step=-1)
-
+        written = x * self.weight
         d_scores = (dy @ written.mT) * self.between
         d_shared = d_scores.sum(axis=3, keepdims=True)
-        dc_start, d_written_end = dy_start @ self.states, self.to_end * (b @ d_states.mT)
-        dc = dc_start.sum(axis=3, keepdims=True) + d_shared @ b
-        db = ((written * self.to_end) @ d_states).sum(axis=3, keepdims=True) + d_shared.mT @ c
-        d_written = d_written_end + (self.scores * self.between).mT @ dy
+        db, dc, d_written = d_shared.mT @ c, d_shared @ b, (self.scores * self.between).mT @ dy
 
         # A decay's gradient is the flow (value times gradient) of every path that crosses it.
         flow = d_scores * (self.scores * np.tri(self.size, k=-1, dtype=x.dtype))
-        net = (np.vecdot(dc_start, c) + np.einsum("...ts->...t", flow) - np.einsum("...ts->...s", flow))[..., None]
-        to_end = np.vecdot(d_written_end, written)[..., None]
-        across = self.across * np.einsum("...pn,...pn->...", self.states, d_states)[..., None, None]
-        d_log_decay = self.visible.mT @ net + np.tril(self.visible, -1) @ to_end + across
+        d_log_decay = self.visible.mT @ (np.einsum("...ts->...t", flow) - np.einsum("...ts->...s", flow))[..., None]
+
+        assert self.states is not None or d_state.initial is d_state.final is None
+        if self.states is not None:
+            dy_start = dy * self.from_start
+            d_states = self._walk(dy_start.mT @ c, d_state.final, d_state.initial, step=-1)
+            dc_start, d_written_end = dy_start @ self.states, self.to_end * (b @ d_states.mT)
+            db += ((written * self.to_end) @ d_states).sum(axis=3, keepdims=True)
+            dc += dc_start.sum(axis=3, keepdims=True)
+            d_written += d_written_end
+            d_log_decay += self.visible.mT @ np.vecdot(dc_start, c)[..., None]
+            d_log_decay += np.tril(self.visible, -1) @ np.vecdot(d_written_end, written)[..., None]
+            d_log_decay += self.across * np.einsum("...pn,...pn->...", self.states, d_states)[..., None, None]
         d_log_decay, d_weight = np.where(self.starts, 0, d_log_decay), np.vecdot(d_written, x)[..., None]
         return [self._join(d) for d in (d_written * self.weight, db, dc, d_log_decay, d_weight)]
 
