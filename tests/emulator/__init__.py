@@ -24,7 +24,8 @@ from mamba_rt.resources import cache_folder, shipped
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 KERNEL_FLAGS = [
-    "-Og",
+    "-O1",
+    "-march=native",
     "-fno-gnu-unique",
     "-Wl,-Bsymbolic",
     "-fsanitize=alignment",
@@ -42,7 +43,7 @@ def why_unavailable():
 
 def build(name, source, flags):
     own = [file.read_text() for file in (HERE / "machine.h", *sorted(HERE.glob("lib/*")))]
-    key = repr((source, flags, own, included(source) if name != "machine" else None))
+    key = repr((platform.node(), source, flags, own, included(source) if name != "machine" else None))
     path = cache_folder() / "emulator" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
