@@ -40,5 +40,5 @@ def compare(family: str) -> None:
 
 if __name__ == "__main__":
     print(f"transformers {transformers.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
-    for each in ("mamba2", "mamba1"):
+    for each in ("mamba1", "mamba2"):
         compare(each)
