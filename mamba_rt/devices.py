@@ -1,5 +1,6 @@
 """Picks the backend. Nothing else imports one."""
 
+import functools
 from types import SimpleNamespace
 from typing import Any, Literal, cast
 
@@ -8,12 +9,14 @@ import numpy as np
 from mamba_rt import schema
 from mamba_rt.cpu import CpuBackend
 from mamba_rt.cpu.collectives import MpiCollectives
-from mamba_rt.cuda import CudaBackend, cublas
+from mamba_rt.cuda import CudaBackend, cublas, dlpack
+from mamba_rt.cuda.array import GpuArray, borrow
 from mamba_rt.cuda.collectives import CudaCollectives
 from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
 from mamba_rt.ops import Backend
 from mamba_rt.ops.collectives import Collectives
+from mamba_rt.ops.eager import Stream
 from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.team import Team
 
@@ -34,13 +37,45 @@ def open_backend(
         if gemm != "deterministic":
             raise MambaError(f"gemm mode {gemm!r} needs a GPU")
         return CpuBackend(_checked_dtype("cpu", dtype))
+    gpu = open_gpu()
+    if gemm != "deterministic":
+        cublas.library()
+    return CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
+
+
+def open_gpu() -> Any:
     if absence := why_no_gpu():
         raise MambaError(f"device 'cuda' is not available: {absence}")
     from mamba_rt.cuda.driver import shared_gpu  # needs cuda-bindings, which some platforms lack
 
-    if gemm != "deterministic":
-        cublas.library()
-    return CudaBackend(shared_gpu(), _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
+    return shared_gpu()
+
+
+def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
+    """The GPU that an array lies on and a view of it for work on `stream`, or None twice for one on the host."""
+    if isinstance(array, GpuArray):
+        return array._device, array._view(stream)
+    place = tuple(array.__dlpack_device__()) if hasattr(array, "__dlpack_device__") else (dlpack.HOST[0], 0)
+    if place[0] in dlpack.HOST:
+        return None, None
+    if place != (gpu := _first_gpu()).dlpack_device:
+        raise MambaError(f"{name!r} must lie on the host or on the first visible GPU, not on DLPack's device {place}")
+    return gpu, borrow(array, gpu, stream)
+
+
+@functools.cache
+def eager_backend(gpu: Any, dtype: np.dtype, tf32: bool = False) -> Backend:
+    """For the operator library. The CPU computes in f32 unless given f64."""
+    return CudaBackend(gpu, dtype, tf32=tf32) if gpu else CpuBackend(dtype if dtype == np.float64 else np.float32)
+
+
+def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:
+    if values.dtype not in dlpack.CODES:
+        raise MambaError(f"arrays of {values.dtype} cannot go to the GPU")
+    return cast(CudaBackend, eager_backend(gpu or _first_gpu(), DTYPES["f32"])).to_device(values)
+
+
+_first_gpu = functools.cache(open_gpu)
 
 
 def planning_backend(dtype: str = "auto") -> CudaBackend:

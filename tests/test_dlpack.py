@@ -30,8 +30,7 @@ def log():
 def net(log):
     made = backbone("mamba2-odd", "emulator-f32")
     device = made._ops.device
-    device.dlpack_device, device.stream = (1, 0), 77
-    device.hold_back = lambda stream: log.append(("we hold back", stream))
+    device.hold_back = lambda stream, behind: log.append(("we hold back", stream))
     device.drain = lambda: log.append("drain")
     return made
 

@@ -14,6 +14,8 @@ def pack(argument: Argument, encode_map: Callable[[TensorMap], bytes]) -> bytes:
         return struct.pack("Qq", argument.address, argument.stride)
     if isinstance(argument, TensorMap):
         return encode_map(argument)
+    if isinstance(argument, bytes):
+        return argument
     if isinstance(argument, float):
         return struct.pack("f", argument if abs(argument) < 3.4e38 else argument * np.inf)
     return bytes(16) if argument is None else struct.pack("i" if argument < 0 else "I", argument)

@@ -18,7 +18,10 @@ from mamba_rt.errors import MambaError
 from mamba_rt.resources import cache_folder, shipped
 
 Constant = bool | int | np.dtype
-TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+TYPE_NAMES = {
+    **{f"{name}{bits}": f"{name[0]}{bits}" for name in ("float", "int", "uint") for bits in (8, 16, 32, 64)},
+    **{"bfloat16": "bf16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"},
+}
 # Without contraction, a product and a sum fuse only where the source says so, and so alike in every kernel.
 OPTIONS = ("-std=c++17", "-default-device", "--fmad=false", "--ptxas-options=-v")
 DIGEST_SIZE = 32

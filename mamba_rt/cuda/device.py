@@ -9,8 +9,9 @@ import numpy as np
 from mamba_rt.cuda.compiler import Kernel, Target
 from mamba_rt.cuda.tensor import Tensor, TensorMap
 
-# A tensor reaches its kernel as a pointer and a row stride, and None as a null one. Numbers have 32 bits.
-Argument = Tensor | TensorMap | int | float | None
+# A tensor reaches its kernel as a pointer and a row stride, and None as a null one. Numbers have 32 bits;
+# wider ones and structures come as their bytes.
+Argument = Tensor | TensorMap | int | float | bytes | None
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,11 @@ class SharedDevice(Device, Protocol):
     dlpack_device: tuple[int, int]
     stream: int
 
-    def hold_back(self, stream: int) -> None:
-        """Makes another stream's later work wait for all of ours so far."""
+    def hold_back(self, stream: int, behind: int) -> None:
+        """Makes one stream's later work wait for all of another's so far."""
+
+    def sequence_on(self, stream: int, launches: Sequence[Launch]) -> Callable[[], None]:
+        """`sequence` on any stream, with no graph. Each launch waits for the end of the one before."""
 
     def drain(self) -> None:
         """Waits for the work of every stream."""

@@ -10,15 +10,22 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from mamba_rt.cuda.device import SharedDevice
-from mamba_rt.cuda.tensor import Buffer
 from mamba_rt.errors import MambaError
-from mamba_rt.ops.runtime import DTYPES
 
-TYPES = {(2, 32, 1): DTYPES["f32"], (2, 16, 1): DTYPES["f16"], (4, 16, 1): DTYPES["bf16"]}  # code, bits, lanes
+CODES: dict[np.dtype, int] = {
+    **{np.dtype(f"{kind}{size}"): code for code, kind in enumerate("iu") for size in (1, 2, 4, 8)},
+    **{np.dtype(f"f{size}"): 2 for size in (2, 4, 8)},
+    np.dtype(ml_dtypes.bfloat16): 4,
+    np.dtype(bool): 6,
+    np.dtype(ml_dtypes.float8_e4m3fn): 10,
+    np.dtype(ml_dtypes.float8_e5m2): 12,
+}
+TYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in CODES.items()}  # code, bits, lanes
 DEFAULT_STREAM, NO_STREAM = 1, -1
+HOST = 1, 3  # the kinds of device that are plain and pinned memory
 
 
 class _DLTensor(ctypes.Structure):
@@ -59,57 +66,23 @@ def view_of(array: Any, stream: int) -> View:
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise MambaError(f"an array cannot be shared through DLPack: {error}") from None
     if (dtype := TYPES.get((described.code, described.bits, described.lanes))) is None:
-        raise MambaError(f"an array on the GPU must be float32, bfloat16 or float16, not {getattr(array, 'dtype', '')}")
+        raise MambaError(f"arrays of {getattr(array, 'dtype', 'this type')} cannot be read")
     shape = tuple(described.shape[: described.ndim])
-    strides = tuple(described.strides[: described.ndim]) if described.strides else _dense(shape)
+    strides = tuple(described.strides[: described.ndim]) if described.strides else dense(shape)
     return View((described.data or 0) + described.byte_offset, shape, strides, dtype, capsule)
 
 
-@dataclass(eq=False)
-class Lease:
-    """A buffer that a `GpuArray` uses, and whether another library has seen it."""
-
-    buffer: Buffer
-    lent: bool = False
-
-
-class GpuArray:
-    """A result on the GPU, in f32. `from_dlpack` of any library shares its memory, and `np.asarray` reads it."""
-
-    dtype = DTYPES["f32"]
-
-    def __init__(self, device: SharedDevice, lease: Lease, shape: tuple[int, ...]) -> None:
-        self._device, self._lease, self.shape = device, lease, shape
-
-    def __repr__(self) -> str:
-        return f"<GpuArray of float32 {self.shape}>"
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError("an array on the GPU cannot be read without a copy")
-        data = self._device.download(self._lease.buffer.address, self._lease.buffer.size)()
-        return np.asarray(data.view(self.dtype).reshape(self.shape), dtype)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device.dlpack_device
-
-    def __dlpack__(
-        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
-    ) -> Any:
-        """Whatever the `max_version`, the capsule is of the first kind, which every consumer takes."""
-        if copy or dl_device not in (None, self._device.dlpack_device):
-            raise BufferError("this array can only be shared where it lies")
-        self._lease.lent = True
-        if stream != NO_STREAM:
-            self._device.hold_back(stream or DEFAULT_STREAM)
-        layout = {"version": 3, "shape": self.shape, "typestr": "<f4", "data": (self._lease.buffer.address, False)}
-        capsule = np.asarray(SimpleNamespace(__array_interface__=layout, owner=self)).__dlpack__()
-        _DLTensor.from_address(_pointer_in(capsule, b"dltensor")).device[:] = self._device.dlpack_device
-        return capsule
-
-    def _view(self) -> View:
-        return View(self._lease.buffer.address, self.shape, _dense(self.shape), self.dtype, self)
+def capsule_of(view: View, device: tuple[int, int]) -> Any:
+    itemsize = view.dtype.itemsize
+    strides = tuple(stride * itemsize for stride in view.strides)
+    layout = {"version": 3, "shape": view.shape, "typestr": f"<u{itemsize}", "strides": strides}
+    bits = SimpleNamespace(__array_interface__=layout | {"data": (view.address, False)}, owner=view.owner)
+    capsule = np.asarray(bits).__dlpack__()
+    described = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
+    described.device[:], described.code = device, CODES[view.dtype]
+    return capsule
 
 
-def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of an array with no gaps."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

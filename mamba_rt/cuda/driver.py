@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 from mamba_rt.cuda.arguments import Arguments, pack
 from mamba_rt.cuda.calls import check, new_event
 from mamba_rt.cuda.compiler import Kernel, Target, cubins
-from mamba_rt.cuda.device import LibraryCall, Work
+from mamba_rt.cuda.device import Launch, LibraryCall, Work
 from mamba_rt.cuda.staging import Staging
 from mamba_rt.cuda.tma import encode_map
 from mamba_rt.errors import MambaError
@@ -116,9 +116,9 @@ class Gpu:
         with self:
             return functools.partial(self._do, self._staging.download(address, size))
 
-    def hold_back(self, stream: int) -> None:
+    def hold_back(self, stream: int, behind: int) -> None:
         with self:  # DLPack's 1 and 2 are the driver's own handles of the two default streams
-            check(cu.cuEventRecord(self._handed_over, self._stream))
+            check(cu.cuEventRecord(self._handed_over, cu.CUstream(behind)))
             check(cu.cuStreamWaitEvent(cu.CUstream(stream), self._handed_over, 0))
 
     def drain(self) -> None:
@@ -142,6 +142,10 @@ class Gpu:
             steps = [self._starter(launch, overlap=self._overlaps and i > 0) for i, launch in enumerate(launches)]
             return functools.partial(self._do, *([self._capture(steps)] if graph else steps))
 
+    def sequence_on(self, stream: int, launches: Sequence[Launch]) -> Callable[[], None]:
+        with self:
+            return functools.partial(self._do, *(self._starter(each, False, stream) for each in launches))
+
     def time_each(self, launches: Sequence[Work]) -> list[float]:
         with self:
             events = [new_event(timed=True) for _ in range(len(launches) + 1)]
@@ -161,15 +165,16 @@ class Gpu:
 
     def _do(self, *steps: Callable[[], Any]) -> Any:
         with self:
-            return [step() for step in steps][-1]
+            return [None, *(step() for step in steps)][-1]
 
-    def _starter(self, launch: Work, overlap: bool) -> Callable[[], None]:
+    def _starter(self, launch: Work, overlap: bool, stream: int | None = None) -> Callable[[], None]:
+        stream = stream or self.stream
         if isinstance(launch, LibraryCall):
-            return launch.bind(int(self._stream))
+            return launch.bind(stream)
         function, config = self._functions[launch.kernel], cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1
-        config.sharedMemBytes, config.hStream = function.shared_bytes, self._stream
+        config.sharedMemBytes, config.hStream = function.shared_bytes, cu.CUstream(stream)
         if overlap and sum(each.size * each.dtype.itemsize for each in launch.tensors()) < BRIEF_BYTES:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -3,14 +3,27 @@
 from typing import Protocol
 
 from mamba_rt.ops.attention import AttentionOps
+from mamba_rt.ops.bags import BagsOps
+from mamba_rt.ops.compressed import CompressedOps
 from mamba_rt.ops.core import CoreOps
+from mamba_rt.ops.eager import EagerOps
 from mamba_rt.ops.mamba1 import Mamba1Ops
 from mamba_rt.ops.mamba2 import Mamba2Ops
 from mamba_rt.ops.mamba3 import Mamba3Ops
+from mamba_rt.ops.memories import MemoriesOps
+from mamba_rt.ops.products import ProductsOps
+from mamba_rt.ops.projections import ProjectionsOps
 from mamba_rt.ops.quantized import QuantizedOps
+from mamba_rt.ops.rho import RhoOps
 from mamba_rt.ops.runtime import Runtime
 from mamba_rt.ops.sampling import SamplingOps
 
 
-class Backend(Runtime, CoreOps, SamplingOps, Mamba2Ops, AttentionOps, Mamba1Ops, Mamba3Ops, QuantizedOps, Protocol):
+class _OperatorOps(EagerOps, ProductsOps, CompressedOps, BagsOps, RhoOps, ProjectionsOps, MemoriesOps, Protocol):
+    pass
+
+
+class Backend(
+    Runtime, _OperatorOps, CoreOps, SamplingOps, Mamba2Ops, AttentionOps, Mamba1Ops, Mamba3Ops, QuantizedOps, Protocol
+):
     pass

@@ -65,6 +65,7 @@ class Emulator:
     name = "emulator"
     target = Target("sm_80", 99 << 10)  # the least shared memory of any GPU that we support
     multiprocessors = 2
+    dlpack_device, stream = (1, 0), 77  # its memory is the host's
     libraries = {}  # noqa: RUF012 - shared on purpose
 
     def __init__(self, free=1 << 32):
@@ -74,13 +75,14 @@ class Emulator:
         return self.free_memory
 
     def allocate(self, size):
-        """Ends against a page that cannot be touched."""
+        """Ends against a page that cannot be touched, and starts as NaN unless it is large."""
         size, page = -(-size // 16) * 16, mmap.PAGESIZE
         room = mmap.mmap(-1, -(-size // page) * page + page)
         guard = ctypes.addressof(ctypes.c_char.from_buffer(room)) + len(room) - page
         ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0)
         self.maps[guard - size] = room
         self.allocations += 1
+        ctypes.memset(guard - size, 0xFF, min(size, 1 << 24))
         return guard - size
 
     def free(self, address):
@@ -98,6 +100,15 @@ class Emulator:
     def download(self, address, size):
         data = np.frombuffer(ctypes.string_at(address, size), np.uint8).copy()
         return lambda: data
+
+    def hold_back(self, stream, behind):
+        pass
+
+    def drain(self):
+        pass
+
+    def sequence_on(self, stream, launches):
+        return self.sequence(launches, graph=False)
 
     def load(self, kernels):
         def compiled(kernel):

@@ -5,23 +5,23 @@ writes a result, are launched on their own.
 """
 
 import functools
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 
-from mamba_rt.cuda import dlpack
+from mamba_rt.cuda.array import GpuArray, borrow
 from mamba_rt.cuda.compiler import Kernel
 from mamba_rt.cuda.device import Launch, SharedDevice, Work
-from mamba_rt.cuda.dlpack import GpuArray, Lease, View
+from mamba_rt.cuda.dlpack import View
+from mamba_rt.cuda.pool import Pool
 from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
 from mamba_rt.errors import MambaError
-from mamba_rt.ops.runtime import Batch, Result
+from mamba_rt.ops.eager import Stream
+from mamba_rt.ops.runtime import DTYPES, Batch, Result
 
-SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes the host wait
+SPARE_RESULTS = 8
 KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming back to the same addresses
 
 
@@ -45,10 +45,12 @@ class Moves(CudaRuntime):
     def borrow(self, array: Any) -> View | None:
         if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
             return None
-        if isinstance(array, GpuArray) and array._device is self.device:
-            return array._view()
-        here = tuple(array.__dlpack_device__()) == self._shared.dlpack_device
-        return dlpack.view_of(array, self._shared.stream) if here else None
+        if tuple(array.__dlpack_device__()) != self._shared.dlpack_device:
+            return None
+        view = borrow(array, self._shared, Stream(self._shared.stream))
+        if view.dtype not in (DTYPES["f32"], DTYPES["bf16"], DTYPES["f16"]):
+            raise MambaError(f"an array on the GPU must be float32, bfloat16 or float16, not {view.dtype}")
+        return view
 
     def take(self, tensor: Tensor, array: np.ndarray | View) -> None:
         if isinstance(array, np.ndarray):
@@ -60,26 +62,12 @@ class Moves(CudaRuntime):
         self._convert_now(tensor, source, length, token_stride, array.strides[-1])
         if not isinstance(array.owner, GpuArray):
             # DLPack does not name the producer's stream, so only waiting keeps it from overwriting the array too soon.
-            # That also ends whatever other libraries were doing with the results that they have dropped.
-            dropped = list(self._spare)
-            self._shared.drain()
-            for lease in dropped:
-                lease.lent = False
+            self._results.drain()
 
     def give(self, tensor: Tensor, shape: tuple[int, ...]) -> GpuArray:
-        size = tensor.size * self.wide.itemsize
-        if lease := next((each for each in list(self._spare) if each.buffer.size == size and not each.lent), None):
-            self._spare.remove(lease)
-        else:
-            lease = Lease(self.memory.new(size))
+        lease = self._results.lease(tensor.size * self.wide.itemsize, Stream(self._shared.stream))
         self._convert_now(Tensor(lease.buffer, tensor.shape, self.wide, tensor.shape[1]), tensor)
-        while len(self._spare) > SPARE_RESULTS:
-            if self._spare[0].lent:
-                self._shared.drain()
-            self._spare.popleft()
-        array = GpuArray(self._shared, lease, shape)
-        weakref.finalize(array, self._spare.append, lease).atexit = False
-        return array
+        return GpuArray._of(self._results, lease, shape, self.wide)
 
     def clear(self, tensor: Tensor) -> None:
         assert tensor.contiguous
@@ -91,8 +79,8 @@ class Moves(CudaRuntime):
         return cast(SharedDevice, self.device)
 
     @functools.cached_property
-    def _spare(self) -> deque[Lease]:
-        return deque()
+    def _results(self) -> Pool:
+        return Pool(self._shared, SPARE_RESULTS)
 
     @functools.cached_property
     def _conversions(self) -> dict[Any, Callable[[], None]]:

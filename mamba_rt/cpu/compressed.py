@@ -1,0 +1,5 @@
+from mamba_rt.cpu.eager import Eager
+
+
+class Compressed(Eager):
+    pass

@@ -1,0 +1,5 @@
+from mamba_rt.cuda.ops.eager import Eager
+
+
+class Projections(Eager):
+    pass

@@ -1,0 +1,152 @@
+"""What every operator does with its arguments: checks them, finds their device, and runs there."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from mamba_rt import devices
+from mamba_rt.errors import MambaError
+from mamba_rt.ops.eager import Array, Form, Routine, Stream
+from mamba_rt.ops.runtime import DTYPES
+
+F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf16", "f16"))
+I32, I64 = INDICES = np.dtype(np.int32), np.dtype(np.int64)
+DEFAULT_STREAM = Stream(1)
+
+# The names of a result's axes, or its shape, and its type. None stands for a result that this call does not have.
+Result = tuple[str | tuple[int, ...], np.dtype] | None
+
+
+def wide(dtype: np.dtype) -> np.dtype:
+    """The type of the states, and of the small parameters, that go with activations of this type."""
+    return F64 if dtype == F64 else F32
+
+
+class Call:
+    def __init__(self, stream: Any = None) -> None:
+        self.stream = _stream(stream)
+        self.sizes: dict[str, Any] = {}  # of the axes named so far
+        self.gpu: Any = None
+        self._first = ""
+
+    def take(
+        self,
+        name: str,
+        given: Any,
+        axes: str,
+        types: np.dtype | Sequence[np.dtype] = FLOATS,
+        *,
+        optional: bool = False,
+        empty: bool = False,
+    ) -> Array:
+        """An argument, checked. `axes` is like "B T H|1 3": a name has one size, from 1, throughout the call.
+
+        The name "..." comes first, and stands for any number of axes.
+        """
+        if given is None and optional:
+            return None
+        types = [types] if isinstance(types, np.dtype) else types
+        gpu, array = devices.locate(given, name, self.stream)
+        if array is None:
+            array = _on_host(given, name, types)
+        if self._first and gpu is not self.gpu:
+            here, there = ("on the GPU", "on the host") if gpu else ("on the host", "on the GPU")
+            raise MambaError(f"{name!r} is {here}, but {self._first!r} is {there}")
+        self.gpu, self._first = gpu, self._first or name
+        if array.dtype not in types:
+            raise MambaError(f"{name!r} must be {' or '.join(each.name for each in types)}, not {array.dtype}")
+        if 0 in array.shape and not empty:
+            raise MambaError(f"{name!r} must not be empty, and has the shape {array.shape}")
+        self._match(name, array.shape, axes.split())
+        return array
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        dtype: np.dtype,
+        arguments: tuple[Any, ...],
+        results: Sequence[Result],
+        *,
+        gpu_f64: bool = False,
+        tf32: bool = False,
+    ) -> tuple[Any, ...]:
+        """Runs `function(ops, *arguments)`, which returns a tensor for each of the results that is not None."""
+        routine = self.prepare(function, dtype, arguments, results, gpu_f64=gpu_f64, tf32=tf32)
+        made = iter(routine(arguments, self.stream))
+        return tuple(result and next(made) for result in results)
+
+    def prepare(
+        self,
+        function: Callable[..., Any],
+        dtype: np.dtype,
+        arguments: tuple[Any, ...],
+        results: Sequence[Result],
+        *,
+        gpu_f64: bool = False,
+        tf32: bool = False,
+    ) -> Routine:
+        """`dtype` is the backend's. `function` is the routine's key, so it must be the same object in every call."""
+        if self.gpu and dtype == F64 and not gpu_f64:
+            raise MambaError(f"this operator takes float64 only on the host, and {self._first!r} is on the GPU")
+        forms = [Form(self.shape(result[0]), result[1]) for result in results if result]
+        return devices.eager_backend(self.gpu, dtype, tf32).routine(function, arguments, forms)
+
+    def shape(self, axes: str | tuple[int, ...]) -> tuple[int, ...]:
+        if not isinstance(axes, str):
+            return axes
+        sizes: list[Any] = [int(axis) if axis.isdigit() else self.sizes[axis] for axis in axes.split()]
+        return (*sizes[0], *sizes[1:]) if axes.startswith("...") else tuple(sizes)
+
+    def _match(self, name: str, shape: tuple[int, ...], axes: list[str]) -> None:
+        found: Sequence[Any] = shape
+        if axes[:1] == ["..."] and (lead := len(shape) - len(axes) + 1) >= 0:
+            found = shape[:lead], *shape[lead:]
+        sizes = dict(self.sizes)
+
+        def fits(option: str, size: Any) -> bool:
+            return size == (int(option) if option.isdigit() else sizes.setdefault(option, size))
+
+        pairs = zip(axes, found, strict=False)
+        if len(found) != len(axes) or not all(
+            any(fits(each, size) for each in axis.split("|")) for axis, size in pairs
+        ):
+            known = {each: self.sizes[each] for axis in axes for each in axis.split("|") if each in self.sizes}
+            where = " with " + ", ".join(f"{axis} = {size}" for axis, size in known.items()) if known else ""
+            wanted = ", ".join(axis.replace("|", " or ") for axis in axes)
+            raise MambaError(f"{name!r} must have the shape ({wanted}){where}, not {shape}")
+        self.sizes = sizes
+
+
+def to_gpu(values: Any) -> Any:
+    """A dense copy of a NumPy array on the GPU."""
+    return devices.to_gpu(_on_host(values, "values", ()))
+
+
+def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
+    """Python's own numbers and lists have no type, so they take the first that holds them."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise MambaError(f"{name!r} must be an array ({error!s:.100})") from None
+    if array.dtype.kind in "OUS":
+        raise MambaError(f"{name!r} must be an array of numbers, not {type(given).__name__}")
+    if isinstance(given, list | tuple | int | float) and array.dtype not in types:
+        for dtype in types:
+            if dtype in FLOATS or (array.dtype.kind != "f" and np.array_equal(array.astype(dtype), array)):
+                return array.astype(dtype)
+    return array
+
+
+def _stream(given: Any) -> Stream:
+    """From a handle, or from a stream of PyTorch, CuPy or cuda-python."""
+    if given is None:
+        return DEFAULT_STREAM
+    if hasattr(given, "__cuda_stream__"):
+        handle = given.__cuda_stream__()[1]
+    else:
+        handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
+    if not isinstance(handle, numbers.Integral) or isinstance(handle, bool) or not 0 <= int(handle) < 2**64:
+        raise MambaError(f"'stream' must be a CUDA stream or its handle, not {given!r:.60}")
+    return Stream(int(handle) or DEFAULT_STREAM.handle, given)

@@ -1,0 +1,92 @@
+"""What all operators share: the checks, any strides, the caller's stream and the results' memory."""
+
+import re
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from backends import assert_same_bits
+from mamba_rt import MambaError, devices
+from mamba_rt.cuda import dlpack
+from mamba_rt.operators.call import F16, F32, INDICES, Call
+from operands import gpu_of, placed, run
+
+DEVICES = ["cpu-f32", "emulator-f32", "cuda-f32"]
+VALUES = np.arange(4 * 6 * 10, dtype=np.float32).reshape(4, 6, 10)
+
+
+def _copies(ops, x):
+    return ops.matrix(x), ops.matrix(x, 2), ops.vector(x), ops.blank((3, 5), ops.wide)
+
+
+def copies(x, stream=None):
+    call = Call(stream)
+    x = call.take("x", x, "... rows cols")
+    results = [("... rows cols", F32), None, ("... rows cols", F16), (x.shape, F32), ("15", F32)]
+    return call.run(_copies, F32, (x,), results)
+
+
+@pytest.mark.parametrize("name", DEVICES)
+def test_any_strides_are_read_and_results_are_dense_copies(name):
+    stretched = np.broadcast_to(VALUES[0, 0], (3, 2, 10))
+    for view in VALUES, VALUES[1:, :, 1:8], VALUES.transpose(2, 0, 1), VALUES[::-1, ::2], VALUES[2, :, 3:4], stretched:
+        same, absent, narrow, flat, zeros = run(name, copies, view)
+        assert absent is None and same.flags.c_contiguous and not np.shares_memory(same, VALUES)
+        for found, expected in (same, view), (narrow, view.astype(F16)), (flat, view), (zeros, np.zeros(15, F32)):
+            assert_same_bits(found, expected)
+
+
+def test_axes_keep_their_sizes_throughout_a_call():
+    call = Call()
+    call.take("q", VALUES, "B H L")
+    assert call.take("v", VALUES[:, :1], "B H|1 10").shape == (4, 1, 10)
+    assert call.take("ids", [1, 2], "N", INDICES[0]).dtype == np.int32
+    assert call.take("state", None, "B", optional=True) is None
+    for given, axes, message in [
+        (VALUES[:, :2], "B H|1 E", "(B, H or 1, E) with B = 4, H = 6, not (4, 2, 10)"),
+        (VALUES[0, 0], "... M K", "must have the shape"),
+        (VALUES[:0], "X H L", "must not be empty"),
+        (VALUES.astype(int), "B H L", "float64 or float32 or bfloat16 or float16, not int64"),
+        (None, "B", "must be an array"),
+        ([[1], [2, 3]], "B", "must be an array"),
+    ]:
+        with pytest.raises(MambaError, match=f"'v' .*{re.escape(message)}"):
+            call.take("v", given, axes)
+
+
+def test_what_a_gpu_cannot_do_is_refused():
+    call = Call()
+    call.take("q", placed("emulator-f32", VALUES), "...")
+    with pytest.raises(MambaError, match="'v' is on the host, but 'q' is on the GPU"):
+        call.take("v", VALUES, "...")
+    with pytest.raises(MambaError, match="float64 only on the host"):
+        call.run(_copies, np.dtype(np.float64), (), [])
+    with pytest.raises(MambaError, match="'stream'"):
+        Call("fast")
+
+
+def test_work_goes_to_the_callers_stream_and_memory_comes_back_to_it(monkeypatch):
+    gpu, x, log = gpu_of("emulator"), placed("emulator-f32", VALUES), []
+    sequence_on = gpu.sequence_on
+    monkeypatch.setattr(gpu, "hold_back", lambda stream, behind: log.append((stream, "waits for", behind)))
+    monkeypatch.setattr(gpu, "sequence_on", lambda stream, work: log.append(stream) or sequence_on(stream, work))
+    y = copies(x, SimpleNamespace(cuda_stream=501))[0]
+    y.__dlpack__(stream=501)
+    copies(y, 502)
+    assert log == [(501, "waits for", gpu.stream), 501, (502, "waits for", 501), 502]
+
+    allocations = gpu.allocations
+    for _ in range(3):
+        copies(y, 502)
+    assert gpu.allocations == allocations
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int8, np.int64, bool])
+def test_every_type_passes_through_dlpack(dtype):
+    values = VALUES[0].astype(dtype)
+    array = devices.to_gpu(values, gpu_of("emulator")).transpose()
+    view = dlpack.view_of(array, stream=1)
+    assert (view.shape, view.strides, view.dtype) == ((10, 6), (1, 10), values.dtype)
+    assert_same_bits(np.asarray(array), values.T)
