@@ -105,13 +105,10 @@ class Call:
             found = shape[:lead], *shape[lead:]
         sizes = dict(self.sizes)
 
-        def fits(option: str, size: Any) -> bool:
-            return size == (int(option) if option.isdigit() else sizes.setdefault(option, size))
+        def fits(axis: str, size: Any) -> bool:
+            return size in (int(each) if each.isdigit() else sizes.setdefault(each, size) for each in axis.split("|"))
 
-        pairs = zip(axes, found, strict=False)
-        if len(found) != len(axes) or not all(
-            any(fits(each, size) for each in axis.split("|")) for axis, size in pairs
-        ):
+        if len(found) != len(axes) or not all(map(fits, axes, found)):
             known = {each: self.sizes[each] for axis in axes for each in axis.split("|") if each in self.sizes}
             where = " with " + ", ".join(f"{axis} = {size}" for axis, size in known.items()) if known else ""
             wanted = ", ".join(axis.replace("|", " or ") for axis in axes)

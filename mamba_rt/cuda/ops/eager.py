@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from mamba_rt.config import round_up
 from mamba_rt.cuda.array import GpuArray
-from mamba_rt.cuda.device import Launch
+from mamba_rt.cuda.device import Launch, SharedDevice
 from mamba_rt.cuda.dlpack import View
 from mamba_rt.cuda.ops.moves import Moves
 from mamba_rt.cuda.planner import ALIGNMENT, plan
@@ -25,6 +25,7 @@ from mamba_rt.ops.eager import Form, Stream
 
 KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 16, 32
 MOST_AXES = 6  # that gather.cu follows
+_POOLS: dict[SharedDevice, Pool] = {}
 _LOCK = threading.RLock()  # recording and binding change what all threads share
 
 
@@ -83,9 +84,13 @@ class Eager(Moves):
 
     def to_device(self, values: np.ndarray) -> GpuArray:
         with _LOCK:
-            lease = (pool := pool_of(self.device)).lease(values.nbytes, Stream(self._shared.stream))
+            lease = self.pool.lease(values.nbytes, Stream(self._shared.stream))
         self.device.upload(lease.buffer.address, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-        return GpuArray._of(pool, lease, values.shape, values.dtype)
+        return GpuArray._of(self.pool, lease, values.shape, values.dtype)
+
+    @property
+    def pool(self) -> Pool:
+        return _POOLS.setdefault(self._shared, Pool(self._shared, SPARE_BLOCKS))
 
     @functools.cached_property
     def _routines(self) -> Callable[..., "Routine"]:
@@ -117,7 +122,7 @@ class Routine:
     def __init__(
         self, ops: Eager, function: Callable[..., Any], arguments: tuple[Any, ...], forms: tuple[Form, ...]
     ) -> None:
-        self.ops, self.forms, self.pool = ops, forms, pool_of(ops.device)
+        self.ops, self.forms, self.pool = ops, forms, ops.pool
         self.inputs = [each.buffer for each in _arrays(arguments)]
         self.outputs: list[Buffer] = []
 
@@ -159,11 +164,6 @@ class Routine:
             else:
                 buffer.address = base + offset
         return self.pool.device.sequence_on(stream, self.launches)
-
-
-@functools.cache
-def pool_of(device: Any) -> Pool:
-    return Pool(device, SPARE_BLOCKS)
 
 
 def _stand_in(argument: Any) -> Any:
