@@ -78,6 +78,17 @@ class TensorMap:
     tensor: Tensor
     rows: int = 64
     tiles: int | None = None  # so many boxes side by side in one move; the columns must fill whole boxes
+    slots: tuple[int, int] | None = None  # a third axis: so many such matrices, so many elements apart
+
+    def geometry(self) -> tuple[list[int], list[int], list[int]]:
+        """From the innermost axis: the sizes, the strides in bytes of all axes but that one, and the box's sizes."""
+        (rows, cols), itemsize = self.tensor.shape, self.tensor.dtype.itemsize
+        across, stride = 128 // itemsize, self.tensor.stride * itemsize
+        if self.tiles:
+            return [across, rows, cols // across], [stride, 128], [across, self.rows, self.tiles]
+        if self.slots:
+            return [cols, rows, self.slots[0]], [stride, self.slots[1] * itemsize], [across, self.rows, 1]
+        return [cols, rows], [stride], [across, self.rows]
 
 
 def vector_width(limit: int, width: int, *tensors: Tensor | None) -> int:

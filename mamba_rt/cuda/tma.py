@@ -11,6 +11,7 @@ from mamba_rt.cuda.tensor import TensorMap
 
 SIZE, ALIGNMENT = 128, 64
 ELEMENTS = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
 }
@@ -34,10 +35,7 @@ def encode_map(view: TensorMap) -> bytes:
     tensor, itemsize = view.tensor, view.tensor.dtype.itemsize
     room = ctypes.create_string_buffer(SIZE + ALIGNMENT)
     place = -(-ctypes.addressof(room) // ALIGNMENT) * ALIGNMENT
-    (rows, cols), across = tensor.shape, 128 // itemsize
-    sizes, strides, box = [cols, rows], [tensor.stride * itemsize], [across, view.rows]
-    if view.tiles:
-        sizes, strides, box = [across, rows, cols // across], [*strides, 128], [*box, view.tiles]
+    sizes, strides, box = view.geometry()
     wide, narrow = ctypes.c_uint64 * 3, ctypes.c_uint32 * 3
     geometry = wide(*sizes), wide(*strides), narrow(*box), narrow(1, 1, 1)
     status = _encoder()(place, ELEMENTS[itemsize], len(sizes), tensor.address, *geometry, *LAYOUT)
