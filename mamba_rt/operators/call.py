@@ -1,8 +1,7 @@
 """What every operator does with its arguments: checks them, finds their device, and runs there."""
 
-import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 
@@ -144,6 +143,6 @@ def _stream(given: Any) -> Stream:
         handle = given.__cuda_stream__()[1]
     else:
         handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
-    if not isinstance(handle, numbers.Integral) or isinstance(handle, bool) or not 0 <= int(handle) < 2**64:
+    if isinstance(handle, bool | float) or not isinstance(handle, SupportsInt) or not 0 <= int(handle) < 2**64:
         raise MambaError(f"'stream' must be a CUDA stream or its handle, not {given!r:.60}")
     return Stream(int(handle) or DEFAULT_STREAM.handle, given)
