@@ -15,7 +15,8 @@ from mamba_rt.ops.runtime import DTYPES
 # Of each tensor's largest value.
 TOLERANCE = {"f64": 1e-9, "f32": 1e-4, "tf32": 0.0125, "f16": 0.0125, "bf16": 0.1}
 
-# `portable` is a real GPU running the kernels that sm_80 gets.
+# `portable` is a real GPU running the kernels that sm_80 gets. `emulator` is an emulated sm_80, `hopper` an sm_90a.
+EMULATORS = {"emulator": emulator.Emulator, "hopper": emulator.Hopper}
 GPU = ["cuda-f32", "cuda-bf16", "cuda-f16", "portable-bf16"]
 EMULATED = ["emulator-f32", "emulator-bf16"]
 KERNELS = EMULATED + GPU
@@ -36,10 +37,10 @@ def backend(name, graphs=True, isolate=False):
     device, dtype = name.split("-")
     if device == "cpu":
         return open_backend(device, dtype)
-    if reason := emulator.why_unavailable() if device == "emulator" else why_no_gpu():
+    if reason := emulator.why_unavailable() if device in EMULATORS else why_no_gpu():
         pytest.skip(reason)
-    if device == "emulator":
-        return CudaBackend(emulator.Emulator(), DTYPES[dtype], isolate=isolate, tf32=dtype == "tf32")
+    if device in EMULATORS:
+        return CudaBackend(EMULATORS[device](), DTYPES[dtype], isolate=isolate, tf32=dtype == "tf32")
     mode = {"cublas": "cublas", "pedantic": "cublas-pedantic"}.get(device, "deterministic")
     try:
         gpu = portable_gpu() if device == "portable" else open_backend("cuda", dtype, gemm=mode).device

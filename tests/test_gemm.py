@@ -83,6 +83,17 @@ def test_a_row_has_the_same_bits_among_any_number(name):
         assert_same_bits(product(ops, a[:rows], b, "y"), whole[:rows], f"{rows} rows")
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "tiling"),
+    [("y", (264, 520, 328), Tiling(2, 4, 2)), ("dw", (72, 40, 300), Tiling(1, 1, 1, 3)), ("y", (9, 44, 1088), None)],
+)
+def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
+    """Clusters that take several jobs, transposed operands in slices, and few rows."""
+    ops = backend("hopper-bf16", isolate=True)
+    a, b = operands(ops, *shape)
+    assert_product(product(ops, a, b, layout, wide=layout == "dw", tiling=tiling), a, b, layout == "dw")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["emulator-tf32", "cuda-tf32"])
 def test_tf32_rounds_its_inputs_and_nothing_else(name, layout):

@@ -1,15 +1,18 @@
-"""A GPU made of g++ and fibres. It runs the portable kernels behind the real launch code, planner and programs.
+"""A GPU made of g++ and fibres. It runs the kernels behind the real launch code, planner and programs.
 
-It says nothing about speed or memory ordering, and leaves out what only Hopper has.
+It says nothing about speed or memory ordering.
 """
 
 import ctypes
 import functools
 import hashlib
+import itertools
 import mmap
 import os
 import platform
+import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 from mamba_rt.cuda.arguments import Arguments, pack
-from mamba_rt.cuda.compiler import Target, included
+from mamba_rt.cuda.compiler import Target
 from mamba_rt.resources import cache_folder, shipped
 
 HERE = Path(__file__).parent
@@ -31,6 +34,7 @@ KERNEL_FLAGS = [
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",
 ]
+HOPPER_FLAGS = ["-D__CUDA_ARCH__=900", "-D__CUDA_ARCH_FEAT_SM90_ALL"]
 
 
 @functools.cache
@@ -41,9 +45,18 @@ def why_unavailable():
     return None if int(version.split(".")[0]) >= 12 else "the emulator needs g++ 12 or later"
 
 
+def with_includes(source):
+    """The text of all that it includes, with twins in place of their originals."""
+    texts, waiting = {}, [source]
+    while waiting:
+        for name in sorted(set(re.findall(r'#include "(.+?)"', waiting.pop())) - texts.keys()):
+            texts[name] = ((HERE if (HERE / name).exists() else shipped("kernels")) / name).read_text()
+            waiting.append(texts[name])
+    return "".join(texts.values())
+
+
 def build(name, source, flags):
-    own = [file.read_text() for file in (HERE / "machine.h", *sorted(HERE.glob("lib/*")))]
-    key = repr((platform.node(), source, flags, own, included(source) if name != "machine" else None))
+    key = repr((platform.node(), source, flags, with_includes(source)))
     path = cache_folder() / "emulator" / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +71,28 @@ def build(name, source, flags):
 
 @functools.cache
 def machine():
-    return ctypes.CDLL(build("machine", (HERE / "machine.cpp").read_text(), ["-O3"]), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(build("machine", '#include "machine.cpp"', ["-O2"]), ctypes.RTLD_GLOBAL)
+
+
+def encode_map(view):
+    """machine.h's Geometry, of what the driver would take."""
+    (sizes, strides, box), address, itemsize = view.geometry(), view.tensor.address, view.tensor.dtype.itemsize
+    assert address % 16 == 0 and all(0 <= each < 1 << 40 and each % 16 == 0 for each in strides), view
+    assert min(sizes) > 0 and all(0 < each <= 256 for each in box) and box[0] * itemsize in range(16, 129, 16), view
+    axes = (each for values in ([itemsize, *strides], sizes, box) for each in [*values, 0, 0, 0, 0][:5])
+    return struct.pack("6Q12I32x", address, *axes, len(sizes), 128)
+
+
+def packed(launch, signature):
+    values = [pack(argument, encode_map) for argument in launch.arguments]
+    wanted = list(itertools.takewhile(bool, signature))
+    assert [len(value) for value in values] == [abs(size) for size in wanted], f"wrong arguments for {launch.kernel}"
+    for argument, size in zip(launch.arguments, wanted, strict=True):
+        assert isinstance(argument, bytes) or isinstance(argument, float) == (size < 0), f"{launch.kernel}: {argument}"
+    arguments = Arguments(values)
+    places = (ctypes.c_void_p * len(values)).from_address(arguments.address)
+    assert list(map(ctypes.string_at, places, arguments.sizes)) == values, "the arguments did not fit their slots"
+    return arguments
 
 
 class Emulator:
@@ -112,27 +146,36 @@ class Emulator:
 
     def load(self, kernels):
         def compiled(kernel):
-            return build(kernel.name, f"{kernel.source(self.target)}EXPORT({kernel.name})\n", KERNEL_FLAGS)
+            # Both targets share the build of a kernel that cannot tell them apart.
+            differs = re.search("__CUDA_ARCH|SHARED_LIMIT", with_includes(f'#include "{kernel.path}.cu"'))
+            target = self.target if differs else Emulator.target
+            flags = KERNEL_FLAGS + HOPPER_FLAGS * target.hopper
+            return build(kernel.name, f"{kernel.source(target)}EXPORT({kernel.name})\n", flags)
 
         machine()
         new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self.libraries]
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for kernel, path in zip(new, pool.map(compiled, new), strict=True):
                 self.libraries[kernel] = ctypes.CDLL(path)
-                self.libraries[kernel].signature.restype = ctypes.c_char_p
+                self.libraries[kernel].signature.restype = ctypes.POINTER(ctypes.c_int)
 
     def sequence(self, launches, graph):
         steps = []
         for launch in launches:
             library = self.libraries[launch.kernel]
-            given = "".join({int: "i", float: "f"}.get(type(argument), "t") for argument in launch.arguments)
-            assert given == library.signature().decode(), f"wrong arguments for {launch.kernel}"
-            assert launch.blocks > 0
-            arguments = Arguments([pack(argument, None) for argument in launch.arguments])
-            steps.append((library.enter, arguments, launch.blocks, *(ctypes.c_int * 2).in_dll(library, "launch_shape")))
+            threads, shared = (ctypes.c_int * 2).in_dll(library, "launch_shape")
+            cluster = ctypes.c_int.in_dll(library, "cluster_blocks").value if hasattr(library, "cluster_blocks") else 1
+            assert launch.blocks > 0 and shared <= self.target.shared_limit, launch.kernel
+            steps.append((library.enter, packed(launch, library.signature()), launch.blocks, threads, shared, cluster))
 
         def start():
             for enter, arguments, *shape in steps:
                 machine().run_grid(enter, ctypes.c_void_p(arguments.address), *shape)
 
         return start
+
+
+class Hopper(Emulator):
+    target = Target("sm_90a", 227 << 10)
+    multiprocessors = 4
+    libraries = {}  # noqa: RUF012

@@ -1,6 +1,6 @@
-// Runs a kernel's blocks one at a time, with a fibre for each thread. A warp runs until it meets a
-// barrier, so a missing one gives a wrong result; launches and blocks alternate the order of warps.
-// Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is waited for.
+// Runs a kernel's clusters one at a time, with a fibre for each thread. A warp, a warpgroup and a block each run as
+// far as they can before the next, so a missing barrier gives a wrong result; launches and clusters alternate the
+// order. Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is waited for.
 #include "machine.h"
 
 #include <setjmp.h>
@@ -12,14 +12,21 @@
 #include <cstring>
 #include <vector>
 
+using namespace machine;
+
 Index threadIdx, blockIdx, blockDim, gridDim;
-alignas(1024) static unsigned char shared_bytes[256 << 10];
-unsigned char* dynamic_shared = shared_bytes;
+unsigned char* dynamic_shared;
 bool has_waited;
+
+void machine::fail(const char* why) {
+    fprintf(stderr, "emulator: %s (block %u, thread %u)\n", why, blockIdx.x, threadIdx.x);
+    abort();
+}
 
 namespace {
 
-enum State { READY, AT_WARP, AT_BLOCK, DONE };
+// A thread is READY, or waits for the others of its WARP, WARPGROUP, BLOCK or CLUSTER, or for a CONDITION.
+enum State { READY, WARP, WARPGROUP, BLOCK, CLUSTER, CONDITION, DONE };
 
 struct Copy {
     void* to;
@@ -31,37 +38,46 @@ struct Thread {
     jmp_buf place;
     bool started;
     State state;
+    bool (*holds)(const void*);
+    const void* subject;
     int exchanges, groups;
     std::vector<Copy> copies;
 };
 
-constexpr int STACK = 256 << 10;
-Thread threads[1024];
-alignas(32) Parcel parcels[32][2][32];
+constexpr int STACK = 256 << 10, SHARED = 256 << 10, MOST_BLOCKS = 4, MOST_THREADS = MOST_BLOCKS * 1024;
+Thread threads[MOST_THREADS];  // of the cluster, block after block
+alignas(1024) unsigned char shared_bytes[MOST_BLOCKS][SHARED];
+alignas(32) Parcel parcels[MOST_THREADS / 32][2][32];
 jmp_buf scheduler;
 void (*kernel)(void**);
 void** arguments;
+int current, rank, first_block, cluster_size, shared_size;
 unsigned launches;
+bool backwards;
 
-[[noreturn]] void fail(const char* why) {
-    fprintf(stderr, "emulator: %s (block %u, thread %u)\n", why, blockIdx.x, threadIdx.x);
-    abort();
-}
+// In hopper.cpp.
+void begin_cluster(), end_cluster(), apply_fence();
+bool land_a_load();
 
 void pause(State state) {
-    threads[threadIdx.x].state = state;
-    if (!_setjmp(threads[threadIdx.x].place)) _longjmp(scheduler, 1);
+    threads[current].state = state;
+    if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1);
 }
 
 void live() {
     for (;; pause(DONE)) kernel(arguments);
 }
 
+void select(int index) {
+    current = index, rank = index / blockDim.x, threadIdx.x = index % blockDim.x;
+    blockIdx.x = first_block + rank, dynamic_shared = shared_bytes[rank];
+}
+
 void resume(int index) {
-    Thread& thread = threads[threadIdx.x = index];
+    select(index);
     if (_setjmp(scheduler)) return;
-    if (thread.started) _longjmp(thread.place, 1);
-    thread.started = true;
+    if (threads[index].started) _longjmp(threads[index].place, 1);
+    threads[index].started = true;
     ucontext_t* context = new ucontext_t;
     getcontext(context);
     context->uc_stack.ss_sp = malloc(STACK), context->uc_stack.ss_size = STACK;
@@ -69,18 +85,53 @@ void resume(int index) {
     setcontext(context);
 }
 
-// Runs a warp up to the block's next barrier, and says whether it has more to do.
-bool run_warp(int first, bool backwards) {
-    for (;;) {
-        int counts[4] = {};
-        for (int i = 0; i < 32; i++) {
-            int index = first + (backwards ? 31 - i : i);
-            if (threads[index].state != DONE) resume(index);
-            counts[threads[index].state]++;
+int count(State state, int first, int size) {
+    int found = 0;
+    for (int i = first; i < first + size; i++) found += threads[i].state == state;
+    return found;
+}
+
+// Lets a group's threads go on if all that are left have met.
+bool release(State group, int first, int size) {
+    int met = count(group, first, size);
+    if (met == 0 || (met < size && met + count(DONE, first, size) < size)) return false;
+    if (group == WARP && met < size) fail("only part of a warp reached a collective instruction");
+    for (int i = first; i < first + size; i++)
+        if (threads[i].state == group) threads[i].state = READY;
+    return true;
+}
+
+bool step(int index) {
+    Thread& thread = threads[index];
+    bool ready = thread.state == READY || (thread.state == CONDITION && thread.holds(thread.subject));
+    if (ready) resume(index);
+    return ready;
+}
+
+// Runs a group's threads until they wait for something outside it, and says whether any moved.
+bool run(State group, int first, int size) {
+    int each = group == WARP ? 1 : group == WARPGROUP ? 32 : group == BLOCK ? 128 : blockDim.x, parts = (size + each - 1) / each;
+    for (bool ever = false;; ever = true) {
+        bool moved = false;
+        for (int i = 0; i < parts; i++) {
+            int offset = (backwards ? parts - 1 - i : i) * each, left = size - offset;
+            moved |= group == WARP ? step(first + offset) : run(State(group - 1), first + offset, left < each ? left : each);
         }
-        if (counts[AT_WARP] == 0) return counts[AT_BLOCK] > 0;
-        if (counts[AT_WARP] < 32) fail("only part of a warp reached a collective instruction");
+        if (group == WARP) apply_fence();
+        if (!release(group, first, size) && !moved) return ever;
     }
+}
+
+void check_for_deadlock(int size) {
+    const char* names[] = {"", "its warp", "its warpgroup", "its block", "its cluster", "an mbarrier"};
+    if (count(DONE, 0, size) == size) return;
+    for (int i = 0; i < size; i++) {
+        State state = threads[i].state;
+        if (state == DONE || (i % blockDim.x && state == threads[i - 1].state)) continue;
+        select(i);
+        fprintf(stderr, "emulator: block %u, from thread %u on, waits for %s\n", blockIdx.x, threadIdx.x, names[state]);
+    }
+    fail("deadlock");
 }
 
 float widen(unsigned word, int half, bool bfloat) {
@@ -90,25 +141,38 @@ float widen(unsigned word, int half, bool bfloat) {
 
 }  // namespace
 
-void __syncthreads() { pause(AT_BLOCK); }
+void sync_warpgroup() { pause(WARPGROUP); }
+void __syncthreads() { pause(BLOCK); }
+void cluster_sync() { pause(CLUSTER); }
+
+void machine::wait_until(bool (*holds)(const void*), const void* subject) {
+    threads[current].holds = holds, threads[current].subject = subject;
+    if (!holds(subject)) pause(CONDITION);
+}
 
 const Parcel* exchange(const void* value, int size) {
-    Parcel* all = parcels[threadIdx.x / 32][threads[threadIdx.x].exchanges++ % 2];
-    if (size) memcpy(all[threadIdx.x % 32], value, size);
-    pause(AT_WARP);
+    Parcel* all = parcels[current / 32][threads[current].exchanges++ % 2];
+    if (size) memcpy(all[current % 32], value, size);
+    pause(WARP);
     return all;
+}
+
+unsigned shared_address(const void* pointer) {
+    uintptr_t offset = uintptr_t(pointer) - uintptr_t(dynamic_shared);
+    if (offset > shared_size) fail("an address outside dynamic shared memory");
+    return offset;
 }
 
 void copy_async(void* shared, const void* global, int bytes) {
     if (uintptr_t(shared) % 16 || uintptr_t(global) % 16) fail("misaligned asynchronous copy");
     memset(shared, 0xff, 16);
-    threads[threadIdx.x].copies.push_back({shared, global, bytes, threads[threadIdx.x].groups});
+    threads[current].copies.push_back({shared, global, bytes, threads[current].groups});
 }
 
-void commit_copies() { threads[threadIdx.x].groups++; }
+void commit_copies() { threads[current].groups++; }
 
 void finish_copies(int pending) {
-    Thread& thread = threads[threadIdx.x];
+    Thread& thread = threads[current];
     auto copy = thread.copies.begin();
     for (; copy != thread.copies.end() && copy->group < thread.groups - pending; ++copy) {
         memset(copy->to, 0, 16);
@@ -157,19 +221,22 @@ void mma_tf32_16x8x8(float* c, const unsigned* a, const unsigned* b) {
     }
 }
 
-extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int block_size, int shared_size) {
+extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int block_size, int shared, int cluster) {
     kernel = entry, arguments = values, gridDim.x = blocks, blockDim.x = block_size, has_waited = false;
-    launches++;
-    for (int turn = 0; turn < blocks; turn++) {
-        blockIdx.x = launches % 2 ? turn : blocks - 1 - turn;
-        bool backwards = (launches / 2 + turn) % 2;
-        memset(shared_bytes, 0xff, shared_size);
-        for (int i = 0; i < block_size; i++) threads[i].state = READY, threads[i].exchanges = 0, threads[i].copies.clear();
-        for (bool more = true; more;) {
-            more = false;
-            for (int first = 0; first < block_size; first += 32)
-                more |= run_warp(backwards ? block_size - 32 - first : first, backwards);
-        }
+    shared_size = shared, cluster_size = cluster, launches++;
+    if (cluster > MOST_BLOCKS || blocks % cluster) fail("the grid is not made of whole clusters of up to four");
+    for (int turn = 0, size = cluster * block_size; turn < blocks / cluster; turn++) {
+        first_block = launches % 2 ? turn * cluster : blocks - (turn + 1) * cluster;
+        backwards = (launches / 2 + turn) % 2;
+        for (int i = 0; i < cluster; i++) memset(shared_bytes[i], 0xff, shared_size);
+        for (int i = 0; i < size; i++) threads[i].state = READY, threads[i].exchanges = 0, threads[i].copies.clear();
+        begin_cluster();
+        do run(CLUSTER, 0, size);
+        while (land_a_load());
+        check_for_deadlock(size);
+        end_cluster();
     }
     if (!has_waited) fail("the kernel never called wait_for_inputs");
 }
+
+#include "hopper.cpp"

@@ -5,9 +5,12 @@
 
 #define __global__
 #define __shared__ static
+#define __grid_constant__
 #define __launch_bounds__(...)
+// It stands between `void` and the kernel's name. The blocks of a cluster cannot have __shared__ variables here.
+#define __cluster_dims__(blocks, ...) clustered(); extern "C" { int cluster_blocks = blocks; } extern "C" void
 #define LAUNCH(threads, shared_bytes)                                                              \
-    static_assert((shared_bytes) <= SHARED_LIMIT && (threads) <= 1024 && (threads) % 32 == 0);     \
+    static_assert((threads) <= 1024 && (threads) % 32 == 0);                                       \
     extern "C" { int launch_shape[2] = {threads, shared_bytes}; }
 
 extern "C" {
@@ -40,7 +43,6 @@ inline void __syncwarp() { exchange(nullptr, 0); }
 template <class Layout> inline Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared); }
 
 template <bool FENCE = false> inline void wait_for_inputs() { has_waited = true; }
-inline void sync_warpgroup() { __syncthreads(); }
 template <class V> inline V __ldcg(const V* from) { return *from; }
 inline void prefetch(const void*) {}
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
@@ -69,12 +71,18 @@ template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) {
 template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) { emulate_mma(c, a, b, is_same<Half, bf16>); }
 inline u32 to_tf32(float x) { return __float_as_uint(x) + 0x1000 & ~0x1fffu; }
 
-// What lets the host call a kernel, and check its arguments: i for an integer, f for a float, t for a tensor.
+// What lets the host call a kernel, and check its arguments by their sizes. A float's is negative, and 0 ends them.
 template <class... Arguments> struct Signature {
-    static constexpr char letters[] = {(is_same<Arguments, float> ? 'f' : sizeof(Arguments) == 4 ? 'i' : 't')..., 0};
+    static constexpr int sizes[] = {(is_same<Arguments, float> ? -4 : int(sizeof(Arguments)))..., 0};
+
+    template <class Value> static Value unaligned(const void* from) {
+        Value value;
+        __builtin_memcpy(&value, from, sizeof value);
+        return value;
+    }
 
     template <int... I> struct Caller {
-        static void call(void (*kernel)(Arguments...), void** values) { kernel(*static_cast<Arguments*>(values[I])...); }
+        static void call(void (*kernel)(Arguments...), void** values) { kernel(unaligned<Arguments>(values[I])...); }
     };
     using Call = Caller<__integer_pack(sizeof...(Arguments))...>;
 };
@@ -82,5 +90,5 @@ template <class... Arguments> struct Signature {
 template <class... Arguments> Signature<Arguments...> signature_of(void (*)(Arguments...));
 
 #define EXPORT(kernel)                                                                                   \
-    extern "C" const char* signature() { return decltype(signature_of(kernel))::letters; }               \
+    extern "C" const int* signature() { return decltype(signature_of(kernel))::sizes; }                  \
     extern "C" void enter(void** values) { decltype(signature_of(kernel))::Call::call(kernel, values); }
