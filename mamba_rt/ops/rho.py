@@ -9,7 +9,7 @@ Each has q of heads x latent columns and y of heads x width. v has as many as y,
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,9 +28,10 @@ class RhoAttention:
     heads: int
     latent: int
     width: int
-    decay: tuple[float, ...] | Parameter | None = None  # (heads,), in [0, 1]; None is 1. A `grad` may be None
+    decay: tuple[float, ...] | Parameter | None = None  # (heads,), clamped to [0, 1]; None is 1
     rotation: Rotation | None = None
     theta: float = THETA
+    start: Tensor = None  # (sequences,) in int32: each row is turned as if its positions counted up from this
 
     @property
     def rows(self) -> int:
@@ -56,6 +57,15 @@ class Rwkv8:
         return self.heads * self.latent * self.width, self.heads * self.latent
 
 
+class Inputs(NamedTuple):
+    """All that a backward pass needs. It computes the chunks' states again, as they are far larger than these."""
+
+    q: Tensor
+    v: Tensor
+    rho: Tensor = None
+    n: Tensor = None
+
+
 def alibi_decay(heads: int, slopes: Sequence[float] | None = None) -> tuple[float, ...]:
     slopes = [2 ** (-head / heads) for head in range(heads)] if slopes is None else slopes
     return tuple(math.exp(-slope) for slope in slopes)
@@ -68,18 +78,20 @@ def initial_raw_decay(heads: int, latent: int) -> np.ndarray:
 
 
 class RhoOps(Protocol):
-    def rho_attention(self, memory: RhoAttention, q: Tensor, v: Tensor, batch: Batch, rho: Carry) -> tuple[Tensor, Any]:
-        """y, and what the backward pass needs."""
+    def rho_attention(
+        self, memory: RhoAttention, q: Tensor, v: Tensor, batch: Batch, rho: Carry
+    ) -> tuple[Tensor, Inputs]:
+        """y, which is 0 for padding, and what the backward pass needs."""
 
     def rho_attention_backward(
-        self, dy: Tensor, memory: RhoAttention, saved: Any, batch: Batch, d_rho: Carry
+        self, dy: Tensor, memory: RhoAttention, saved: Inputs, batch: Batch, d_rho: Carry
     ) -> tuple[Tensor, Tensor]:
-        """dq and dv. Fills `d_rho.initial`."""
+        """dq and dv. Fills `d_rho.initial`, and adds to the decay's `grad` if it has one."""
 
-    def rwkv8(self, memory: Rwkv8, q: Tensor, v: Tensor, batch: Batch, rho: Carry, n: Carry) -> tuple[Tensor, Any]:
+    def rwkv8(self, memory: Rwkv8, q: Tensor, v: Tensor, batch: Batch, rho: Carry, n: Carry) -> tuple[Tensor, Inputs]:
         """As `rho_attention`."""
 
     def rwkv8_backward(
-        self, dy: Tensor, memory: Rwkv8, saved: Any, batch: Batch, d_rho: Carry, d_n: Carry
+        self, dy: Tensor, memory: Rwkv8, saved: Inputs, batch: Batch, d_rho: Carry, d_n: Carry
     ) -> tuple[Tensor, Tensor]:
         """dq and dv. Fills `d_rho.initial` and `d_n.initial`."""
