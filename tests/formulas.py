@@ -29,3 +29,14 @@ def conv(weights, name, x):
     return np.array([(padded[t : t + len(taps)] * taps).sum(axis=0) for t in range(len(x))]) + weights.get(
         f"{name}.bias", 0
     )
+
+
+def bit_codes(x, format, per):
+    """The codes of values that share a scale, and that scale."""
+    largest = {"binary": 1, "ternary": 1, "int4": 7, "int8": 127, "uint8": 255}[format]
+    x = np.maximum(x, 0) if format == "uint8" else x
+    if largest == 1:
+        scale = max(np.abs(x).mean(), 1e-8)
+        return np.where(x >= 0, 1, -1) * (format == "binary" or np.abs(x) >= scale), scale
+    scale = max((np.abs(x).max() if per == "token" else 2 * np.abs(x).mean()) / largest, 1e-8)
+    return np.clip(np.sign(x) * np.floor(np.abs(x) / scale + 0.5), -largest, largest), scale
