@@ -1,11 +1,12 @@
 """Lays a launch's arguments out as its kernel expects them."""
 
+import itertools
 import struct
 from collections.abc import Callable
 
 import numpy as np
 
-from mamba_rt.cuda.device import Argument
+from mamba_rt.cuda.device import Argument, Struct
 from mamba_rt.cuda.tensor import Tensor, TensorMap
 
 
@@ -14,6 +15,8 @@ def pack(argument: Argument, encode_map: Callable[[TensorMap], bytes]) -> bytes:
         return struct.pack("Qq", argument.address, argument.stride)
     if isinstance(argument, TensorMap):
         return encode_map(argument)
+    if isinstance(argument, Struct):
+        return b"".join(pack(field, encode_map) for field in argument.fields).ljust(argument.size, b"\0")
     if isinstance(argument, bytes):
         return argument
     if isinstance(argument, float):
@@ -26,6 +29,8 @@ class Arguments:
 
     def __init__(self, values: list[bytes]) -> None:
         self.sizes = [len(value) for value in values]
-        self._values = np.frombuffer(b"".join(value.ljust(128, b"\0") for value in values), np.uint8)
-        self._pointers = self._values.ctypes.data + 128 * np.arange(len(values), dtype=np.uint64)
+        slots = [value + bytes(-len(value) % 128) for value in values]
+        starts = itertools.accumulate(map(len, slots), initial=0)
+        self._values = np.frombuffer(b"".join(slots), np.uint8)
+        self._pointers = self._values.ctypes.data + np.fromiter(starts, np.uint64, len(values))
         self.address = self._pointers.ctypes.data

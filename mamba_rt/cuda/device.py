@@ -1,6 +1,6 @@
 """What the backend needs from a GPU. `driver.Gpu` is the real one; the tests' emulator is another."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,9 +9,18 @@ import numpy as np
 from mamba_rt.cuda.compiler import Kernel, Target
 from mamba_rt.cuda.tensor import Tensor, TensorMap
 
+
+@dataclass(frozen=True)
+class Struct:
+    """Arguments that lie one after another with no padding, as a structure or an array. Zeros fill it up to `size`."""
+
+    fields: tuple["Argument", ...]
+    size: int = 0
+
+
 # A tensor reaches its kernel as a pointer and a row stride, and None as a null one. Numbers have 32 bits;
-# wider ones and structures come as their bytes.
-Argument = Tensor | TensorMap | int | float | bytes | None
+# wider ones come as their bytes.
+Argument = Tensor | TensorMap | Struct | int | float | bytes | None
 
 
 @dataclass(frozen=True)
@@ -25,8 +34,15 @@ class Launch:
         return self.kernel.name
 
     def tensors(self) -> list[Tensor]:
-        plain = (argument.tensor if isinstance(argument, TensorMap) else argument for argument in self.arguments)
-        return [argument for argument in plain if isinstance(argument, Tensor)]
+        return list(_tensors(self.arguments))
+
+
+def _tensors(arguments: tuple[Argument, ...]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Struct):
+            yield from _tensors(argument.fields)
+        elif isinstance(argument, Tensor | TensorMap):
+            yield argument.tensor if isinstance(argument, TensorMap) else argument
 
 
 @dataclass(frozen=True)
