@@ -1,5 +1,102 @@
-from mamba_rt.cuda.ops.eager import Eager
+"""Launches for bags. Backward, the indices are sorted by row, so that one thread owns each sum."""
+
+from typing import cast
+
+import numpy as np
+
+from mamba_rt.config import round_up
+from mamba_rt.cuda.compiler import Constant
+from mamba_rt.cuda.device import Argument
+from mamba_rt.cuda.ops.eager import Eager, Strided
+from mamba_rt.cuda.runtime import ceil_div
+from mamba_rt.cuda.tensor import Tensor
+from mamba_rt.errors import MambaError
+from mamba_rt.ops.bags import RUN, Bagging
+
+LOOKUPS = 4  # for each thread
+WINDOW = 16  # entries whose runs a thread adds up
+DIGIT_BITS, SORT_WARPS, SORT_STEP = 9, 16, 128  # of kernels/bags/digits.cuh; a step is the entries that a warp loads
+ENTRY = np.dtype(np.int64)  # has the size of one
 
 
 class Bags(Eager):
-    pass
+    def pool_bags(self, table: Strided, bagging: Bagging, winners: bool = False) -> tuple[Tensor, Tensor | None]:
+        rows, (bags, width) = self.matrix(table), (bagging.bags, table.shape[1])
+        out = self.empty((bags * width,), self.dtype).reshape(bags, width)
+        if not bagging.offsets:
+            arguments = out, rows, bagging.indices, *_limits(bagging)
+            shares = ceil_div(bags, LOOKUPS)
+            self._by_columns("lookup", (shares, width), *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
+            return out, None
+        best = self.empty((bags * width,), np.int32).reshape(bags, width) if winners else None
+        lists = bagging.indices, bagging.offsets, *_limits(bagging)
+        self._by_columns("pool_bags", out.shape, out, best, rows, *lists, **_types(bagging), **_mode(bagging))
+        return out, best
+
+    def pool_bags_backward(
+        self, d_out: Strided, bagging: Bagging, winners: Tensor | None, into: Strided | None = None
+    ) -> Tensor | None:
+        count, width = bagging.indices.size if bagging.bags else 0, d_out.shape[-1]
+        if into and not self.matrix_view(into):
+            raise MambaError("on a GPU, the rows of 'into' must each be contiguous, and follow one another")
+        entries, d = self._sorted_entries(bagging, count), self.matrix(d_out)
+
+        windows, stretches = ceil_div(count, WINDOW), count // RUN
+        marks, firsts, run_counts = (self.empty((size,), np.int32) for size in (count, windows + 1, stretches + 1))
+        arguments = marks, firsts, run_counts, entries, count, bagging.rows
+        self.launch("bags/mark_runs", ceil_div(count, 256), *arguments, T=ENTRY, RUN=RUN, WINDOW=WINDOW)
+
+        weights = self._mean_weights(bagging) if bagging.mode == "mean" else None
+        d_table = cast(Tensor, self.matrix(into)) if into else self.blank((bagging.rows, width), self.dtype)
+        slots = self.empty((2 * (stretches + 1), width), self._sum_type)
+        terms = d, winners, weights, entries, marks, firsts, bagging.rows
+        constants = {"Out": d_table.dtype, "ADD": bool(into), **_mode(bagging)}
+        self._by_columns("add_entries", (windows, width), d_table, slots, *terms, **constants)
+        runs = d_table, slots, entries, run_counts
+        self._by_columns("add_runs", (stretches, width), *runs, moved=slots.dtype, T=d_table.dtype)
+        return None if into else d_table
+
+    @property
+    def _sum_type(self) -> np.dtype:
+        return self.dtype if self.dtype == np.float64 else self.wide
+
+    def _by_columns(
+        self, name: str, shape: tuple[int, ...], *arguments: Argument, moved: np.dtype | None = None, **rest: Constant
+    ) -> None:
+        """For a kernel of kernels/bags/rows.cuh, whose threads each take 16 bytes of the type `moved`."""
+        most = 16 // (moved or self.dtype).itemsize
+        self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=self._sum_type, RUN=RUN, **rest)
+
+    def _mean_weights(self, bagging: Bagging) -> Tensor:
+        weights = self.empty((bagging.bags,), self._sum_type)
+        arguments = weights, bagging.indices, bagging.offsets, *_limits(bagging), bagging.bags
+        self.launch("bags/weigh_bags", ceil_div(bagging.bags, 8), *arguments, T=weights.dtype, **_types(bagging))
+        return weights
+
+    def _sorted_entries(self, bagging: Bagging, count: int) -> Tensor:
+        """Each index's row and bag, stably sorted by row. Those that are not live come last."""
+        entries = self.empty((count,), ENTRY)
+        arguments = entries, bagging.indices, bagging.offsets, *_limits(bagging), bagging.bags
+        self.launch("bags/list_entries", ceil_div(count, 256), *arguments, T=ENTRY, **_types(bagging))
+
+        # Every block reads all blocks' counts, so there is at most one for each SM.
+        share = round_up(ceil_div(max(count, 1), SORT_WARPS * self.device.multiprocessors), SORT_STEP)
+        blocks = ceil_div(count, SORT_WARPS * share)
+        for shift in range(0, bagging.rows.bit_length(), DIGIT_BITS):
+            counts = self.empty((blocks, 1 << DIGIT_BITS), np.int32)
+            unsorted, entries = entries, self.empty((count,), ENTRY)
+            self.launch("bags/count_digits", blocks, counts, unsorted, count, share, shift, T=ENTRY)
+            self.launch("bags/sort_by_digit", blocks, entries, counts, unsorted, count, share, shift, T=ENTRY)
+        return entries
+
+
+def _limits(bagging: Bagging) -> tuple[int, int, int]:
+    return bagging.indices.size, bagging.rows, bagging.padding
+
+
+def _types(bagging: Bagging) -> dict[str, Constant]:
+    return {"Id": bagging.indices.dtype, "Offset": (bagging.offsets or bagging.indices).dtype}
+
+
+def _mode(bagging: Bagging) -> dict[str, Constant]:
+    return {"MEAN": bagging.mode == "mean", "MAX": bagging.mode == "max"}

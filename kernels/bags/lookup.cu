@@ -1,0 +1,19 @@
+// Bags of one, which need no arithmetic: out[i] = table[indices[i]], or zeros. A thread takes SHARE neighbouring indices.
+#include "bags/bags.cuh"
+#include "bags/rows.cuh"
+
+extern "C" __global__ void __launch_bounds__(256)
+lookup(Matrix<T> out, Matrix<T> table, Vector<Id> indices, int count, int rows, int padding, int shares, int width) {
+    Cell own = vector_of_thread<VEC>(width);
+    wait_for_inputs();
+    if (own.row >= shares) return;
+
+    int first = int(own.row) * SHARE;
+    walk<SHARE>(
+        first, smaller(first + SHARE, count),
+        [&](int place) { return row_of(indices[place], rows, padding); },
+        [&](int row) { return load<VEC>(table[row] + own.col, row < rows); },
+        [&](int place, int, const Packed<T, VEC>& values) { put(out[place] + own.col, values); });
+}
+
+LAUNCH(256, 0)
