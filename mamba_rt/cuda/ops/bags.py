@@ -7,7 +7,8 @@ import numpy as np
 from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.device import Argument
-from mamba_rt.cuda.ops.eager import Eager, Strided
+from mamba_rt.cuda.ops.eager import Strided
+from mamba_rt.cuda.ops.scans import Scans
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.errors import MambaError
@@ -19,18 +20,17 @@ DIGIT_BITS, SORT_WARPS, SORT_STEP = 9, 16, 128  # of kernels/bags/digits.cuh; a 
 ENTRY = np.dtype(np.int64)  # has the size of one
 
 
-class Bags(Eager):
+class Bags(Scans):
     def pool_bags(self, table: Strided, bagging: Bagging, winners: bool = False) -> tuple[Tensor, Tensor | None]:
         rows, (bags, width) = self.matrix(table), (bagging.bags, table.shape[1])
         out = self.empty((bags * width,), self.dtype).reshape(bags, width)
         if not bagging.offsets:
-            arguments = out, rows, bagging.indices, *_limits(bagging)
-            shares = ceil_div(bags, LOOKUPS)
-            self._by_columns("lookup", (shares, width), *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
+            arguments, shares = (out, rows, bagging.indices, *_limits(bagging)), (ceil_div(bags, LOOKUPS), width)
+            self._by_columns("lookup", self.dtype, shares, *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
             return out, None
         best = self.empty((bags * width,), np.int32).reshape(bags, width) if winners else None
-        lists = bagging.indices, bagging.offsets, *_limits(bagging)
-        self._by_columns("pool_bags", out.shape, out, best, rows, *lists, **_types(bagging), **_mode(bagging))
+        inputs = rows, bagging.indices, bagging.offsets, *_limits(bagging)
+        self._by_columns("pool_bags", self.dtype, out.shape, out, best, *inputs, **_types(bagging), **_mode(bagging))
         return out, best
 
     def pool_bags_backward(
@@ -51,9 +51,9 @@ class Bags(Eager):
         slots = self.empty((2 * (stretches + 1), width), self._sum_type)
         terms = d, winners, weights, entries, marks, firsts, bagging.rows
         constants = {"Out": d_table.dtype, "ADD": bool(into), **_mode(bagging)}
-        self._by_columns("add_entries", (windows, width), d_table, slots, *terms, **constants)
+        self._by_columns("add_entries", self.dtype, (windows, width), d_table, slots, *terms, **constants, RUN=RUN)
         runs = d_table, slots, entries, run_counts
-        self._by_columns("add_runs", (stretches, width), *runs, moved=slots.dtype, T=d_table.dtype)
+        self._by_columns("add_runs", slots.dtype, (stretches, width), *runs, T=d_table.dtype, RUN=RUN)
         return None if into else d_table
 
     @property
@@ -61,11 +61,11 @@ class Bags(Eager):
         return self.dtype if self.dtype == np.float64 else self.wide
 
     def _by_columns(
-        self, name: str, shape: tuple[int, ...], *arguments: Argument, moved: np.dtype | None = None, **rest: Constant
+        self, name: str, read: np.dtype, shape: tuple[int, ...], *arguments: Argument, **constants: Constant
     ) -> None:
-        """For a kernel of kernels/bags/rows.cuh, whose threads each take 16 bytes of the type `moved`."""
-        most = 16 // (moved or self.dtype).itemsize
-        self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=self._sum_type, RUN=RUN, **rest)
+        """For a kernel of kernels/bags/rows.cuh, whose threads each take up to 16 bytes of rows of the type `read`."""
+        most = 16 // read.itemsize
+        self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=self._sum_type, **constants)
 
     def _mean_weights(self, bagging: Bagging) -> Tensor:
         weights = self.empty((bagging.bags,), self._sum_type)
