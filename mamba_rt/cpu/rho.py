@@ -53,14 +53,14 @@ class _Rotation:
         self.kind, self.q, self.keys = memory.rotation, q, q
         if self.kind:
             positions = batch.positions if memory.start is None else memory.start[:, None] + np.arange(batch.length)
-            pairs, pair = memory.rows // 2, np.result_type(q.dtype, np.complex64)
+            pair = np.result_type(q.dtype, np.complex64)
             distinct, index = np.unique(positions, return_inverse=True)
-            phases = distinct[:, None, None] * memory.theta ** (-np.arange(pairs) / pairs)
-            self.turns = np.exp(1j * phases).astype(pair)[index]
+            self.turns = np.exp(1j * distinct[:, None, None] * memory.frequencies).astype(pair)[index]
         if self.kind == "rope":
             self.keys = (np.ascontiguousarray(q).view(pair) * self.turns).view(q.dtype)
         elif self.kind == "pope":
-            size = softplus(q)
+            self.q = np.where(batch.positions[..., None, None] < 0, 0, q)
+            size = softplus(self.q)
             self.keys = np.concatenate([size * self.turns.real, size * self.turns.imag], axis=-1)
 
     def backward(self, d_keys: np.ndarray) -> np.ndarray:

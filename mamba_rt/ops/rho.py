@@ -38,6 +38,11 @@ class RhoAttention:
         return self.latent * (2 if self.rotation == "pope" else 1)
 
     @property
+    def frequencies(self) -> np.ndarray:
+        """The radians by which each pair of rows turns from one position to the next."""
+        return self.theta ** (-np.arange(self.rows // 2) / (self.rows // 2))
+
+    @property
     def state_width(self) -> int:
         return self.heads * self.rows * self.width
 
