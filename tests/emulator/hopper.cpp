@@ -19,6 +19,7 @@ struct Product {
     Operand a, b;
     bool whole, accumulate;
     std::vector<unsigned> left, right;  // the bits of 16 x K and of cols x K, when it began
+    unsigned places[32];
 };
 
 template <class Item> struct Queue {
@@ -132,11 +133,12 @@ int first_row() { return threadIdx.x / 32 % 4 * 16; }
 // A warp's 16 rows, with the bits of emulate_mma.
 void multiply(const Product& p) {
     std::vector<float> left = values_of(p.a, p.left, first_row(), 16), right = values_of(p.b, p.right, 0, p.cols);
-    int depth = left.size() / 16;
+    int depth = left.size() / 16, span = right.size() / p.cols, columns[32];
     for (int row = 0; row < 16; row++) {
+        for (int k = 0; k < depth; k++) columns[k] = p.a.places ? kept_column(p.places, row, k) : k;
         for (int col = 0; col < p.cols; col++) {
             double sum = 0;
-            for (int k = 0; k < depth; k++) sum += double(left[row * depth + k]) * right[col * depth + k];
+            for (int k = 0; k < depth; k++) sum += double(left[row * depth + k]) * right[col * span + columns[k]];
             void* c = (float*)p.sums[row % 8 * 4 + col % 8 / 2] + col / 8 * 4 + row / 8 * 2 + col % 2;
             if (p.whole) *(unsigned*)c = int(sum) + (p.accumulate ? *(unsigned*)c : 0);
             else *(float*)c = sum + (p.accumulate ? *(float*)c : 0);
@@ -201,8 +203,8 @@ void wgmma_begin() { has_begun[current / 32] = true; }
 void machine::start_wgmma(void* c, int cols, Operand a, Operand b, bool whole, bool accumulate) {
     struct Share {
         void* sums;
-        unsigned words[4];
-    } mine = {c};
+        unsigned places, words[4];
+    } mine = {c, a.places ? *a.places : 0};
     if (a.registers) memcpy(mine.words, a.registers, sizeof mine.words);
     const Parcel* all = exchange(&mine, sizeof mine);
     if (current % 32 != (backwards ? 31 : 0)) return;  // the first lane to go on works for the warp
@@ -210,14 +212,15 @@ void machine::start_wgmma(void* c, int cols, Operand a, Operand b, bool whole, b
 
     int depth = 32 / a.size;
     Product p = {{}, cols, products[current / 32].groups, a, b, whole, accumulate};
-    for (int lane = 0; lane < 32; lane++) p.sums[lane] = ((const Share*)all[lane])->sums;
+    for (int lane = 0; lane < 32; lane++)
+        p.sums[lane] = ((const Share*)all[lane])->sums, p.places[lane] = ((const Share*)all[lane])->places;
     p.left = a.registers ? std::vector<unsigned>(16 * depth) : gather(a, first_row(), 16, depth);
     for (int i = 0; a.registers && i < 16 * depth; i++) {
         int row = i / depth, byte = i % depth * a.size;
         const unsigned* words = ((const Share*)all[row % 8 * 4 + byte % 16 / 4])->words;
         memcpy(&p.left[i], (const char*)(words + row / 8 + byte / 16 * 2) + byte % 4, a.size);
     }
-    p.right = gather(b, 0, cols, depth);
+    p.right = gather(b, 0, cols, a.places ? 2 * depth : depth);
     products[current / 32].items.push_back(std::move(p));
 }
 

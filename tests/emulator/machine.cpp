@@ -139,6 +139,13 @@ float widen(unsigned word, int half, bool bfloat) {
     return bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
 }
 
+// The column of a sparse row's value i, from the words of all lanes.
+int kept_column(const unsigned* places, int row, int i) {
+    unsigned pair = places[row % 8 * 4 + i / 8] >> row / 8 * 16 + i % 8 / 2 * 4 & 15;
+    if (pair % 4 >= pair / 4) fail("sparse places that do not ascend");
+    return i / 2 * 4 + (i % 2 ? pair / 4 : pair % 4);
+}
+
 }  // namespace
 
 void sync_warpgroup() { pause(WARPGROUP); }
@@ -202,6 +209,23 @@ void emulate_mma(float* c, const unsigned* a, const unsigned* b, bool bfloat) {
         for (int k = 0; k < 16; k++) {
             auto left = (const unsigned*)all[lane / 4 * 4 + k % 8 / 2], right = (const unsigned*)all[col * 4 + k % 8 / 2];
             sum += double(widen(left[i / 2 + k / 8 * 2], k % 2, bfloat)) * widen(right[4 + k / 8], k % 2, bfloat);
+        }
+        c[i] = float(sum + c[i]);
+    }
+}
+
+void machine::sparse_mma(float* c, const unsigned* a, unsigned word, const unsigned* b, bool bfloat) {
+    unsigned places[32], mine[8] = {a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+    const Parcel* all = exchange(&word, 4);
+    for (int lane = 0; lane < 32; lane++) memcpy(places + lane, all[lane], 4);
+    all = exchange(mine, sizeof mine);
+    for (int i = 0, lane = threadIdx.x % 32; i < 4; i++) {
+        int row = lane / 4 + i / 2 * 8, col = lane % 4 * 2 + i % 2;
+        double sum = 0;
+        for (int j = 0; j < 16; j++) {
+            int k = kept_column(places, row, j);
+            auto left = (const unsigned*)all[lane / 4 * 4 + j % 8 / 2], right = (const unsigned*)all[col * 4 + k % 8 / 2];
+            sum += double(widen(left[i / 2 + j / 8 * 2], j % 2, bfloat)) * widen(right[4 + k / 8], k % 2, bfloat);
         }
         c[i] = float(sum + c[i]);
     }

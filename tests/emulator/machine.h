@@ -48,11 +48,13 @@ struct Operand {
     unsigned long long descriptor;
     bool k_in_row = true;
     const unsigned* registers = nullptr;
+    const unsigned* places = nullptr;  // this thread's word, for a sparse left side
 };
 
 [[noreturn]] void fail(const char* why);
 // Lets other threads run until holds(subject).
 void wait_until(bool (*holds)(const void*), const void* subject);
+void sparse_mma(float* c, const unsigned* a, unsigned places, const unsigned* b, bool bfloat);
 // At the barrier's counterpart in block `rank` of the cluster, or at itself for -1.
 void arrive_at_barrier(BarrierState* barrier, int rank, int bytes);
 
@@ -62,7 +64,7 @@ void start_store(const Geometry& map, const void* shared, const int* at, int ran
 void commit_stores();
 void finish_stores(int pending);
 
-// c (64 x cols) += a (64 x 32 bytes) b, or = without `accumulate`. The sums are f32, or i32 if `whole`.
+// c (64 x cols) += a (64 x 32 bytes, not counting a sparse one's zeros) b, or = without `accumulate`. The sums are f32, or i32 if `whole`.
 void start_wgmma(void* c, int cols, Operand a, Operand b, bool whole = false, bool accumulate = true);
 void finish_wgmma(int pending);
 

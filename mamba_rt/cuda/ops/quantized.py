@@ -38,25 +38,30 @@ def in_matrix_order(panel: np.ndarray) -> list[np.ndarray]:
     return [panel["codes"].transpose(4, 2, 0, 1, 6, 3, 5), *by_row]
 
 
+def as_records(matrix: Quantized) -> np.ndarray:
+    """As bytes, with a row for each panel."""
+    layout = matrix.layout
+    panels = np.empty((ceil_div(layout.shape[0], PANEL), layout.groups), record_type(layout))
+
+    def arrange(index: int) -> None:
+        rows = np.arange(index * PANEL, (index + 1) * PANEL)
+        parts = matrix.codes, matrix.scales, matrix.zeros
+        for target, part in zip(in_matrix_order(panels[index]), parts, strict=True):
+            target[...] = part.take(rows, axis=0, mode="clip").reshape(target.shape)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(arrange, range(len(panels))))
+    return panels.view(np.uint8)
+
+
 class QuantizedLinear(Gemm):
     def quantized(self, layout: Layout) -> Records:
         size = ceil_div(layout.shape[0], PANEL) * layout.groups * record_type(layout).itemsize
         return Records(layout, self.zeros((size,), np.uint8), self.zeros((layout.columns.size,), np.int32))
 
     def write_quantized(self, place: Records, matrix: Quantized) -> None:
-        layout = place.layout
-        panels = np.empty((ceil_div(layout.shape[0], PANEL), layout.groups), record_type(layout))
-
-        def arrange(index: int) -> None:
-            rows = np.arange(index * PANEL, (index + 1) * PANEL)
-            parts = matrix.codes, matrix.scales, matrix.zeros
-            for target, part in zip(in_matrix_order(panels[index]), parts, strict=True):
-                target[...] = part.take(rows, axis=0, mode="clip").reshape(target.shape)
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(arrange, range(len(panels))))
-        self.write(place.data, panels.view(np.uint8))
-        self.write(place.columns, layout.columns)
+        self.write(place.data, as_records(matrix))
+        self.write(place.columns, place.layout.columns)
 
     def read_quantized(self, place: Records) -> Quantized:
         matrix = Quantized.blank(place.layout)
