@@ -25,6 +25,7 @@ SIZES = {
     **{("cpu-f64", kind): (2, 6, 5) for kind in ("alibi", "pope", "rwkv8")},
     **{(name, kind): (4, 256, 256) for name in GPU for kind in KINDS},
 }
+THOROUGH = [pytest.param(name, marks=pytest.mark.thorough) for name in ("emulator-f32", "emulator-f16", "hopper-bf16")]
 ON_KERNELS = [case for case in SIZES if case[0] != "cpu-f64"]
 
 
@@ -145,17 +146,17 @@ def test_absent_arguments_have_no_gradients():
     assert d_decay is d_state is d_rho is d_norm is None
 
 
-def forward(name, kind, arrays, start=None, check=run):
+def forward(name, kind, arrays, start=None, check=run, resets=None):
     if kind == "rwkv8":
-        return check(name, rwkv8, *arrays)
-    return check(name, rho_attention, *arrays, position=kind, start=start)
+        return check(name, rwkv8, *arrays, resets=resets)
+    return check(name, rho_attention, *arrays, position=kind, start=start, resets=resets)
 
 
-def backward(name, kind, arrays, d_results, start=None, check=run):
+def backward(name, kind, arrays, d_results, start=None, check=run, resets=None):
     dy, carried = d_results[0], dict(zip(("d_state", "d_norm"), d_results[1:], strict=False))
     if kind == "rwkv8":
-        return check(name, rwkv8_backward, dy, *arrays, **carried)
-    return check(name, rho_attention_backward, dy, *arrays, **carried, position=kind, start=start)
+        return check(name, rwkv8_backward, dy, *arrays, **carried, resets=resets)
+    return check(name, rho_attention_backward, dy, *arrays, **carried, position=kind, start=start, resets=resets)
 
 
 def assert_both_ways_match(name, kind, arrays, d_results):
@@ -173,9 +174,7 @@ def test_kernels_match_numpy(name, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(
-    "name", [*GPU, *(pytest.param(f"emulator-{each}", marks=pytest.mark.thorough) for each in ("f32", "bf16", "f16"))]
-)
+@pytest.mark.parametrize("name", [*GPU, *THOROUGH])
 def test_kernels_take_odd_sizes_and_strides_and_no_state(name, kind):
     for sizes in (2, 131, 5, 70, 67), (3, 1, 5, 70, 67), (1, 2, 1, 2, 1):
         arrays, (dy, *_) = inputs(kind, sizes, dtype=dtype_of(name))
@@ -212,6 +211,18 @@ def test_a_row_does_not_depend_on_its_batch(name, kind):
         found.append(forward(name, kind, arrays) + backward(name, kind, arrays, [d[rows] for d in d_results])[:2])
     for together, alone in zip(*found, strict=True):
         assert_same_bits(together[-1:], alone)
+
+
+@pytest.mark.parametrize(("name", "kind"), SIZES)
+def test_a_reset_forgets_all_before_it(name, kind):
+    (q, v, decay, *state), (dy, *_) = inputs(kind, (1, 12, *SIZES[name, kind]), dtype=dtype_of(name))
+    resets, after = np.arange(12)[None] == 5, [q[:, 5:], v[:, 5:], decay]
+    y, *final = forward(name, kind, [q, v, decay, *state], resets=resets)
+    assert_all_close([y[:, 5:], *final], forward(name, kind, after, np.int32([5])), name)
+    dy[:, :5] = 0
+    dq, dv, _, *d_state = backward(name, kind, [q, v, decay, *state], [dy], resets=resets)
+    assert_all_close([dq[:, 5:], dv[:, 5:]], backward(name, kind, after, [dy[:, 5:]])[:2], name)
+    assert not any(each.any() for each in (dq[:, :5], dv[:, :5], *d_state))
 
 
 def as_a_model_would(ops, kind, arrays, d_results, positions):

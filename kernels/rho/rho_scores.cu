@@ -59,7 +59,7 @@ rho_scores(Vector<T> all_scores, Vector<T> reads, Vector<T> writes, Vector<Acros
 
     // So far it is symmetric.
     each([&](Place at) {
-        int n = backward ? exponents.between(at.col, at.row) : exponents.between(at.row, at.col);
+        int n = exponents.between(backward ? at.col : at.row, backward ? at.row : at.col);
         float seen = BY_ROW ? scores[at] : scores[at] * memory.decays[0].power(n);
         scores[at] = n == NOTHING ? 0.f : seen;
     });

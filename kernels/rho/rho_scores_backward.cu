@@ -100,7 +100,6 @@ rho_scores_backward(Matrix<Out> dr, Matrix<Out> dk, Matrix<float> d_decay, Matri
                 d_writes[at] += level.later(at.row) ? 0.f : d_operands[at];
             });
         }
-        store(chunk.keys(dr, tile, true), d_reads);
     } else {
         each([&](Place at) { d_writes[at] += d_reads[at]; });
         Tile dots = {};
@@ -108,7 +107,6 @@ rho_scores_backward(Matrix<Out> dr, Matrix<Out> dk, Matrix<float> d_decay, Matri
         unscale(d_scores, d_w, dots, decays, [&](Place at) { return exponents.between(at.row, at.col); });
         add_ab(d_writes, symmetric(room.d_pairs, [&](Place at) { return d_scores[at]; }), keys);
     }
-    store(chunk.keys(dk, tile, true), d_writes);
 
     if constexpr (LEARNED) {
         d_w.store(room.d_w[warp_id()]);
@@ -124,6 +122,8 @@ rho_scores_backward(Matrix<Out> dr, Matrix<Out> dk, Matrix<float> d_decay, Matri
             if (threadIdx.x == 0) d_decay[i64(number) * ROW_TILES + tile][chunk.head] = total;
         }
     }
+    if (BY_ROW) store(chunk.keys(dr, tile, true), d_reads);
+    store(chunk.keys(dk, tile, true), d_writes);
 }
 
 LAUNCH(WARPGROUP, sizeof(Memory))

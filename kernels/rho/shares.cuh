@@ -36,11 +36,11 @@ struct Exponents {
     }
 
     u64 starts_until(int t) const { return starts << (TILE - 1 - t) >> (TILE - 1 - t); }
-    bool sees(int t, int s) const { return s < t && starts_until(t) >> s <= 1; }
+    bool sees(int t, int s) const { return (s < t) & (starts_until(t) >> s <= 1); }
 
     int between(int t, int s) const { return sees(t, s) ? t - 1 - s + LAG : NOTHING; }
     int from_start(int t) const { return starts_until(t) ? NOTHING : t; }
-    int to_end(int s) const { return s < tokens && starts >> s <= 1 ? tokens - 1 - s + LAG : NOTHING; }
+    int to_end(int s) const { return (s < tokens) & (starts >> s <= 1) ? tokens - 1 - s + LAG : NOTHING; }
     int across() const { return starts ? NOTHING : tokens; }
 };
 
