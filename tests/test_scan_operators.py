@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from backends import GPU, assert_close, assert_same_bits
+from backends import GPU, assert_close, assert_same_bits, backend
 from formulas import rms, sigmoid, silu, softplus
 from mamba_rt import MambaError, operators
 from mamba_rt.operators.call import wide
@@ -198,18 +198,20 @@ def test_what_is_absent_reads_as_zeros_and_has_no_gradient(kind):
 
 SHARED = [(kind, "emulator-bf16") for kind in ("conv", "mamba1", "mamba2", "siso")]
 EVERY = [(kind, name) for kind in KINDS for name in ("emulator-bf16", "emulator-f32")]
+ON_THE_HOST = [(kind, "cpu-f32") for kind in KINDS]
 ON_A_GPU = [(kind, name) for kind in KINDS for name in GPU]
 THOROUGH = [pytest.param(*case, marks=pytest.mark.thorough) for case in EVERY]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, "cpu-f32") for kind in KINDS] + SHARED + ON_A_GPU)
+@pytest.mark.parametrize(("kind", "name"), ON_THE_HOST + SHARED + ON_A_GPU)
 def test_kernels_match_numpy_on_arrays_that_they_cannot_read_in_place(kind, name):
     Problem(kind, dtype_of(name)).check(name, askew)
 
 
-@pytest.mark.parametrize(("kind", "name"), THOROUGH + ON_A_GPU)
+@pytest.mark.parametrize(("kind", "name"), ON_THE_HOST + THOROUGH + ON_A_GPU)
 def test_odd_sizes_one_token_and_no_state(kind, name):
-    for sizes in ODD, {"T": 1}, {"B": 1, "T": 300, "K": 1}:
+    Problem(kind, dtype_of(name), T=1).check(name)
+    for sizes in ODD, {"T": 20}, {"B": 1, "T": 300, "K": 1}:
         problem = Problem(kind, dtype_of(name), **sizes)
         problem.check(name)
         problem.d_state = None
@@ -220,11 +222,11 @@ def test_odd_sizes_one_token_and_no_state(kind, name):
 
 @pytest.mark.parametrize(("kind", "name"), ON_A_GPU)
 def test_published_sizes(kind, name):
-    placed(name, np.zeros(1))  # skips early
+    backend(name)  # skips before the slow part
     Problem(kind, dtype_of(name), **REAL | ({"N": 16} if kind == "mamba1" else {})).check(name)
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, "cpu-f32") for kind in KINDS] + THOROUGH + ON_A_GPU)
+@pytest.mark.parametrize(("kind", "name"), ON_THE_HOST + THOROUGH + ON_A_GPU)
 def test_a_callers_arrays_stay_as_they_were_and_a_reset_hides_any_state(kind, name):
     problem = Problem(kind, dtype_of(name), T=2)
     clean = problem.both_ways(name)

@@ -97,7 +97,7 @@ class Mamba1Pass(Pass):
         projections = self.weights("x_proj", projection=True), self.weights("dt_proj", projection=True)
         weights = self.weights("dt_bias", channels), self.weights("A_log"), self.weights("D", channels)
         self.scan = Mamba1Scan(channels, rank, size, *projections, *weights, eps)
-        state = Carry(self.carried(self.state), self.new_state(channels * size, not self.batch.backward))
+        state = Carry(self.carried(self.state), self.new_state(channels * size))
         out, self.saved = self.ops.mamba1_scan(self.scan, self.rows("x"), self.rows("z"), self.batch, state)
         return out, state.final
 
@@ -128,7 +128,7 @@ class Mamba2Pass(Pass):
     def _scan(self, shape: ScanShape, dt_limit: tuple[float, float]) -> tuple[Tensor, Tensor]:
         weights = self.weights("dt_bias", shape.heads), self.weights("A_log"), self.weights("D", shape.heads)
         self.scan = Mamba2Scan(shape, *weights, dt_limit)
-        state = Carry(self.carried(self.state), self.new_state(self.scan.state_widths[0], not self.batch.backward))
+        state = Carry(self.carried(self.state), self.new_state(self.scan.state_widths[0]))
         y, self.saved = self.ops.mamba2_scan(self.scan, ScanInputs(*map(self.rows, self.INPUTS)), self.batch, state)
         return y, state.final
 
@@ -139,19 +139,19 @@ class Mamba3Pass(Pass):
     INPUTS = "z", "x", "B", "C", "dt", "A", "trap", "angles"
 
     def forward(self, *settings: Any) -> Sequence[Tensor]:
-        out, state = self._scan(True, *settings)
+        out, state = self._scan(*settings)
         return out, *self.ops.mamba3_plain(self.scan, state.final)
 
     def backward(self, d_out: Tensor, d_state: Parts, *settings: Any) -> Sequence[Tensor]:
-        ops, (_, state) = self.ops, self._scan(bool(d_state), *settings)
+        ops, (_, state) = self.ops, self._scan(*settings)
         d_final = ops.mamba3_plain_backward(self._plain(d_state), self.scan, state.final) if d_state else None
         d = Carry(self.new_state(sum(self.scan.shape.state_widths), self.state), d_final)
         d_inputs = ops.mamba3_scan_backward(d_out, self.scan, self.saved, self.batch, d)
         self.gradients.update(zip(self.INPUTS, split(d_inputs, *self.scan.shape.input_widths), strict=True))
         return ops.mamba3_carry_backward(d.initial, self.scan, state.initial) if self.state else []
 
-    def _scan(self, final: bool, shape: Mamba3Shape, *options: Any) -> tuple[Tensor, Carry]:
-        ops, (eps, a_floor, heavy_tail) = self.ops, options
+    def _scan(self, shape: Mamba3Shape, eps: float, a_floor: float, heavy_tail: bool) -> tuple[Tensor, Carry]:
+        ops = self.ops
         weights = [self.weights(name, shape.heads) for name in ("dt_bias", "D", "B_norm", "C_norm", "B_bias", "C_bias")]
         extras = [self.optional(name) for name in ("norm", "mimo_x", "mimo_z", "mimo_o")]
         self.scan = Mamba3Scan(shape, eps, a_floor, heavy_tail, *weights, *extras)
@@ -160,7 +160,7 @@ class Mamba3Pass(Pass):
         for name, part in zip(self.INPUTS, split(inputs, *shape.input_widths), strict=True):
             ops.convert(part, ops.matrix(self.arrays[name], len(self.arrays[name].shape) - 2))
         initial = ops.mamba3_carry(self.scan, self._plain(self.state)) if self.state else None
-        state = Carry(initial, self.new_state(sum(shape.state_widths), final))
+        state = Carry(initial, self.new_state(sum(shape.state_widths)))
         out, self.saved = ops.mamba3_scan(self.scan, inputs, self.batch, state)
         return out, state
 
