@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from mamba_rt.errors import MambaError
-from mamba_rt.schema import Count, Fraction, Natural, Positive, Rule, Share
+from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Positive, Rule, Share
 
-LayerKind = Literal["mamba1", "mamba2", "mamba3", "attention"]
+LayerKind = Literal["mamba1", "mamba2", "mamba3", "attention", "dragon"]
 Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
 Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
 
@@ -94,6 +94,31 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
+class DragonConfig:
+    heads: Count = 4
+    expand: Count = 4
+    memory: Literal["rho", "rwkv8"] = "rho"
+    position: Literal["alibi", "rope", "pope"] = "alibi"
+    slopes: tuple[NotNegative, ...] | None = None  # None: 2 ** (-head / heads)
+    threshold: NotNegative = 0.0
+
+    def latent(self, d_model: int) -> int:
+        """The width of a head."""
+        return self.expand * d_model // self.heads
+
+    def check(self, d_model: int) -> None:
+        _check_divides("model.dragon.heads", self.heads, self.expand * d_model, "channels")
+        if self.memory == "rwkv8" and self.position != "alibi":
+            raise MambaError("'model.dragon.position' does nothing for the memory 'rwkv8', which learns its decay")
+        if self.position == "rope" and self.latent(d_model) % 2:
+            raise MambaError(f"'model.dragon.position' 'rope' needs heads of even width, not {self.latent(d_model)}")
+        if self.slopes is not None and (self.memory, self.position, len(self.slopes)) != ("rho", "alibi", self.heads):
+            raise MambaError(
+                f"'model.dragon.slopes' needs 'rho' with 'alibi', and a value for each of {self.heads} heads"
+            )
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     d_model: Count
     n_layer: Count
@@ -106,16 +131,32 @@ class ModelConfig:
     tie_embeddings: bool = True
     dropout: Fraction = 0.0
     bidirectional: bool = False
+    ternary: bool = False
     mamba1: Mamba1Config = Mamba1Config()
     mamba2: Mamba2Config = Mamba2Config()
     mamba3: Mamba3Config = Mamba3Config()
     attention: AttentionConfig = AttentionConfig()
+    dragon: DragonConfig = DragonConfig()
 
     def __post_init__(self) -> None:
         if len(self.layers) > self.n_layer:
             raise MambaError(f"'model.layers' lists {len(self.layers)} kinds, but 'model.n_layer' is {self.n_layer}")
         for kind in self.layers:
             getattr(self, kind).check(self.d_model)
+        if self.is_dragon and set(self.layers) != {"dragon"}:
+            raise MambaError("'model.layers' cannot mix 'dragon' with other kinds: its layers share their weights")
+        if self.is_dragon and (self.d_intermediate or self.bidirectional):
+            key = "d_intermediate" if self.d_intermediate else "bidirectional"
+            raise MambaError(f"'model.{key}' is not for 'dragon' layers")
+
+    @property
+    def is_dragon(self) -> bool:
+        return "dragon" in self.layers
+
+    @property
+    def rotates_by_position(self) -> bool:
+        """Whether a state of fixed size holds its tokens' exact positions."""
+        return self.is_dragon and self.dragon.position != "alibi"
 
     @property
     def layer_kinds(self) -> list[LayerKind]:

@@ -98,6 +98,7 @@ class AdamW:
                     self._share(copies[role], role, matrices)
                 else:
                     self._share(flat.master, role)
+        flat.recode(flat.learned.values())
 
     def _share(self, flat: Tensor, role: Role, start: int = 0) -> None:
         if self.collectives:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from mamba_rt.config import round_up
 from mamba_rt.ops import Backend
+from mamba_rt.ops.projections import Coded, Coding
 from mamba_rt.ops.runtime import Parameter, Tensor
 
 Shape = tuple[int, ...]
@@ -34,6 +35,7 @@ class Entry:
     offset: int = 0
     frozen: bool = False  # then it lies apart from the flat buffers, with no master
     adapter: "Adapter | None" = None
+    ternary: Coded | None = None  # the codes that act in its place
 
     def view(self, flat: Tensor, start: int = 0) -> Tensor:
         size = math.prod(self.shape)
@@ -126,8 +128,17 @@ class Parameters:
                     self.write(name, values)
 
     def write(self, name: str, values: np.ndarray) -> None:
-        for home in self.homes(self.adapters.get(name) or self.entries[name]):
+        entry = self.adapters.get(name) or self.entries[name]
+        for home in self.homes(entry):
             self.ops.write(home, values)
+        if entry.ternary:
+            self.ops.compile(lambda: self.recode([entry]))()
+
+    def recode(self, entries: Iterable[Entry]) -> None:
+        """An op, which follows any change of their values, so that no pass has to work out ternary codes."""
+        for entry in entries:
+            if entry.ternary:
+                self.ops.bit_codes(entry.ternary, entry.parameter.value, Coding("ternary"))
 
     def read(self, name: str, merged: bool = True) -> np.ndarray:
         """In the most precise type that is kept, or if it is frozen, in the wide type and with its adapter merged."""

@@ -19,8 +19,16 @@ def rms(x, eps):
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
+def norm(config, weights, name, x):
+    x = x if config.rms_norm else x - x.mean(axis=-1, keepdims=True)
+    return rms(x, config.norm_eps) * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
+
+
 def linear(weights, name, x):
-    return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
+    weight = weights[f"{name}.weight"]
+    if weights.get(f"{name}.weight.ternary"):
+        x, weight = coded(x, "int8", "token"), coded(weight, "ternary")
+    return x @ weight.T + weights.get(f"{name}.bias", 0)
 
 
 def conv(weights, name, x):
@@ -40,3 +48,9 @@ def bit_codes(x, format, per):
         return np.where(x >= 0, 1, -1) * (format == "binary" or np.abs(x) >= scale), scale
     scale = max((np.abs(x).max() if per == "token" else 2 * np.abs(x).mean()) / largest, 1e-8)
     return np.clip(np.sign(x) * np.floor(np.abs(x) / scale + 0.5), -largest, largest), scale
+
+
+def coded(values, format, per="tensor"):
+    """What the codes stand for."""
+    rows = values.reshape(-1, values.shape[-1] if per == "token" else values.size)
+    return np.array([np.multiply(*bit_codes(row, format, per)) for row in rows]).reshape(values.shape)

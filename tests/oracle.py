@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from families import MODULES
-from formulas import linear, rms, silu
+from families import MODULES, dragon
+from formulas import linear, norm, silu
+from mamba_rt.quantization import PROJECTIONS
 
 
 def within(weights, prefix):
@@ -12,20 +13,18 @@ def within(weights, prefix):
 
 def logits(config, weights, tokens):
     weights = {name: values.astype(np.float64) for name, values in weights.items()}
+    table = weights["backbone.embedding.weight"]
+    features = dragon.features if config.is_dragon else stacked
+    return features(config, weights, table[tokens]) @ weights.get("lm_head.weight", table).T
 
-    def norm(name, h):
-        if config.rms_norm:
-            return rms(h, config.norm_eps) * weights[f"{name}.weight"]
-        return (
-            rms(h - h.mean(axis=1, keepdims=True), config.norm_eps) * weights[f"{name}.weight"]
-            + weights[f"{name}.bias"]
-        )
 
-    h = weights["backbone.embedding.weight"][tokens]
+def stacked(config, weights, h):
+    weights = weights | {f"{name}.ternary": config.ternary for name in weights if name.endswith(PROJECTIONS)}
     for index, kind in enumerate(config.layer_kinds):
         layer = f"backbone.layers.{index}"
-        h = h + MODULES[kind].mix(config, within(weights, f"{layer}.mixer."), norm(f"{layer}.norm", h))
+        h = h + MODULES[kind].mix(config, within(weights, f"{layer}.mixer."), norm(config, weights, f"{layer}.norm", h))
         if config.d_intermediate:
-            y, gate = np.split(linear(weights, f"{layer}.mlp.fc1", norm(f"{layer}.norm2", h)), 2, axis=1)
+            u = norm(config, weights, f"{layer}.norm2", h)
+            y, gate = np.split(linear(weights, f"{layer}.mlp.fc1", u), 2, axis=1)
             h = h + linear(weights, f"{layer}.mlp.fc2", y * silu(gate))
-    return norm("backbone.norm_f", h) @ weights.get("lm_head.weight", weights["backbone.embedding.weight"]).T
+    return norm(config, weights, "backbone.norm_f", h)

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import mamba_rt
 from backends import assert_close, assert_same_bits, backend
-from families import MAIN
+from families import MAIN, paired
 from mamba_rt import MambaError, Model, State
 from mamba_rt.models.lm import LanguageModel
 from mamba_rt.serving import prefill
@@ -38,8 +38,7 @@ def test_reading_ragged_sequences_equals_forward_passes(case):
         assert_close(specimen.forward(question[row : row + 1], state[row])[0][0], logits[row], "cpu-f32")
 
 
-@each_family
-@pytest.mark.parametrize("name", ["cpu-f32", "emulator-bf16", "cuda-bf16", "cuda-f32"])
+@pytest.mark.parametrize(("case", "name"), paired(MAIN, ["cpu-f32", "emulator-bf16", "cuda-bf16", "cuda-f32"]))
 def test_a_document_is_read_once_and_questioned_many_times(case, name):
     specimen, document, questions = model(case, name), tokens(64).tolist(), [[1, 2, 3], [4, 5], [1, 2, 3]]
     options = {"max_new_tokens": 3, "seed": [1, 2, 3], "batch_size": 2, "logprobs": True}
@@ -50,8 +49,7 @@ def test_a_document_is_read_once_and_questioned_many_times(case, name):
     assert_close(*logprobs, name) if name == "cpu-f32" else assert_same_bits(*logprobs)
 
 
-@each_family
-@pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16", "cuda-f32"])
+@pytest.mark.parametrize(("case", "name"), paired(MAIN, ["emulator-bf16", "cuda-bf16", "cuda-f32"]))
 def test_ragged_states_in_one_batch_keep_their_solo_bits(case, name, monkeypatch):
     monkeypatch.setattr(prefill, "GPU_TOKENS", 128)  # so that one row is all padding in some passes
     specimen = model(case, name)

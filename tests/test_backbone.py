@@ -50,8 +50,12 @@ def test_without_projections_it_is_the_language_models_stack(case):
     assert_close(net.forward(table[ids])[0] @ head.T, model(case, "cpu-f64").forward(ids)[0], "cpu-f64")
 
 
-@pytest.mark.parametrize("bidirectional", [False, True])
-@each_family
+def both_ways(cases):
+    """The Dragon only reads onward."""
+    return [(*case, both) for case in cases for both in (False, True) if not (both and config_of(case[0]).is_dragon)]
+
+
+@pytest.mark.parametrize(("case", "bidirectional"), both_ways(zip(MAIN)))
 def test_gradients_match_finite_differences(case, bidirectional):
     net, (state, found) = backbone(case, "cpu-f64", bidirectional=bidirectional), reference(case, bidirectional)
     weights, x = net.read_weights(), normal(2, 70, 5)
@@ -73,8 +77,7 @@ def test_gradients_match_finite_differences(case, bidirectional):
     assert all(found[key].any() for key in weights)
 
 
-@pytest.mark.parametrize("bidirectional", [False, True])
-@pytest.mark.parametrize(("case", "name"), [*CASES, ("mamba2-odd", "emulator-f32")])
+@pytest.mark.parametrize(("case", "name", "bidirectional"), both_ways([*CASES, ("mamba2-odd", "emulator-f32")]))
 def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
     net, (state, expected) = backbone(case, name, bidirectional=bidirectional), reference(case, bidirectional)
     found, _ = learning_pass(net, state)
@@ -142,7 +145,7 @@ def test_passes_that_wait_together_give_the_gradient_of_one_long_pass(name):
         assert_close(gradient, expected[key], name, key)
 
 
-@pytest.mark.parametrize("case", SMALL)
+@pytest.mark.parametrize("case", [case for case in SMALL if not config_of(case).is_dragon])
 def test_bidirectional_layers_treat_both_ends_of_each_document_alike(case):
     net, x = backbone(case, "cpu-f64", bidirectional=True), normal(1, 9, 5)
     weights = net.read_weights()

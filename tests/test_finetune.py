@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import mamba_rt
 import runs
 from backends import GPU, assert_close, backend
-from families import MAIN, config_of
+from families import STACKED, config_of
 from mamba_rt.devices import planning_backend
 from mamba_rt.loss import LossProgram
 from mamba_rt.models.finetune import FinetuneConfig
@@ -28,7 +28,7 @@ def tuned(case, name, **keys):
     return net
 
 
-@pytest.mark.parametrize("case", MAIN)
+@pytest.mark.parametrize("case", STACKED)
 def test_freezing_changes_no_other_gradient(case):
     whole = train_pass(network(case, "cpu-f32"), *BATCH).grads
     part = train_pass(tuned(case, "cpu-f32", freeze=("*",), unfreeze=("*.0.norm.*", "*.0.*out_proj*")), *BATCH).grads
@@ -39,7 +39,7 @@ def test_freezing_changes_no_other_gradient(case):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"), [(case, name) for case in MAIN for name in ["cpu-f64", *GPU]] + [("mamba2", "emulator-bf16")]
+    ("case", "name"), [(case, name) for case in STACKED for name in ["cpu-f64", *GPU]] + [("mamba2", "emulator-bf16")]
 )
 def test_lora_acts_and_learns_as_its_merged_matrices(case, name):
     net, random = tuned(case, name, lora_rank=8, lora_alpha=4.0), np.random.default_rng(0)

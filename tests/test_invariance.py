@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from backends import GPU, assert_same_bits, tensor
-from families import MAIN, WIDE
+from families import MAIN, WIDE, paired
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
 from mamba_rt.models.stack import Pass
@@ -15,7 +15,7 @@ from specimens import model, network, tokens
 EMULATOR = "emulator-bf16"
 ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
 ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
-CASES = [(case, EMULATOR) for case in MAIN] + ON_GPU
+CASES = paired(MAIN, [EMULATOR]) + ON_GPU
 
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)

@@ -7,12 +7,11 @@ import pytest
 
 import oracle
 from backends import ALL, GPU, assert_close, assert_same_bits
-from families import MAIN, SMALL, WIDE, config_of
+from families import MAIN, SMALL, WIDE, config_of, paired
 from specimens import model, network, positions, tokens, train_pass, weights_of
 
-EVERY_CASE = [(case, name) for case in SMALL for name in ALL] + [(case, name) for case in WIDE for name in GPU]
-each_family = pytest.mark.parametrize("case", MAIN)
-each_backend = pytest.mark.parametrize("name", ALL)
+EVERY_CASE = paired(SMALL, ALL) + paired(WIDE, GPU)
+each_family_and_backend = pytest.mark.parametrize(("case", "name"), paired(MAIN, ALL))
 
 
 @functools.cache
@@ -85,8 +84,7 @@ def test_training_pass_matches_the_reference(case, name):
         assert_close(outcome.grads[key], grad, name, key)
 
 
-@each_family
-@each_backend
+@each_family_and_backend
 def test_a_state_carries_over_any_cut(case, name):
     specimen, ids = model(case, name), tokens(2, 75)
     pieces, state = [], None
@@ -96,8 +94,7 @@ def test_a_state_carries_over_any_cut(case, name):
     assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
 
 
-@each_family
-@each_backend
+@each_family_and_backend
 def test_one_token_has_gradients(case, name):
     inputs, targets = tokens(3, 1), tokens(3, 1, seed=1)
     (loss, grads), (expected_loss, expected) = (
@@ -107,8 +104,7 @@ def test_one_token_has_gradients(case, name):
     assert_close(*(np.concatenate([grad.ravel() for grad in each.values()]) for each in (grads, expected)), name)
 
 
-@each_family
-@each_backend
+@each_family_and_backend
 def test_packed_documents_never_meet(case, name):
     net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
     edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
@@ -124,8 +120,7 @@ def test_packed_documents_never_meet(case, name):
         assert_close(grad, parts[0].grads[key] + parts[1].grads[key], name, key)
 
 
-@each_family
-@each_backend
+@each_family_and_backend
 def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
     inputs, _ = reference_pass(case)
     first = train_pass(network(case, name, dropout=0.1), *inputs, seed=3)
@@ -136,8 +131,7 @@ def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
             assert_same_bits(again.grads[key], grad, key)
 
 
-@each_family
-@each_backend
+@each_family_and_backend
 def test_each_prompt_of_a_ragged_batch_gets_its_solo_output(case, name):
     specimen = model(case, name)
     prompts = [tokens(length, seed=length).tolist() for length in (70, 1, 3)]
@@ -146,8 +140,7 @@ def test_each_prompt_of_a_ragged_batch_gets_its_solo_output(case, name):
     assert specimen.generate(prompts, batch_size=2, **settings) == alone
 
 
-@each_family
-@pytest.mark.parametrize("name", [name for name in ALL if name.endswith("f32")])
+@pytest.mark.parametrize(("case", "name"), paired(MAIN, [name for name in ALL if name.endswith("f32")]))
 def test_greedy_generation_follows_the_logits(case, name):
     specimen, prompt = model(case, name, tie_embeddings=False), tokens(66).tolist()
     (new,) = specimen.generate([prompt], max_new_tokens=6, temperature=0)

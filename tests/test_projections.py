@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from backends import GPU, assert_close, assert_same_bits
-from formulas import bit_codes
+from formulas import coded
 from mamba_rt import MambaError
 from mamba_rt import operators as op
 from operands import assert_gradients, assert_matches_reference, dtype_of, run
@@ -46,11 +46,6 @@ def product(x, weight):
     return out
 
 
-def restored(values, format, per="tensor"):
-    rows = values.reshape(-1, values.shape[-1] if per == "token" else values.size)
-    return np.array([np.multiply(*bit_codes(row, format, per)) for row in rows]).reshape(values.shape)
-
-
 def assert_like_the_host(name, operator, *arguments, **options):
     """In the same types, since f64 rounds some values to other codes."""
     found, expected = run(name, operator, *arguments, **options), operator(*arguments, **options)
@@ -80,7 +75,7 @@ def test_codes_follow_their_rules(format, per):
     x[0, 1], x[1, 2, :4] = 0, [0, -0.0, 40, -40]
     codes, scales = op.bit_quantize(x, format=format, per=per)
     assert codes.dtype == (np.uint8 if format == "uint8" else np.int8)
-    assert_close(codes * scales, restored(x, format, per), "cpu-f64")
+    assert_close(codes * scales, coded(x, format, per), "cpu-f64")
     assert scales.min() >= 1e-8 and scales.shape == ((2, 3, 1) if per == "token" else (1,))
 
 
@@ -104,10 +99,10 @@ def test_weights_of_one_size_keep_their_signs(name):
 def test_bit_linear_multiplies_codes_and_passes_gradients_straight_through(weights, activations, per):
     options = {"weights": weights, "activations": activations, "per": per}
     for d_out, x, weight, bias in map(problem, SHAPES[1:3]):
-        coded = [restored(x, activations, per), restored(weight, weights), bias]
-        assert_close(op.bit_linear(x, weight, bias, **options), product(*coded[:2]) + bias, "cpu-f64")
+        inputs = [coded(x, activations, per), coded(weight, weights), bias]
+        assert_close(op.bit_linear(x, weight, bias, **options), product(*inputs[:2]) + bias, "cpu-f64")
         gradients = op.bit_linear_backward(d_out, x, weight, bias, **options)
-        assert_gradients(lambda x, weight, bias: product(x, weight) + bias, coded, d_out, gradients)
+        assert_gradients(lambda x, weight, bias: product(x, weight) + bias, inputs, d_out, gradients)
 
 
 @pytest.mark.parametrize("name", ["cpu-f32", *DEVICES])

@@ -8,7 +8,8 @@ import numpy as np
 from mamba_rt.config import ModelConfig
 from mamba_rt.models.layers import Linear
 from mamba_rt.models.mamba2 import Mamba2
-from mamba_rt.models.stack import Pass, Stack, open_size
+from mamba_rt.models.stack import Pass, open_size
+from mamba_rt.models.trunk import trunk
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Tensor, split
 from mamba_rt.optim import OptimConfig
@@ -32,9 +33,10 @@ class Network:
     def __init__(self, ops: Backend, settings: Settings) -> None:
         config, scope = settings.model, Scope({})
         self.ops, self.capacity, self.attends = ops, settings.capacity or 0, "attention" in config.layers
+        self.rotates = config.rotates_by_position
         self.inputs, self.outputs = settings.inputs or config.d_model, settings.outputs or config.d_model
         self.first = Linear(ops, scope.within("input"), self.inputs, config.d_model, True) if settings.inputs else None
-        self.stack = Stack(ops, config, scope.within("backbone"), causal=False)
+        self.stack = trunk(ops, config, scope.within("backbone"), causal=False)
         self.last = (
             Linear(ops, scope.within("output"), config.d_model, self.outputs, True) if settings.outputs else None
         )

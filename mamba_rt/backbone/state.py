@@ -64,6 +64,8 @@ def next_positions(lengths: np.ndarray) -> np.ndarray:
 def check_room(network: Network, lengths: np.ndarray) -> None:
     if network.attends and (longest := lengths.max()) > network.capacity:
         raise MambaError(f"a sequence of {longest} tokens does not fit the state's 'capacity' of {network.capacity}")
+    if network.rotates and lengths.max() >= 2 * LAP:
+        raise MambaError(f"with this 'model.dragon.position', a sequence must have fewer than {2 * LAP:,} tokens")
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

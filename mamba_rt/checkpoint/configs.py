@@ -14,11 +14,14 @@ from mamba_rt.errors import MambaError
 
 OWN_KEY = "mamba_rt"
 FORMAT_VERSION = 1  # of what lies under that key
+DRAGON = "mamba_rt_dragon"  # a `model_type` that no other program knows
 
 
 def read(keys: Keys) -> ModelConfig:
     own_fields = _read_own(section_of(keys, OWN_KEY)) if OWN_KEY in keys else {}
     keys = {key: value for key, value in keys.items() if key != OWN_KEY}
+    if keys.get("model_type") == DRAGON:
+        return _read_dragon(keys, own_fields)
     if keys.get("model_type") not in (None, *transformers_keys.CLASSES):
         raise MambaError(
             f"'model_type' is {keys['model_type']!r:.60}, not one of {', '.join(transformers_keys.CLASSES)}"
@@ -39,6 +42,21 @@ def read(keys: Keys) -> ModelConfig:
     # transformers passes our key on even when it resizes the vocabulary, which is all that the key holds there.
     resized = "hidden_size" in keys and config.padded_vocab_size != plain.padded_vocab_size
     return plain if resized else config
+
+
+def _read_dragon(keys: Keys, fields: Keys) -> ModelConfig:
+    refuse_others(keys, ssm_keys.IDLE)
+    config = schema.build(ModelConfig, fields, f"{OWN_KEY}.model")
+    if not config.is_dragon:
+        raise MambaError(f"'model_type' is {DRAGON!r}, but '{OWN_KEY}.model.layers' is not 'dragon'")
+    if config.n_layer > ssm_keys.MOST_LAYERS:  # the weights cannot confirm it
+        raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {ssm_keys.MOST_LAYERS}, not {config.n_layer}")
+    return config
+
+
+def write_dragon(config: ModelConfig) -> Keys:
+    """No dialect has keys for it, so all of it goes under ours."""
+    return with_own({"model_type": DRAGON}, _essentials(config))
 
 
 def _read_own(keys: Keys) -> Keys:

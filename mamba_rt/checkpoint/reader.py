@@ -51,7 +51,8 @@ class Checkpoint:
         self._names = {name: stored.name for name, stored in tensors.items()}
         # The model's size is confirmed before anyone allocates it.
         self._check(tensors, EMBEDDING, (self.config.padded_vocab_size, width))
-        self._check(tensors, f"backbone.layers.{self.config.n_layer - 1}.norm.weight", (width,))
+        last_layer = "" if config.is_dragon else f"layers.{config.n_layer - 1}."
+        self._check(tensors, f"backbone.{last_layer}norm.weight", (width,))
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self._folder(name)  # fetched now, so that saving needs no network
 
@@ -61,6 +62,9 @@ class Checkpoint:
 
     def layouts(self, shapes: dict[str, Shape], quantize: str | None) -> dict[str, Layout]:
         """Of the matrices to hold quantised: the projections that are stored so, or else all if asked to."""
+        if (quantize or self._scheme) and (self.config.is_dragon or self.config.ternary):
+            cause = "'dragon' layers" if self.config.is_dragon else "'ternary' weights"
+            raise MambaError(f"{self._source!r} has {cause}, which cannot be quantised")
         if not self._scheme:
             return quantization.layouts_for(shapes, quantize) if quantize else {}
         if quantize not in (None, self._scheme.format):

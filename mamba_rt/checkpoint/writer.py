@@ -64,6 +64,10 @@ def save(
 
 def _config_keys(config: ModelConfig, dialect: str) -> Keys:
     """The dialects that exist for another program's sake refuse a model which that program would get wrong."""
+    if config.is_dragon:
+        if dialect != "mamba-ssm":
+            raise MambaError(f"the dialect {dialect!r} cannot express 'dragon' layers; the default one can")
+        return configs.write_dragon(config)
     keys = (transformers_keys if dialect == "transformers" else ssm_keys).write(config)
     left_out = configs.left_out(config, keys)
     if dialect == "transformers" and config.vocab_size == config.padded_vocab_size:

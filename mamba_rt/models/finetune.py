@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from mamba_rt.errors import MambaError
 from mamba_rt.models import init
-from mamba_rt.models.stack import Stack
+from mamba_rt.models.trunk import Trunk
 from mamba_rt.ops.runtime import Parameter
 from mamba_rt.parameters import Adapter, Entry, Role
 from mamba_rt.schema import Natural, Positive
@@ -34,12 +34,15 @@ class FinetuneConfig:
 EVERYTHING = FinetuneConfig()  # learns
 
 
-def prepare(config: FinetuneConfig, entries: dict[str, Entry], stack: Stack, ends: Sequence[Parameter]) -> None:
+def prepare(config: FinetuneConfig, entries: dict[str, Entry], stack: Trunk, ends: Sequence[Parameter]) -> None:
     """Comes before the parameters get their memory. `ends` are the matrices before and after the stack."""
-    linears = {linear.weight: linear for _, mixer in stack.blocks for linear in (mixer.in_proj, mixer.out_proj)}
+    linears = {linear.weight: linear for linear in stack.linears}
     frozen = _matching(config.freeze, entries, "freeze") or set(entries if config.lora_rank else ())
     frozen -= _matching(config.unfreeze, entries, "unfreeze")
     if config.lora_rank:
+        if not linears or any(entry.ternary for entry in entries.values()):
+            cause = "'model.ternary' weights" if linears else "'dragon' layers"
+            raise MambaError(f"'finetune.lora_rank' cannot adapt {cause}: use 'finetune.freeze'")
         projections = [name for name, entry in entries.items() if entry.parameter in linears]
         for name in _matching(config.lora_targets, projections, "lora_targets", "projection") or projections:
             entry = entries[name]

@@ -7,7 +7,8 @@ from mamba_rt.config import ModelConfig
 from mamba_rt.errors import MambaError
 from mamba_rt.models.finetune import FinetuneConfig, prepare
 from mamba_rt.models.layers import Linear
-from mamba_rt.models.stack import Pass, Stack
+from mamba_rt.models.stack import Pass
+from mamba_rt.models.trunk import trunk
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Tensor
 from mamba_rt.parameters import Parameters, Scope
@@ -35,7 +36,7 @@ class HeadModel:
         assert head.inputs and head.outputs
         self.ops, self.config, self.head, scope = ops, config, head, Scope({})
         self.first = Linear(ops, scope.within("input"), head.inputs, config.d_model, bias=True)
-        self.stack = Stack(ops, config, scope.within("backbone"), causal=False)
+        self.stack = trunk(ops, config, scope.within("backbone"), causal=False)
         self.last = Linear(ops, scope.within("output"), config.d_model, head.outputs, bias=True)
         prepare(finetune, scope.entries, self.stack, ends=[self.first.weight, self.last.weight])
         self.parameters = Parameters(ops, scope.entries, training=True)

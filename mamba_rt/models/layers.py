@@ -5,8 +5,16 @@ from typing import Any, Protocol
 from mamba_rt.config import ModelConfig
 from mamba_rt.models import init
 from mamba_rt.ops import Backend
-from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.ops.projections import Coded, Projection
+from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.parameters import Adapter, Role, Scope
+
+
+def ternary(ops: Backend, scope: Scope, weight: Parameter, bias: Parameter | None = None) -> Projection:
+    """BitNet's projection with a declared weight, whose codes `Parameters` keeps up to date."""
+    entry = next(entry for entry in scope.entries.values() if entry.parameter is weight)
+    entry.ternary = Coded(ops.zeros(entry.shape, ops.dtype), ops.zeros((1,), ops.wide))
+    return Projection(weight, bias, entry.ternary)
 
 
 class Linear:
@@ -16,14 +24,19 @@ class Linear:
         self.weight = scope.declare("weight", (outputs, inputs), Role.MATRIX, init.uniform((inputs * branches) ** -0.5))
         self.bias = scope.declare("bias", (outputs,), Role.VECTOR, init.constant(0)) if bias else None
         self.adapter: Adapter | None = None
+        self.ternary: Projection | None = None
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.ternary:
+            return self.ops.project(x, self.ternary)
         y = self.ops.linear(x, self.weight, self.bias)
         if not (lora := self.adapter):
             return y
         return self.ops.scaled_sum(1, self.ops.linear(self._low_rank(x, lora), lora.up.parameter), y)
 
     def backward(self, x: Tensor, dy: Tensor) -> Tensor:
+        if self.ternary:
+            return self.ops.project_backward(dy, x, self.ternary)
         ops, dx = self.ops, self.ops.linear_backward(dy, x, self.weight, self.bias)
         if not (lora := self.adapter):
             return dx

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from mamba_rt.config import ModelConfig
-from mamba_rt.models import init
+from mamba_rt.models import dragon, init
 from mamba_rt.models.finetune import EVERYTHING, FinetuneConfig, prepare
-from mamba_rt.models.stack import Pass, Stack
+from mamba_rt.models.stack import Pass
+from mamba_rt.models.trunk import trunk
 from mamba_rt.ops import Backend
 from mamba_rt.ops.runtime import Tensor
 from mamba_rt.parameters import Parameters, Role, Scope
@@ -31,9 +32,10 @@ class LanguageModel:
         self.ops, self.config = ops, config
         scope, shape = Scope({}), (config.padded_vocab_size, config.d_model)
         self.embedding = self.head = scope.declare("backbone.embedding.weight", shape, Role.MATRIX, init.normal(0.02))
-        self.stack = Stack(ops, config, scope.within("backbone"))
+        self.stack = trunk(ops, config, scope.within("backbone"))
         if not config.tie_embeddings:
-            self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, init.uniform(config.d_model**-0.5))
+            first = dragon.first_weights(*shape) if config.is_dragon else init.uniform(config.d_model**-0.5)
+            self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, first)
         prepare(finetune, scope.entries, self.stack, ends=[self.embedding, self.head])
         self.parameters = Parameters(ops, scope.entries, training)
 

@@ -9,7 +9,7 @@ from mamba_rt.config import ModelConfig, round_up
 from mamba_rt.errors import MambaError
 from mamba_rt.models.attention import Attention
 from mamba_rt.models.bidirectional import Bidirectional
-from mamba_rt.models.layers import AddNorm, Mixer
+from mamba_rt.models.layers import AddNorm, Mixer, ternary
 from mamba_rt.models.mamba1 import Mamba1
 from mamba_rt.models.mamba2 import Mamba2
 from mamba_rt.models.mamba3 import Mamba3
@@ -41,6 +41,11 @@ class Pass:
     recompute: Recompute = "none"
     closed: bool = False  # whether the state has no room for Mamba-2's open tokens, which a packed batch does without
 
+    @property
+    def first_batch(self) -> Batch:
+        """For a forward pass that may be done again. A lone token would take the decode kernels, so it stays as is."""
+        return replace(self.batch, backward=False) if self.recompute != "none" and self.batch.length > 1 else self.batch
+
 
 class Kept(NamedTuple):
     """What a block leaves for its backward pass, which makes again whatever is None."""
@@ -52,7 +57,7 @@ class Kept(NamedTuple):
     saved: Any = None
 
 
-def open_size(mixer: Mixer) -> int:
+def open_size(mixer: object) -> int:
     """The last columns of a mixer's state, which only serve decoding."""
     return mixer.scan.state_widths[1] if isinstance(mixer, Mamba2) else 0
 
@@ -71,6 +76,10 @@ class Stack:
             for norm, name, mixer in parts:
                 self.blocks.append((AddNorm(ops, config, layer.within(norm)), mixer(ops, config, layer.within(name))))
         self.last_norm = AddNorm(ops, config, scope.within("norm_f"))
+        self.linears = [linear for _, mixer in self.blocks for linear in (mixer.in_proj, mixer.out_proj)]
+        if config.ternary:
+            for linear in self.linears:
+                linear.ternary = ternary(ops, scope, linear.weight, linear.bias)
 
     def state_widths(self, capacity: int, closed: bool = False) -> list[int]:
         """Each block's columns of the state, padded to keep the next block's aligned."""
@@ -82,13 +91,10 @@ class Stack:
             raise MambaError("'model.bidirectional' layers cannot carry a state")
         residual, branch, kept = self._dropout(residual, run, -1), None, []
         states = run.state.split(*self.state_widths(run.capacity, run.closed))
-        batch = run.batch
-        if run.recompute != "none" and batch.length > 1:  # a lone token would take the decode kernels
-            batch = replace(batch, backward=False)
         for index, (norm, mixer) in enumerate(self.blocks):
             u, residual = norm.forward(residual, branch)
             projected = mixer.in_proj.forward(u)
-            y, saved = mixer.forward(projected, batch, states[index])
+            y, saved = mixer.forward(projected, run.first_batch, states[index])
             branch = self._dropout(mixer.out_proj.forward(y), run, index)
             if run.batch.backward and run.recompute == "none":
                 kept.append(Kept(residual, projected, u, y, saved))
@@ -112,6 +118,15 @@ class Stack:
             du = mixer.in_proj.backward(u, mixer.backward(saved, dy, run.batch, d_states[index]))
             d_residual, d_branch = norm.backward(residual, du, d_residual)
         return self._dropout(d_residual, run, -1)
+
+    def branches(self, residual: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """What each block adds, for finding a fault."""
+        branches = [None]
+        for norm, mixer in self.blocks:
+            u, residual = norm.forward(residual, branches[-1])
+            y, _ = mixer.forward(mixer.in_proj.forward(u), batch, Carry())
+            branches.append(mixer.out_proj.forward(y))
+        return tuple(branches[1:])
 
     def _dropout(self, x: Tensor, run: Pass, block: int) -> Tensor:
         if run.seed is None or not self.dropout_rate:

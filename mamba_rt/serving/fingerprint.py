@@ -31,7 +31,11 @@ class Witness:
     def fingerprint(self, config: ModelConfig) -> str:
         """Weights that it did not see are read back."""
         weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in self.entries}
-        options = {kind: _options(getattr(config, kind)) for kind in config.layers}
+        options: dict[str, Any] = {kind: _options(getattr(config, kind)) for kind in config.layers}
+        if config.ternary:
+            options["ternary"] = True
+        if config.is_dragon:  # these two do not show in its weights
+            options["sizes"] = config.n_layer, config.dragon.heads
         return hashlib.sha256(json.dumps([weights, options, config.norm_eps], sort_keys=True).encode()).hexdigest()
 
 

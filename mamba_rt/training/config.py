@@ -88,6 +88,8 @@ class RunConfig:
             raise MambaError("'tokenizer' is for text: with 'head.task', the inputs are floats")
         if self.model.bidirectional and self.train.segment_len:
             raise MambaError("'train.segment_len' needs a state, which 'model.bidirectional' layers do not have")
+        if self.model.rotates_by_position and self.train.carry_state:
+            raise MambaError("'train.carry_state' does not count positions on, which 'model.dragon.position' needs")
         if "attention" in self.model.layers and (self.train.carry_state or self.train.segments > 1):
             key = "train.carry_state" if self.train.carry_state else "train.segment_len"
             raise MambaError(f"{key!r} needs a state of fixed size, which 'attention' layers do not have")

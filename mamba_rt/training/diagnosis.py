@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mamba_rt.data.batches import Windows
-from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.ops.runtime import Batch
 from mamba_rt.training.learner import Learner, Loss
 
 
@@ -39,16 +39,7 @@ def _first_output(learner: Learner, batch: Windows) -> str | None:
     ops, network = learner.ops, learner.network
     positions, values = ops.zeros(learner.shape, np.int32), batch.tokens.shape[2:]
     inputs = ops.zeros((batch.positions.size, *values), ops.dtype if values else np.int32)
-
-    def outputs() -> tuple[Tensor, ...]:
-        residual, branches = network.embed(inputs), [None]
-        for norm, mixer in network.stack.blocks:
-            u, residual = norm.forward(residual, branches[-1])
-            y, _ = mixer.forward(mixer.in_proj.forward(u), Batch(positions), Carry())
-            branches.append(mixer.out_proj.forward(y))
-        return tuple(branches[1:])
-
-    program = ops.compile(outputs)
+    program = ops.compile(lambda: network.stack.branches(network.embed(inputs), Batch(positions)))
     ops.write(inputs, batch.tokens)
     ops.write(positions, batch.positions)
     parts = ["mixer", "mlp"] if network.config.d_intermediate else ["mixer"]

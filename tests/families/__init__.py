@@ -2,10 +2,13 @@
 
 A module has `mix(config, weights, u)`, the plain token loop for one document, and two dicts of model configs:
 `SMALL` for every backend, and `WIDE` for a real GPU. The first of `SMALL` also runs the tests of state and batching.
+The Dragon is a whole trunk, so it has `features` in place of `mix`.
 """
 
 import importlib
 import pkgutil
+
+import pytest
 
 from mamba_rt import schema
 from mamba_rt.config import ModelConfig
@@ -14,6 +17,16 @@ MODULES = {each.name: importlib.import_module(f"{__name__}.{each.name}") for eac
 SMALL = [name for module in MODULES.values() for name in module.SMALL]
 WIDE = [name for module in MODULES.values() for name in module.WIDE]
 MAIN = [next(iter(module.SMALL)) for module in MODULES.values()]
+STACKED = [case for case in MAIN if case != "dragon"]  # with weights for each layer
+
+
+def paired(cases, names):
+    """Each case on each backend. Emulating the Dragon takes long, so CI leaves that to test_dragon.py."""
+    return [
+        pytest.param(case, name, marks=[pytest.mark.thorough] * (case.startswith("dragon") and "emulator" in name))
+        for case in cases
+        for name in names
+    ]
 
 
 def config_of(case, **changes):
