@@ -29,21 +29,17 @@ def workplace(tmp_path, monkeypatch):
 
 
 def test_the_shipped_config_trains_and_infer_runs_it(capsys):
-    train(
-        "device=cpu out=run data.path=book.txt train.steps=40 train.batch_size=4 optim.warmup_steps=5 train.eval_tokens=512 sample.max_tokens=4",
-        "configs/dragon.yaml",
-    )
+    shorter = "train.steps=40 train.batch_size=2 optim.warmup_steps=5 train.eval_tokens=128 sample.max_tokens=4"
+    train(f"device=cpu out=run data.path=book.txt {shorter}", "configs/dragon.yaml")
     assert metrics("run")[-1]["val_loss"] < 2.5
     capsys.readouterr()
     infer.main(["run", "--device", "cpu", "--prompt", "12 an", "--temperature", "0", "--max-tokens", "8"])
     assert mamba_rt.load("run", "cpu").generate(["12 an"], 8, 0)[0] in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "options", ["model.dropout=0.1", "model.dragon.memory=rwkv8 model.ternary=true train.carry_state=true"]
-)
+@pytest.mark.parametrize("options", ["model.dropout=0.1", "model.dragon.memory=rwkv8 model.ternary=true"])
 def test_a_run_resumes_to_the_same_bytes(options):
-    options += f" {DRAGON} optim.final_lr_fraction=1 train.eval_every=3 train.segment_len=8"
+    options += f" {DRAGON} optim.final_lr_fraction=1 train.eval_every=3 train.segment_len=8 train.carry_state=true"
     train(f"out=whole {options}")
     train(f"out=run train.steps=3 {options}")
     train(f"out=run --resume {options}")
@@ -127,13 +123,14 @@ def test_frozen_weights_stay_and_change_no_other_gradient():
         assert_same_bits(values, (whole if "encoder_y" in key else first)[key], key)
 
 
-def test_a_fault_names_its_layer():
-    assert "the output of backbone.layers.0.mixer is not finite" in refusal(f"{DRAGON} optim.lr=1e30")
+def test_a_fault_names_its_layer(monkeypatch):
+    monkeypatch.setattr("mamba_rt.models.dragon.alibi_decay", lambda heads, slopes: (float("nan"),) * heads)
+    assert "the output of backbone.layers.0.mixer is not finite" in refusal(DRAGON)
 
 
 def test_a_backbone_with_rotations_refuses_positions_that_would_wrap():
     net, x = backbone("dragon-rope", "cpu-f32"), normal(1, 3, 5)
-    with pytest.raises(MambaError, match="model.dragon.position"):
+    with pytest.raises(MambaError, match="must have fewer than 1,073,741,824 tokens"):
         net.forward(x, BackboneState(net.forward(x)[1].values, [2**30]))
 
 

@@ -49,7 +49,8 @@ def reference_pass(case):
 @pytest.mark.parametrize("case", SMALL)
 def test_gradients_match_finite_differences(case):
     (ids, where, initial, d_final), outcome = reference_pass(case)
-    net, random, step = network(case, "cpu-f64", dropout=0.1), np.random.default_rng(4), 1e-6
+    net, random = network(case, "cpu-f64", dropout=0.1), np.random.default_rng(4)
+    step = 5e-8 if net.config.is_dragon else 1e-6  # which must not cross a ReLU's corner
 
     def slope(move):
         ends = [train_pass(net, ids, where, move(sign * step), d_final, seed=3) for sign in (1, -1)]
@@ -65,7 +66,7 @@ def test_gradients_match_finite_differences(case):
             return initial
 
         assert slope(move_weight) == pytest.approx((outcome.grads[key] * direction).sum(), rel=1e-5, abs=1e-8), key
-    direction = random.normal(size=initial.shape)
+    direction = random.normal(size=initial.shape) * (initial if case == "dragon-rwkv8" else 1)  # it divides by n
     expected = pytest.approx((outcome.d_initial * direction).sum(), rel=1e-5, abs=1e-8)
     assert slope(lambda by: initial + by * direction) == expected
 

@@ -2,24 +2,20 @@ import numpy as np
 
 from formulas import coded, norm, sigmoid, softplus
 
-_PLAIN = {"layers": "dragon", "rms_norm": False, "tie_embeddings": False}
+
+def _case(d_model, n_layer, **own):
+    sizes = {"d_model": d_model, "n_layer": n_layer}
+    return sizes | {"layers": "dragon", "rms_norm": False, "tie_embeddings": False, "dragon": own}
+
+
 SMALL = {
-    "dragon": _PLAIN | {"d_model": 32, "n_layer": 2, "dragon": {"heads": 2, "expand": 2}},
-    "dragon-rwkv8": _PLAIN | {"d_model": 32, "n_layer": 2, "dragon": {"heads": 2, "expand": 2, "memory": "rwkv8"}},
-    "dragon-rope": _PLAIN | {"d_model": 15, "n_layer": 3, "dragon": {"heads": 3, "expand": 2, "position": "rope"}},
-    "dragon-pope": {
-        "layers": "dragon",
-        "d_model": 21,
-        "n_layer": 1,
-        "dragon": {"heads": 3, "expand": 1, "position": "pope"},
-    },
-    "dragon-slopes": _PLAIN
-    | {"d_model": 72, "n_layer": 1, "dragon": {"heads": 1, "expand": 1, "slopes": [0.01], "threshold": 0.05}},
+    "dragon": _case(32, 2, heads=2, expand=2),
+    "dragon-rwkv8": _case(32, 2, heads=2, expand=2, memory="rwkv8"),
+    "dragon-rope": _case(15, 3, heads=3, expand=2, position="rope"),
+    "dragon-pope": _case(21, 1, heads=3, expand=1, position="pope") | {"rms_norm": True, "tie_embeddings": True},
+    "dragon-slopes": _case(72, 1, heads=1, expand=1, slopes=[0.01], threshold=0.05),
 }
-WIDE = {
-    "dragon-256": _PLAIN | {"d_model": 256, "n_layer": 2},
-    "dragon-256-rwkv8": _PLAIN | {"d_model": 256, "n_layer": 2, "dragon": {"memory": "rwkv8"}},
-}
+WIDE = {"dragon-256": _case(256, 2), "dragon-256-rwkv8": _case(256, 2, memory="rwkv8")}
 
 
 def features(config, weights, embedded):

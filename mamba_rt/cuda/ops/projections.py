@@ -117,7 +117,18 @@ class Projections(Eager, Layers):
         (rows, width), (threshold, mask) = out.shape, relu or Relu()
         heads = scales.size // rows if scales and scales.size > 1 else 0
         vector = vector_width(8, width // (heads or 1), sums, bias)
-        arguments = out, sums, scales, heads, factor, bias, int(bool(relu)), threshold, mask, mask.size if mask else 1
+        arguments = (
+            out,
+            sums,
+            scales,
+            heads,
+            factor,
+            bias,
+            int(bool(relu)),
+            float(threshold),
+            mask,
+            mask.size if mask else 1,
+        )
         types = {"In": sums.dtype, "Mask": mask.dtype if mask and mask.dtype != bool else np.dtype(np.uint8)}
         self.launch(
             "projections/finish_sums", ceil_div(out.size // vector, 256), *arguments, rows, width, **types, VEC=vector
