@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from backends import backend, tensor
+from backends import assert_close, backend, tensor
 from families import config_of
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
@@ -73,3 +73,24 @@ def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="n
     losses = program(ids[:, :-1], np.where(where >= 0, ids[:, 1:], -1), where, 1 / 64, seed or 0)()
     grads = {name: grad / scale for name, grad in net.parameters.take_gradients().items()}
     return Outcome(losses.reshape(where.shape), grads, ops.read(states[1]), ops.read(states[2]) / scale)
+
+
+def share_projections(ops, reference, name):
+    """Rounding moves a few values across a ReLU's corner or to the next code, and there gradients jump.
+
+    So the next pass of `reference` checks its results of `project` against those of `ops`, and goes on from these.
+    """
+    results = []
+
+    def noting(*arguments, project=ops.project):
+        out = project(*arguments)
+        results.append(ops.zeros(out.shape, ops.wide))
+        ops.convert(results[-1], out)
+        return out
+
+    def following(*arguments, project=reference.project):
+        found = ops.read(results.pop(0)).astype(reference.dtype)
+        assert_close(found, project(*arguments), name, "a projection")
+        return found
+
+    ops.project, reference.project = noting, following

@@ -14,7 +14,7 @@ from backbones import backbone, normal
 from backends import GPU, assert_close, assert_same_bits
 from families import MAIN, SMALL, WIDE, config_of
 from mamba_rt import Backbone, BackboneState, MambaError
-from specimens import model, network, tokens, weights_of
+from specimens import model, network, share_projections, tokens, weights_of
 
 # The emulator is slow, so it gets one type, and the one family whose state a backbone lays out in its own way.
 DEVICES = ["emulator-f32", "cuda-f32", "cuda-bf16", "portable-bf16"]
@@ -80,7 +80,10 @@ def test_gradients_match_finite_differences(case, bidirectional):
 @pytest.mark.parametrize(("case", "name", "bidirectional"), both_ways([*CASES, ("mamba2-odd", "emulator-f32")]))
 def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
     net, (state, expected) = backbone(case, name, bidirectional=bidirectional), reference(case, bidirectional)
+    if dragon := config_of(case).is_dragon:
+        share_projections(net._ops, (exact := backbone(case, "cpu-f64"))._ops, name)
     found, _ = learning_pass(net, state)
+    expected = learning_pass(exact, state)[0] if dragon else expected
     for key, values in expected.items():
         assert_close(found[key], values, name, key)
 

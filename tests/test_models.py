@@ -8,7 +8,7 @@ import pytest
 import oracle
 from backends import ALL, GPU, assert_close, assert_same_bits
 from families import MAIN, SMALL, WIDE, config_of, paired
-from specimens import model, network, positions, tokens, train_pass, weights_of
+from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
 
 EVERY_CASE = paired(SMALL, ALL) + paired(WIDE, GPU)
 each_family_and_backend = pytest.mark.parametrize(("case", "name"), paired(MAIN, ALL))
@@ -77,7 +77,10 @@ OTHER_GEMMS = [("mamba2-odd", name) for name in ("cuda-tf32", "cublas-bf16", "cu
 @pytest.mark.parametrize(("case", "name"), EVERY_CASE + OTHER_GEMMS)
 def test_training_pass_matches_the_reference(case, name):
     net, (inputs, expected) = network(case, name, isolate=True, dropout=0.1), reference_pass(case)
+    if net.config.is_dragon:
+        share_projections(net.ops, (exact := network(case, "cpu-f64", dropout=0.1)).ops, name)
     outcome = train_pass(net, *inputs, seed=3)
+    expected = train_pass(exact, *inputs, seed=3) if net.config.is_dragon else expected
     assert_close(outcome.losses, expected.losses, name, "losses")
     assert_close(outcome.final, expected.final, name, "the final state")
     assert_close(outcome.d_initial, expected.d_initial, name, "the initial state's gradient")
@@ -98,9 +101,9 @@ def test_a_state_carries_over_any_cut(case, name):
 @each_family_and_backend
 def test_one_token_has_gradients(case, name):
     inputs, targets = tokens(3, 1), tokens(3, 1, seed=1)
-    (loss, grads), (expected_loss, expected) = (
-        model(case, each).gradients(inputs, targets) for each in (name, "cpu-f64")
-    )
+    pair = model(case, name), model(case, "cpu-f64")
+    share_projections(*(each._ops for each in pair), name)
+    (loss, grads), (expected_loss, expected) = (each.gradients(inputs, targets) for each in pair)
     assert_close(loss, expected_loss, name)
     assert_close(*(np.concatenate([grad.ravel() for grad in each.values()]) for each in (grads, expected)), name)
 

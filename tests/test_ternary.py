@@ -19,7 +19,7 @@ from mamba_rt.models.lm import LanguageModel
 from mamba_rt.ops import projections
 from mamba_rt.optim import AdamW, OptimConfig
 from runs import metrics, move_in, refusal, train
-from specimens import model, network, positions, tokens, train_pass, weights_of
+from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
 
 CASES = [*MAIN, "mamba2-odd", "mamba2-tiles", "dragon-rwkv8"]
 BATCH = tokens(2, 21), positions([20], [7, 11], length=20)
@@ -53,7 +53,9 @@ def test_gradients_are_those_of_a_plain_model_with_the_codes_for_weights(case, m
 
 @pytest.mark.parametrize(("case", "name"), KERNELS)
 def test_a_training_pass_matches_the_reference(case, name):
-    found, expected = (train_pass(network(case, each, ternary=True), *BATCH) for each in (name, "cpu-f64"))
+    pair = [network(case, each, ternary=True) for each in (name, "cpu-f64")]
+    share_projections(*(net.ops for net in pair), name)
+    found, expected = (train_pass(net, *BATCH) for net in pair)
     assert_close(found.losses, expected.losses, name)
     for key, grad in expected.grads.items():
         assert_close(found.grads[key], grad, name, key)

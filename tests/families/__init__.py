@@ -21,12 +21,15 @@ STACKED = [case for case in MAIN if case != "dragon"]  # with weights for each l
 
 
 def paired(cases, names):
-    """Each case on each backend. Emulating the Dragon takes long, so CI leaves that to test_dragon.py."""
-    return [
-        pytest.param(case, name, marks=[pytest.mark.thorough] * (case.startswith("dragon") and "emulator" in name))
-        for case in cases
-        for name in names
-    ]
+    """Each case on each backend. Emulating takes long, so CI does that for one Dragon in one type."""
+
+    def marks(case, name):
+        further = (
+            case.startswith("dragon") and name.startswith("emulator") and (case, name) != ("dragon", "emulator-bf16")
+        )
+        return [pytest.mark.thorough] if further else []
+
+    return [pytest.param(case, name, marks=marks(case, name)) for case in cases for name in names]
 
 
 def config_of(case, **changes):
