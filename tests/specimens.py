@@ -64,7 +64,7 @@ class Outcome:
 def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="none"):
     """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
     ops, shape = net.ops, (len(ids), sum(net.stack.state_widths(CAPACITY)))
-    scale = 1024 if ops.dtype == np.float16 else 1  # as in training
+    scale = (32 if net.config.is_dragon else 1024) if ops.dtype == np.float16 else 1  # as training would settle on
     given = 0 if initial is None else initial, 0, 0, d_final * scale
     states = [tensor(ops, np.broadcast_to(values, shape), ops.wide) for values in given]
     net.parameters.add_gradients()

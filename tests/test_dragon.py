@@ -20,7 +20,7 @@ from mamba_rt.training.learner import Learner
 from runs import assert_same_run, metrics, move_in, refusal, train
 from specimens import model, network, tokens
 
-DRAGON = "model.layers=dragon model.n_layer=2"
+SHIPPED, DRAGON = "configs/dragon.yaml", "model.layers=dragon model.n_layer=2"
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def workplace(tmp_path, monkeypatch):
 
 def test_the_shipped_config_trains_and_infer_runs_it(capsys):
     shorter = "train.steps=40 train.batch_size=2 optim.warmup_steps=5 train.eval_tokens=128 sample.max_tokens=4"
-    train(f"device=cpu out=run data.path=book.txt {shorter}", "configs/dragon.yaml")
+    train(f"device=cpu out=run data.path=book.txt {shorter}", SHIPPED)
     assert metrics("run")[-1]["val_loss"] < 2.5
     capsys.readouterr()
     infer.main(["run", "--device", "cpu", "--prompt", "12 an", "--temperature", "0", "--max-tokens", "8"])
@@ -44,6 +44,13 @@ def test_a_run_resumes_to_the_same_bytes(options):
     train(f"out=run train.steps=3 {options}")
     train(f"out=run --resume {options}")
     assert_same_run("run", "whole")
+
+
+def test_a_dry_run_plans_less_memory_the_more_is_recomputed(capsys):
+    for recompute in ("none", "mixers", "layers"):
+        train(f"--dry-run device=cuda model.dragon.position=rope model.n_layer=12 train.recompute={recompute}", SHIPPED)
+    planned = [int(each.replace(",", "")) for each in re.findall(r"memory: ([\d,]+) bytes", capsys.readouterr().out)]
+    assert planned[0] > planned[1] > planned[2]
 
 
 def test_a_run_from_before_these_keys_resumes():

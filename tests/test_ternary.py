@@ -22,7 +22,7 @@ from runs import metrics, move_in, refusal, train
 from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
 
 CASES = [*MAIN, "mamba2-odd", "mamba2-tiles", "dragon-rwkv8"]
-BATCH = tokens(2, 21), positions([20], [7, 11], length=20)
+BATCH = tokens(2, 21), positions([20], [7, 13], length=20)
 # Any rounding may move an activation to the next code, which only bf16's tolerance covers.
 KERNELS = [("mamba2", "emulator-bf16")] + [(case, name) for case in CASES for name in ("cuda-bf16", "portable-bf16")]
 KERNELS += [pytest.param(case, "hopper-bf16", marks=pytest.mark.thorough) for case in CASES]
@@ -74,7 +74,7 @@ def test_the_codes_follow_each_update(case, name):
     assert_same_bits(Model(net).forward(ids[:1, :20])[0], Model(fresh).forward(ids[:1, :20])[0])
 
 
-@pytest.mark.parametrize("case", ["mamba2", "dragon"])
+@pytest.mark.parametrize("case", ["mamba2", "dragon-rwkv8"])
 def test_decoding_codes_only_the_activations(case):
     ops = planning_backend()
     ops.reserve = lambda advice: None
