@@ -30,12 +30,14 @@ class Tiling:
     def blocks(self, m: int, n: int) -> int:
         return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
 
-    def cycles(self, m: int, n: int, k: int, at_a_time: int, slowness: int = 1) -> float:
+    def job_cycles(self, k: int, slowness: int = 1) -> float:
         """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
         step = max(128 * self.rows * self.cols, 180 * self.rows + 160 * self.cols / self.cluster) + 30
-        job = ceil_div(k, TILE * self.slices) * step * slowness + 500 + (400 + 50 * self.rows) * self.cols
+        return ceil_div(k, TILE * self.slices) * step * slowness + 500 + (400 + 50 * self.rows) * self.cols
+
+    def cycles(self, m: int, n: int, k: int, at_a_time: int, slowness: int = 1) -> float:
         adding_slices = 4000 + self.slices * m * n / 300 if self.slices > 1 else 0
-        return ceil_div(self.blocks(m, n), at_a_time) * job + adding_slices
+        return ceil_div(self.blocks(m, n), at_a_time) * self.job_cycles(k, slowness) + adding_slices
 
 
 HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)
