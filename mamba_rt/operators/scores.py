@@ -1,0 +1,73 @@
+"""Dense scores whose rows are divided by their L1 norms, and attention with them."""
+
+from typing import Any
+
+from mamba_rt.operators.call import Call, Result, wide
+from mamba_rt.ops import Backend
+from mamba_rt.ops.eager import Array
+from mamba_rt.ops.runtime import Tensor
+from mamba_rt.ops.scores import Scored
+
+
+def l1_scores(q: Array, slopes: Array = None, *, stream: Any = None) -> Array:
+    """(B, H, T, T): q[t] . q[s] / sqrt(L) + slope * (s - t), over the sum of the row's absolute values plus 1e-6."""
+    call = Call(stream)
+    q, slopes = _take(call, q, slopes)
+    return call.run(_scores, q.dtype, (q, slopes), [("B H T T", q.dtype)])[0]
+
+
+def l1_scores_backward(d_scores: Array, q: Array, slopes: Array = None, *, stream: Any = None) -> tuple[Array, ...]:
+    """The gradients of q and slopes."""
+    call = Call(stream)
+    q, slopes = _take(call, q, slopes)
+    d_scores = call.take("d_scores", d_scores, "B H T T", q.dtype)
+    return call.run(_scores_backward, q.dtype, (d_scores, q, slopes), _like(q, slopes))
+
+
+def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None) -> Array:
+    """(B, T, H, E): `l1_scores` times v. A GPU never stores the scores."""
+    call = Call(stream)
+    q, slopes = _take(call, q, slopes)
+    v = call.take("v", v, "B T H|1 E", q.dtype)
+    return call.run(_attention, q.dtype, (q, v, slopes), [("B T H E", q.dtype)])[0]
+
+
+def l1_attention_backward(
+    dy: Array, q: Array, v: Array, slopes: Array = None, *, stream: Any = None
+) -> tuple[Array, ...]:
+    """The gradients of q, v and slopes."""
+    call = Call(stream)
+    q, slopes = _take(call, q, slopes)
+    v, dy = call.take("v", v, "B T H|1 E", q.dtype), call.take("dy", dy, "B T H E", q.dtype)
+    return call.run(_attention_backward, q.dtype, (dy, q, v, slopes), _like(q, v, slopes))
+
+
+def _take(call: Call, q: Any, slopes: Any) -> tuple[Array, Array]:
+    q = call.take("q", q, "B T H L")
+    return q, call.take("slopes", slopes, "H", wide(q.dtype), optional=True)
+
+
+def _like(*arrays: Array) -> list[Result]:
+    return [None if array is None else (array.shape, array.dtype) for array in arrays]
+
+
+def _scored(ops: Backend, q: Array, slopes: Array) -> Scored:
+    return Scored(q.shape[1], q.shape[2], ops.matrix(q, 2), ops.vector(slopes))
+
+
+def _scores(ops: Backend, q: Array, slopes: Array) -> list[Tensor]:
+    return [ops.l1_scores(_scored(ops, q, slopes))]
+
+
+def _scores_backward(ops: Backend, d_scores: Array, q: Array, slopes: Array) -> tuple[Tensor, ...]:
+    gradients = ops.l1_scores_backward(ops.matrix(d_scores), _scored(ops, q, slopes))
+    return gradients[:-1] if slopes is None else gradients
+
+
+def _attention(ops: Backend, q: Array, v: Array, slopes: Array) -> list[Tensor]:
+    return [ops.l1_attention(_scored(ops, q, slopes), ops.matrix(v, 2), v.shape[-1])]
+
+
+def _attention_backward(ops: Backend, dy: Array, q: Array, v: Array, slopes: Array) -> tuple[Tensor, ...]:
+    gradients = ops.l1_attention_backward(ops.matrix(dy, 2), _scored(ops, q, slopes), ops.matrix(v, 2))
+    return gradients[:-1] if slopes is None else gradients

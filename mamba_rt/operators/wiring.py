@@ -1,0 +1,103 @@
+"""The edges of the sparse-graph, local-grid and pyramid memories."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from mamba_rt import schema
+from mamba_rt.errors import MambaError
+from mamba_rt.operators.call import Call
+from mamba_rt.ops.memories import HUB_READ, Edges, Wiring
+
+MOST_EDGES = 2**30  # and cells, and slots, so that a table of them has 32-bit indices
+LOCAL_READ, COARSE_READ, PYRAMID_READS = 0, 2, 3
+INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (8, 4, 2, 1))
+
+
+def graph_wiring(sources: Any, targets: Any, *, cells: int, slots: int) -> Wiring:
+    """Cell sources[i] reads and writes slot targets[i]. Repeats count again, and an id out of range drops its edge."""
+    cells, slots = schema.convert(schema.Count, cells, "cells"), schema.convert(schema.Count, slots, "slots")
+    call = Call()
+    sources, targets = (_ids(call, name, ids) for name, ids in (("sources", sources), ("targets", targets)))
+    _check_size(max(cells, slots, sources.size))
+    kept = (sources >= 0) & (sources < cells) & (targets >= 0) & (targets < slots)
+    edges = Edges((cells, slots), sources[kept], targets[kept])
+    return Wiring(cells, slots, edges, edges)
+
+
+def grid_wiring(height: int, width: int, *, radius: int = 1, diagonals: bool = True, itself: bool = True) -> Wiring:
+    """Cell y * width + x reads its neighbours' slots and writes its own."""
+    height, width = schema.convert(schema.Count, height, "height"), schema.convert(schema.Count, width, "width")
+    pairs, own = _neighbours(height, width, radius, diagonals, itself), np.arange(cells := height * width)
+    return Wiring(cells, cells, Edges((cells, cells), *pairs), Edges((cells, cells), own, own))
+
+
+def pyramid_wiring(
+    height: int,
+    width: int,
+    *,
+    stride: int,
+    hubs: int = 1,
+    radius: int = 1,
+    diagonals: bool = True,
+    itself: bool = True,
+    coarse_read: Literal["pool", "tile"] = "pool",
+) -> Wiring:
+    """A grid of patches, then a grid `stride` times coarser, then hubs, which are slots but not cells.
+
+    A cell has three reads: of its neighbours, of the hubs and, if it is a patch, of one coarse slot. It writes its own
+    slot, the hubs and, if it is a patch, the coarse slot above it.
+    """
+    sizes = {"height": height, "width": width, "stride": stride, "hubs": hubs}
+    height, width, stride, hubs = (schema.convert(schema.Count, size, name) for name, size in sizes.items())
+    schema.convert(Literal["pool", "tile"], coarse_read, "coarse_read")
+    if height % stride or width % stride:
+        raise MambaError(f"'stride' must divide the height and the width, {height} and {width}, and is {stride}")
+    rows, cols, patches = height // stride, width // stride, height * width
+    cells = patches + rows * cols
+    _check_size(cells * (hubs + PYRAMID_READS))
+
+    fine, coarse = (_neighbours(*grid, radius, diagonals, itself) for grid in ((height, width), (rows, cols)))
+    y, x = np.divmod(patch := np.arange(patches), width)
+    above = np.stack([patch, patches + y // stride * cols + x // stride])
+    tiled = np.stack([patch, patches + y % rows * cols + x % cols])
+    to_hubs = np.indices((cells, hubs)).reshape(2, -1) + np.array([[0], [cells]])
+    reads = {
+        LOCAL_READ: np.hstack([fine, coarse + patches]),
+        HUB_READ: to_hubs,
+        COARSE_READ: above if coarse_read == "pool" else tiled,
+    }
+    read_pairs = np.hstack([(cell * PYRAMID_READS + read, slot) for read, (cell, slot) in reads.items()])
+    write_pairs = np.hstack([np.tile(np.arange(cells), (2, 1)), above, to_hubs])
+    _check_size(read_pairs.shape[1])
+    slots = cells + hubs
+    edges = Edges((cells * PYRAMID_READS, slots), *read_pairs), Edges((cells, slots), *write_pairs)
+    return Wiring(cells, slots, *edges, PYRAMID_READS, hubs)
+
+
+def _ids(call: Call, name: str, given: Any) -> np.ndarray:
+    if isinstance(given, list | tuple) and not given:
+        given = np.zeros(0, np.int64)
+    ids = call.take(name, given, "edges", INTEGERS, empty=True)
+    if call.gpu:
+        raise MambaError(f"{name!r} must be on the host")
+    return ids.astype(np.int64)
+
+
+def _neighbours(height: int, width: int, radius: int, diagonals: bool, itself: bool) -> np.ndarray:
+    """Two rows: cells, and their neighbours."""
+    radius = schema.convert(schema.Natural, radius, "radius")
+    diagonals, itself = schema.convert(bool, diagonals, "diagonals"), schema.convert(bool, itself, "itself")
+    down, across = min(radius, height - 1), min(radius, width - 1)
+    _check_size(height * width * ((2 * down + 1) * (2 * across + 1) if diagonals else 2 * (down + across) + 1))
+    dy, dx = np.mgrid[-down : down + 1, -across : across + 1]
+    wanted = np.where((dy == 0) & (dx == 0), itself, diagonals | (dy == 0) | (dx == 0))
+    y, x = np.divmod(np.arange(height * width)[:, None], width)
+    y, x = y + dy[wanted], x + dx[wanted]
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    return np.stack([np.nonzero(inside)[0], (y * width + x)[inside]])
+
+
+def _check_size(count: int) -> None:
+    if count >= MOST_EDGES:
+        raise MambaError(f"a wiring must have fewer than 2**30 cells, slots and edges, and this one needs {count:,}")
