@@ -26,7 +26,7 @@ LARGE = [(4099, 4, 4, 256, 256), (3, 1, 4, 1024, 256), (64, 4, 4, 200, 320), (30
 def cases(brief, every):
     """The emulator takes the brief ones in CI, and all when asked. A GPU takes all."""
     made = [("emulator-bf16", each) for each in brief] + [(name, each) for name in GPU for each in every]
-    further = itertools.product(["emulator-f32", "emulator-bf16", "emulator-f16"], every)
+    further = itertools.product(["emulator-f32", "emulator-bf16", "hopper-f16"], every)
     return made + [pytest.param(*each, marks=pytest.mark.thorough) for each in further if each not in made]
 
 
@@ -122,7 +122,7 @@ def test_packing_puts_the_first_code_in_the_lowest_bits(name, format, codes, pac
 
 
 def shapes_on(name, shape):
-    return [shape] if name.startswith("emulator") else [shape, LARGE[SHAPES.index(shape)]]
+    return [shape, LARGE[SHAPES.index(shape)]] if name in GPU else [shape]
 
 
 @pytest.mark.parametrize(("name", "shape"), cases(SHAPES[:1], SHAPES))
@@ -143,7 +143,7 @@ def test_the_kernels_of_relu_lowrank(name, shape):
 
 @pytest.mark.parametrize(("name", "coding"), cases([("ternary", "int8", "token")], CODINGS))
 def test_the_kernels_of_bit_linear(name, coding):
-    options, shape = dict(zip(["weights", "activations", "per"], coding, strict=True)), CODINGS.index(coding) // 2 % 3
+    options, shape = dict(zip(["weights", "activations", "per"], coding, strict=True)), CODINGS.index(coding) % 4
     for d_out, *arguments in (problem(each, dtype_of(name)) for each in shapes_on(name, SHAPES[shape])):
         found, expected = assert_like_the_host(name, op.bit_linear, *arguments, **options)
         assert_same_bits(found, expected, "the integer sums are exact")

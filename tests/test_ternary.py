@@ -8,7 +8,7 @@ import pytest
 import mamba_rt
 import oracle
 from backbones import backbone, normal
-from backends import assert_close, assert_same_bits
+from backends import GPU, assert_close, assert_same_bits
 from families import MAIN, config_of
 from formulas import coded
 from mamba_rt import MambaError, Model
@@ -36,6 +36,13 @@ def test_prefill_then_decode_match_the_token_loop(case, name):
         logits, state = specimen.forward(piece, state)
         pieces.append(logits[0])
     assert_close(np.concatenate(pieces), oracle.logits(config, weights_of(config), ids[0]), name)
+
+
+@pytest.mark.parametrize("name", ["emulator-bf16", *GPU])
+def test_a_ternary_mamba_2_decodes_to_the_bits_of_its_prefill(name):
+    specimen, ids = model("mamba2", name, ternary=True), tokens(1, 20)
+    last, _ = specimen.forward(ids[:, 19:], specimen.forward(ids[:, :19])[1])
+    assert_same_bits(last, specimen.forward(ids)[0][:, 19:])
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -20,11 +20,11 @@ class Projections(Eager, Layers):
         if projection.coded:
             (x, x_scales), (weight, weight_scale) = self._coded_input(x, projection), projection.coded
         out = self.empty((x.shape[0], weight.shape[0]), self.dtype)
-        rounds_once = not (projection.coded or bias or (relu and relu.threshold))
-        sums = out if rounds_once else self.empty(out.shape, self.wide)
+        adjusted = projection.coded or bias or (relu and relu.threshold)  # then the sums must not be rounded first
+        sums = self.empty(out.shape, self.wide) if adjusted else out
         for own, columns, rows in zip(_columns(sums, heads), _columns(x, heads), _rows(weight, heads), strict=True):
             self.gemm(own, columns, rows, transpose_b=True)
-        if relu or not rounds_once:
+        if relu or adjusted:
             self._finish_sums(out, sums, x_scales, weight_scale, bias, relu)
         return out
 
