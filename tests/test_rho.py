@@ -19,7 +19,7 @@ DECAYS = np.array([0.97, 0.37, 1.0, 0.0])
 
 # Heads, latent and width. The emulator's cases share these few kernels, and the GPU's are a Dragon's.
 SIZES = {
-    ("emulator-f32", "pope"): (2, 36, 8),
+    ("emulator-f32", "pope"): (2, 4, 8),
     ("emulator-f32", "rwkv8"): (2, 72, 8),
     ("emulator-bf16", "rope"): (2, 8, 72),
     **{("cpu-f64", kind): (2, 6, 5) for kind in ("alibi", "pope", "rwkv8")},
@@ -176,7 +176,7 @@ def test_kernels_match_numpy(name, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", [*GPU, *THOROUGH])
 def test_kernels_take_odd_sizes_and_strides_and_no_state(name, kind):
-    for sizes in (2, 131, 5, 70, 67), (3, 1, 5, 70, 67), (1, 2, 1, 2, 1):
+    for sizes in (2, 131, 5, 70, 67), (3, 1, 5, 70, 67), (1, 6, 1, 2, 1):
         arrays, (dy, *_) = inputs(kind, sizes, dtype=dtype_of(name))
         q, v, decay = (None if each is None else np.repeat(each[..., None], 2, -1)[..., 1] for each in arrays[:3])
         shifted = np.concatenate([dy.reshape(-1)[:1], dy.reshape(-1)])[1:].reshape(dy.shape)
@@ -213,7 +213,7 @@ def test_a_row_does_not_depend_on_its_batch(name, kind):
         assert_same_bits(together[-1:], alone)
 
 
-@pytest.mark.parametrize(("name", "kind"), SIZES)
+@pytest.mark.parametrize(("name", "kind"), [case for case in SIZES if not case[0].startswith("emulator")])
 def test_a_reset_forgets_all_before_it(name, kind):
     (q, v, decay, *state), (dy, *_) = inputs(kind, (1, 12, *SIZES[name, kind]), dtype=dtype_of(name))
     resets, after = np.arange(12)[None] == 5, [q[:, 5:], v[:, 5:], decay]

@@ -5,7 +5,12 @@
 
 constexpr float EPSILON = 1e-6f;
 
-inline float row_decay(float raw) { return 1.f / (1.f + expf(-raw)); }
+// The sigmoid, rounded only once near 1, since a long memory multiplies its error by the length.
+inline float row_decay(float raw) {
+    float small = 1.f / (1.f + expf(fabsf(raw)));
+    return raw > 0.f ? 1.f - small : small;
+}
+
 inline float row_decay_slope(float raw) { return sigmoid(raw) * sigmoid(-raw); }
 
 template <bool BY_ROW> inline float decay_of(Vector<float> decay, int head, int row, int rows) {

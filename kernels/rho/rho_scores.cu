@@ -13,10 +13,10 @@ struct Memory {
     Decays decays[STAGES];
 };
 
-template <class Share> inline void store_scaled(Window<T> to, Shared& from, Share share) {
+template <class Exponent> inline void store_decayed(Window<T> to, Shared& from, const Decays& decays, Exponent exponent) {
     Left values = load_left(from);
     Tile scaled;
-    each([&](Place at) { scaled[at] = values[at] * share(at); });
+    each([&](Place at) { scaled[at] = values[at] * decays.power(exponent(at.row), at.col); });
     store(to, scaled);
 }
 
@@ -39,8 +39,8 @@ rho_scores(Vector<T> all_scores, Vector<T> reads, Vector<T> writes, Vector<Acros
         [&](int tile, int s) {
             Shared &keys = memory.k[s], &readers = BY_ROW ? memory.r[s] : keys;
             const Decays& decays = memory.decays[s];
-            store_scaled(chunk.operand(reads, tile), readers, [&](Place at) { return decays.power(exponents.from_start(at.row), at.col); });
-            store_scaled(chunk.operand(writes, tile), keys, [&](Place at) { return decays.power(exponents.to_end(at.row), at.col); });
+            store_decayed(chunk.operand(reads, tile), readers, decays, [&](int t) { return exponents.from_start(t); });
+            store_decayed(chunk.operand(writes, tile), keys, decays, [&](int t) { return exponents.to_end(t); });
             Across& across = *chunk.across(all_across, tile);
             if (threadIdx.x < TILE) across.share[threadIdx.x] = decays.power(exponents.across(), threadIdx.x);
             if (threadIdx.x == 0) across.fresh = exponents.starts & 1;

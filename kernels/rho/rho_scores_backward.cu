@@ -36,11 +36,11 @@ template <class Value> inline Left symmetric(Shared& room, Value value) {
     return make_left([&](Place at) { return x[at] + transposed[at]; });
 }
 
-// Makes the gradient of x w^exponent(place) that of x.
+// Makes the gradient of x w^exponent(place) that of x. One decay needs only one of the sums.
 template <class X, class Exponent>
 inline void unscale(Tile& d, ColumnSums& d_w, const X& x, const Decays& decays, Exponent exponent) {
     each([&](Place at) {
-        if (LEARNED) d_w.add(at, d[at] * x[at] * decays.slope(exponent(at), at.col));
+        if (LEARNED) d_w.add(BY_ROW ? at : place(0), d[at] * x[at] * decays.slope(exponent(at), at.col));
         d[at] *= decays.power(exponent(at), at.col);
     });
 }

@@ -17,7 +17,8 @@ rho_step(Matrix<T> y, Matrix<float> final, Matrix<float> initial, Matrix<T> r, M
     int position = positions[sequence];
     auto offset = [&](int row) { return i64(head * ROWS + row) * WIDTH + col; };
     float value[VEC], sum[VEC] = {};
-    UNROLL for (int i = 0; i < VEC; i++) value[i] = col < WIDTH && position >= 0 ? widen(v[sequence][head * value_step + col + i]) : 0.f;
+    UNROLL for (int i = 0; i < VEC; i++)
+        value[i] = col < WIDTH && position >= 0 ? widen(v[sequence][head * value_step + col + i]) : 0.f;
     NO_UNROLL for (int first = top; first < ROWS && col < WIDTH; first += AHEAD * DOWN) {
         Packed<float, VEC> before[AHEAD];
         float reader[AHEAD], key[AHEAD], w[AHEAD];

@@ -31,8 +31,9 @@ rho_turn(Matrix<T> out, Matrix<T> q, Matrix<T> d_keys, Vector<u64> rates, Vector
     Packed<T, VEC> raw[SHARE];
     UNROLL for (int h = 0; h < SHARE; h++) {
         if (POPE) raw[h] = load<VEC>(q[token] + (first + h) * PAIRS + pair, first + h < HEADS);
+        if (POPE && !BACKWARD) continue;
         UNROLL for (int run = 0; run < 2; run++)
-            if (BACKWARD || !POPE) pairs[h].runs[run] = load<VEC>((BACKWARD ? d_keys : q)[token] + Pairs::column(first + h, pair, run), first + h < HEADS);
+            pairs[h].runs[run] = load<VEC>((BACKWARD ? d_keys : q)[token] + Pairs::column(first + h, pair, run), first + h < HEADS);
     }
     bool padding = positions[token] < 0;
     i64 position = start ? i64(start[int(token) / length]) + int(token) % length : positions[token];
