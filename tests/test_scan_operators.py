@@ -11,6 +11,7 @@ from mamba_rt import MambaError, operators
 from mamba_rt.operators.call import wide
 from operands import assert_gradients, dtype_of, fetched, placed, run
 
+MAMBA1 = {"x": "BTE", "z": "BTE", "x_proj": "WE", "dt_proj": "EQ", "A_log": "EN", "D": "E", "dt_bias": "E"}
 MAMBA3 = {"x": "BTHP", "z": "BTHP", "dt": "BTH", "A": "BTH", "B": "BTGN", "C": "BTGN", "trap": "BTH", "angles": "BTM"}
 MAMBA3 |= {"B_norm": "N", "C_norm": "N", "B_bias": "HN", "C_bias": "HN", "D": "H", "dt_bias": "H", "norm": None}
 MIMO = {"B": "BTRGN", "C": "BTRGN", "B_bias": "HRN", "C_bias": "HRN", "norm": "E"}
@@ -18,12 +19,8 @@ MIMOS = "mimo_x", "mimo_z", "mimo_o"
 # For each kind: the operator, its arrays' axes in order, those of the state's parts, and options.
 KINDS = {
     "conv": ("causal_conv", {"x": "BTE", "weight": "EK", "bias": "E"}, ["BJE"], {"activation": "silu"}),
-    "mamba1": (
-        "mamba1_scan",
-        {"x": "BTE", "z": "BTE", "x_proj": "WE", "dt_proj": "EQ", "A_log": "EN", "D": "E", "dt_bias": "E"},
-        ["BEN"],
-        {},
-    ),
+    "mamba1": ("mamba1_scan", MAMBA1, ["BEN"], {}),
+    "falcon": ("mamba1_scan", MAMBA1, ["BEN"], {"eps": 1e-6}),
     "mamba2": (
         "mamba2_scan",
         {"x": "BTHP", "dt": "BTH", "A_log": "H", "B": "BTGN", "C": "BTGN", "D": "H", "z": "BTHP", "dt_bias": "H"},
@@ -116,8 +113,9 @@ def conv_step(state, x, weight, bias, activation):
     return silu((window * weight.T).sum(axis=0) + bias), window[1:]
 
 
-def mamba1_step(state, x, z, x_proj, dt_proj, A_log, D, dt_bias):
-    r, b, c = np.split(x_proj @ x, [-2 * A_log.shape[1], -A_log.shape[1]])
+def mamba1_step(state, x, z, x_proj, dt_proj, A_log, D, dt_bias, eps=None):
+    parts = np.split(x_proj @ x, [-2 * A_log.shape[1], -A_log.shape[1]])
+    r, b, c = (rms(part, eps) if eps else part for part in parts)
     dt = softplus(dt_proj @ r + dt_bias)
     state = np.exp(-dt[:, None] * np.exp(A_log)) * state + np.outer(dt * x, b)
     return (state @ c + D * x) * silu(z), state
@@ -153,16 +151,18 @@ def mamba3_step(state, x, z, dt, A, trap, angles, A_floor=1e-4, A_activation="he
     return (mimo_o * y * silu(z[:, None] * mimo_z)).sum(axis=1), (s, k.reshape(old_k.shape), x, theta)
 
 
+STEPS = {"causal_conv": conv_step, "mamba1_scan": mamba1_step, "mamba2_scan": mamba2_step, "mamba3_scan": mamba3_step}
+
+
 @each_kind
 def test_numpy_matches_a_token_loop(kind):
-    problem, step = Problem(kind, **ODD), {"conv": conv_step, "mamba1": mamba1_step, "mamba2": mamba2_step}.get(kind)
+    problem, (name, axes, _, options) = Problem(kind, **ODD), KINDS[kind]
     out, final = problem.forward(**problem.arrays, state=problem.state, **problem.options)
-    _, axes, _, options = KINDS[kind]
     for row, resets in enumerate(problem.options["resets"]):
         state = mapped(functools.partial(np.take, indices=row, axis=0), problem.state)
         for t, reset in enumerate(resets):
             now = {key: each[row, t] if "T" in (axes[key] or "") else each for key, each in problem.arrays.items()}
-            y, state = (step or mamba3_step)(mapped(np.zeros_like, state) if reset else state, **now, **options)
+            y, state = STEPS[name](mapped(np.zeros_like, state) if reset else state, **now, **options)
             assert_close(out[row, t], y, "cpu-f64")
         for found, expected in zip(flat(final), flat(state), strict=True):
             assert_close(found[row], expected, "cpu-f64")
@@ -197,7 +197,7 @@ def test_what_is_absent_reads_as_zeros_and_has_no_gradient(kind):
 
 
 SHARED = [(kind, "emulator-bf16") for kind in ("conv", "mamba1", "mamba2", "siso")]
-EVERY = [(kind, name) for kind in KINDS for name in ("emulator-bf16", "emulator-f32")]
+EVERY = [(kind, name) for kind in KINDS for name in ("hopper-bf16", "emulator-f32")]
 ON_THE_HOST = [(kind, "cpu-f32") for kind in KINDS]
 ON_A_GPU = [(kind, name) for kind in KINDS for name in GPU]
 THOROUGH = [pytest.param(*case, marks=pytest.mark.thorough) for case in EVERY]
@@ -223,7 +223,7 @@ def test_odd_sizes_one_token_and_no_state(kind, name):
 @pytest.mark.parametrize(("kind", "name"), ON_A_GPU)
 def test_published_sizes(kind, name):
     backend(name)  # skips before the slow part
-    Problem(kind, dtype_of(name), **REAL | ({"N": 16} if kind == "mamba1" else {})).check(name)
+    Problem(kind, dtype_of(name), **REAL | ({"N": 16} if kind in ("mamba1", "falcon") else {})).check(name)
 
 
 @pytest.mark.parametrize(("kind", "name"), ON_THE_HOST + THOROUGH + ON_A_GPU)

@@ -3,7 +3,7 @@
 // The sequence's row of `partials` then gets the gradient of mimo_x.
 #include "scans/plain.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 mamba3_carry(Carried out, Matrix<float> partials, Vector<float> s, Vector<float> k, Vector<float> x, Vector<float> theta,
              Carried final, Vector<float> mimo_x) {
     Plain in = {s, k, x, theta};

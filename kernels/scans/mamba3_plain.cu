@@ -3,7 +3,7 @@
 #include "lib/angles.cuh"
 #include "scans/plain.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 mamba3_plain(Vector<float> s, Vector<float> k, Vector<float> x, Vector<float> theta, Carried in, Carried initial,
              Vector<float> mimo_x) {
     Plain out = {s, k, x, theta};
