@@ -1,4 +1,7 @@
-"""Train and run Mamba models. These names and `mamba_rt.harness` are the public API; other submodules are private."""
+"""Train and run Mamba models.
+
+These names, `mamba_rt.operators` and `mamba_rt.harness` are the public API; other submodules are private.
+"""
 
 from mamba_rt.backbone import Backbone, BackboneState, Stepper
 from mamba_rt.errors import MambaError

@@ -1,9 +1,14 @@
 """Imports point one way: models never see a backend, and backends see neither models nor each other."""
 
 import ast
+import itertools
 from pathlib import Path
 
+import pytest
+
 import mamba_rt
+from mamba_rt.cpu import CpuBackend
+from mamba_rt.cuda import CudaBackend
 
 BASE = {"errors", "resources", "schema", "config", "ops"}
 MAY_IMPORT = {
@@ -28,3 +33,10 @@ def test_imports_point_down():
             assert used <= MAY_IMPORT[part], path
         elif part != "devices":
             assert not used & {"cpu", "cuda"}, path
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, CudaBackend])
+def test_no_part_of_a_backend_hides_a_method_of_an_unrelated_one(backend):
+    for first, second in itertools.combinations(backend.__mro__, 2):
+        shared = {name for name in vars(first).keys() & vars(second).keys() if not name.startswith("__")}
+        assert issubclass(first, second) or not shared, (first, second, shared)

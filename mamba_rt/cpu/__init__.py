@@ -2,6 +2,7 @@
 
 from mamba_rt.cpu.attention import Attention
 from mamba_rt.cpu.bags import Bags
+from mamba_rt.cpu.block_codes import BlockCodes
 from mamba_rt.cpu.compressed import Compressed
 from mamba_rt.cpu.layers import Layers
 from mamba_rt.cpu.mamba1 import Mamba1
@@ -14,10 +15,12 @@ from mamba_rt.cpu.projections import Projections
 from mamba_rt.cpu.quantized import QuantizedLinear
 from mamba_rt.cpu.rho import Rho
 from mamba_rt.cpu.sampling import Sampling
+from mamba_rt.cpu.scans import Scans
+from mamba_rt.cpu.scores import Scores
 
 
-class _Operators(Products, Compressed, Bags, Rho, Projections, Memories):
-    pass
+class _Operators(Products, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+    """What the operator library and the Dragon add to the Mambas' ops."""
 
 
 class CpuBackend(_Operators, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):

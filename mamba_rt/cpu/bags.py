@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mamba_rt.cpu.scans import Scans
+from mamba_rt.cpu.eager import Eager
 from mamba_rt.ops.bags import RUN, Bagging
 from mamba_rt.ops.runtime import Tensor
 
 
-class Bags(Scans):
+class Bags(Eager):
     def pool_bags(self, table: np.ndarray, bagging: Bagging, winners: bool = False) -> tuple[Tensor, Tensor]:
         live, shape = _live(bagging), (bagging.bags, table.shape[1])
         rows = bagging.indices[live]

@@ -42,5 +42,8 @@ class Eager(CpuRuntime):
         matrix = None if array is None else self.matrix(array, array.ndim)
         return None if matrix is None else matrix[0]
 
+    def unpadded(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        return np.empty(shape, dtype)
+
     def blank(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.zeros(shape, dtype)

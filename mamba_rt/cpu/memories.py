@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.cpu.block_codes import BlockCodes
-from mamba_rt.cpu.scores import Scores
+from mamba_rt.cpu.eager import Eager
 from mamba_rt.ops.memories import HUB_READ, Edges, Memory
 
 AT_ONCE = 1 << 22  # elements of the slots that one batch of edges leads to
 
 
-class Memories(Scores, BlockCodes):
+class Memories(Eager):
     def memory_step(self, memory: Memory) -> tuple[np.ndarray, np.ndarray]:
         step, wiring = _Step(memory), memory.wiring
         y = step.read(wiring.read_edges, step.state, step.q[..., None, :], np.matmul, step.read_weights)

@@ -13,18 +13,6 @@ from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.runtime import Parameter, Tensor
 
-__all__ = [
-    "Int4Weight",
-    "SparseWeight",
-    "int4_linear",
-    "int4_weight",
-    "sparse_expand",
-    "sparse_linear",
-    "sparse_linear_backward",
-    "sparse_prune",
-    "sparse_weight",
-]
-
 Packing = Literal["gptq", "gptq_v2", "awq", "awq_gemv", "marlin"]
 U16 = np.dtype(np.uint16)
 

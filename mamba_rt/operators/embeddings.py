@@ -13,8 +13,6 @@ from mamba_rt.ops.bags import Bagging, Mode
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.runtime import Tensor
 
-__all__ = ["embedding", "embedding_backward", "embedding_bag", "embedding_bag_backward"]
-
 MOST_INDICES = 2**30 - 1
 
 

@@ -5,29 +5,11 @@ from typing import Any
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.block_codes import dequantize_blocks, quantize_blocks
 from mamba_rt.operators.call import Call, Result, wide
-from mamba_rt.operators.scores import l1_attention, l1_attention_backward, l1_scores, l1_scores_backward
-from mamba_rt.operators.wiring import graph_wiring, grid_wiring, pyramid_wiring
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.memories import Memory, Wiring
 from mamba_rt.ops.runtime import Tensor
-
-__all__ = [
-    "Wiring",
-    "dequantize_blocks",
-    "graph_wiring",
-    "grid_wiring",
-    "l1_attention",
-    "l1_attention_backward",
-    "l1_scores",
-    "l1_scores_backward",
-    "memory_step",
-    "memory_step_backward",
-    "pyramid_wiring",
-    "quantize_blocks",
-]
 
 STATE = "B slots H L E"
 

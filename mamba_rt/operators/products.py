@@ -8,12 +8,9 @@ from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import F32, FLOATS, Call, Result, wide
 from mamba_rt.operators.product_checks import Options, check, check_apart, is_group, members, multiply
-from mamba_rt.operators.product_plans import ArraySpec, MatmulPlan
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.products import I8, PER_BYTE, U8, UNPACKED, Activation, Packing, Product, Recipe
-
-__all__ = ["ArraySpec", "MatmulPlan", "matmul", "matmul_backward", "pack_values", "unpack_values"]
 
 
 def matmul(

@@ -13,16 +13,6 @@ from mamba_rt.ops.eager import Array
 from mamba_rt.ops.projections import INT8_TOKENS, LARGEST_CODE, Coded, CodeFormat, Coding, Projection, Relu
 from mamba_rt.ops.runtime import Parameter, Tensor
 
-__all__ = [
-    "bit_linear",
-    "bit_linear_backward",
-    "bit_quantize",
-    "pack_codes",
-    "relu_lowrank",
-    "relu_lowrank_backward",
-    "unpack_codes",
-]
-
 WeightFormat = Literal["binary", "ternary", "int8"]
 ActivationFormat = Literal["int8", "int4", "uint8"]
 PackedFormat = Literal["binary", "ternary"]
@@ -200,7 +190,7 @@ def _backward(ops: Backend, d_out: Array, *arguments: Any) -> list[Tensor]:
 def _quantize(ops: Backend, x: Array, coding: Coding, dtype: np.dtype) -> Coded:
     matrix = ops.matrix(x)
     scales = ops.empty((matrix.shape[0] if coding.per_token else 1,), ops.wide)
-    coded = Coded(ops.empty((math.prod(x.shape),), dtype).reshape(*matrix.shape), scales)
+    coded = Coded(ops.unpadded(matrix.shape, dtype), scales)
     ops.bit_codes(coded, matrix, coding)
     return coded
 

@@ -14,8 +14,6 @@ from mamba_rt.ops.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.schema import NotNegative, Rule, convert
 
-__all__ = ["rho_attention", "rho_attention_backward", "rwkv8", "rwkv8_backward"]
-
 Position = Literal["alibi", "rope", "pope"]
 Theta = Annotated[float, Rule("at least 1 and finite", lambda value: 1 <= value < math.inf)]
 

@@ -19,17 +19,6 @@ from mamba_rt.ops.eager import Array
 from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.mamba3 import Mamba3Shape
 
-__all__ = [
-    "causal_conv",
-    "causal_conv_backward",
-    "mamba1_scan",
-    "mamba1_scan_backward",
-    "mamba2_scan",
-    "mamba2_scan_backward",
-    "mamba3_scan",
-    "mamba3_scan_backward",
-]
-
 Activation = Literal["silu"] | None
 RateActivation = Literal["heavy_tail", "softplus"]
 MOST_TAPS = MOST_RANK = 8

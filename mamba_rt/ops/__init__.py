@@ -4,6 +4,7 @@ from typing import Protocol
 
 from mamba_rt.ops.attention import AttentionOps
 from mamba_rt.ops.bags import BagsOps
+from mamba_rt.ops.block_codes import BlockCodesOps
 from mamba_rt.ops.compressed import CompressedOps
 from mamba_rt.ops.core import CoreOps
 from mamba_rt.ops.eager import EagerOps
@@ -17,10 +18,24 @@ from mamba_rt.ops.quantized import QuantizedOps
 from mamba_rt.ops.rho import RhoOps
 from mamba_rt.ops.runtime import Runtime
 from mamba_rt.ops.sampling import SamplingOps
+from mamba_rt.ops.scans import ScansOps
+from mamba_rt.ops.scores import ScoresOps
 
 
-class _OperatorOps(EagerOps, ProductsOps, CompressedOps, BagsOps, RhoOps, ProjectionsOps, MemoriesOps, Protocol):
-    pass
+class _OperatorOps(
+    EagerOps,
+    ProductsOps,
+    CompressedOps,
+    BagsOps,
+    ScansOps,
+    RhoOps,
+    ProjectionsOps,
+    MemoriesOps,
+    ScoresOps,
+    BlockCodesOps,
+    Protocol,
+):
+    """What the operator library and the Dragon add to the Mambas' ops."""
 
 
 class Backend(

@@ -12,7 +12,6 @@ from typing import Literal, Protocol
 
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.runtime import Tensor
-from mamba_rt.ops.scans import ScansOps
 
 Mode = Literal["sum", "mean", "max"]
 RUN = 64  # A row's gradient adds up its terms in runs of so many, in order, and then the runs' sums, in order.
@@ -31,7 +30,7 @@ class Bagging:
         return (self.indices if self.offsets is None else self.offsets).size
 
 
-class BagsOps(ScansOps, Protocol):
+class BagsOps(Protocol):
     def pool_bags(self, table: Array, bagging: Bagging, winners: bool = False) -> tuple[Tensor, Tensor]:
         """A row for each bag, and if asked, the row that each maximum comes from: the earliest, or -1 if none."""
 

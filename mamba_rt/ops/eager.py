@@ -53,5 +53,8 @@ class EagerOps(Protocol):
     def vector(self, array: Array) -> Tensor:
         """The same with all axes as one."""
 
+    def unpadded(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        """A contiguous temporary, which can become a result as it is."""
+
     def blank(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        """A contiguous temporary that holds zeros whenever its program runs."""
+        """The same, holding zeros whenever its program runs."""

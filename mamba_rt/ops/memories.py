@@ -12,9 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mamba_rt.ops.block_codes import BlockCodesOps
 from mamba_rt.ops.runtime import Tensor
-from mamba_rt.ops.scores import ScoresOps
 
 HUB_READ = 1  # which of a cell's reads goes to the hubs
 
@@ -64,7 +62,7 @@ class Memory(NamedTuple):
         return self.state.shape[1] // self.q.shape[1]
 
 
-class MemoriesOps(ScoresOps, BlockCodesOps, Protocol):
+class MemoriesOps(Protocol):
     def memory_step(self, memory: Memory) -> tuple[Tensor, Tensor]:
         """y, with a cell's reads side by side, and the new state."""
 

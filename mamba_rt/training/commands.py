@@ -76,7 +76,6 @@ def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE
 def dry_run(settings: Settings) -> None:
     recipe = recipe_for(settings)
     ops = devices.planning_backend(recipe.config.dtype)
-    ops.write = lambda tensor, values: None  # type: ignore[method-assign]  # some ops fill a table as they are recorded
     learner = Learner(ops, recipe.config)
     _describe(recipe, learner)
     total, temporary = ops.memory.planned_bytes, ops.memory.arena_wanted

@@ -7,8 +7,7 @@ import numpy as np
 from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.device import Argument
-from mamba_rt.cuda.ops.eager import Strided
-from mamba_rt.cuda.ops.scans import Scans
+from mamba_rt.cuda.ops.eager import Eager, Strided
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.errors import MambaError
@@ -20,15 +19,15 @@ DIGIT_BITS, SORT_WARPS, SORT_STEP = 9, 16, 128  # of kernels/bags/digits.cuh; a 
 ENTRY = np.dtype(np.int64)  # has the size of one
 
 
-class Bags(Scans):
+class Bags(Eager):
     def pool_bags(self, table: Strided, bagging: Bagging, winners: bool = False) -> tuple[Tensor, Tensor | None]:
         rows, (bags, width) = self.matrix(table), (bagging.bags, table.shape[1])
-        out = self.empty((bags * width,), self.dtype).reshape(bags, width)
+        out = self.unpadded((bags, width), self.dtype)
         if not bagging.offsets:
             arguments, shares = (out, rows, bagging.indices, *_limits(bagging)), (ceil_div(bags, LOOKUPS), width)
             self._by_columns("lookup", self.dtype, shares, *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
             return out, None
-        best = self.empty((bags * width,), np.int32).reshape(bags, width) if winners else None
+        best = self.unpadded((bags, width), np.int32) if winners else None
         inputs = rows, bagging.indices, bagging.offsets, *_limits(bagging)
         self._by_columns("pool_bags", self.dtype, out.shape, out, best, *inputs, **_types(bagging), **_mode(bagging))
         return out, best

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant
@@ -24,7 +23,7 @@ HOPPER_SHAPES = (4, 2, 600), (2, 2, 380), (1, 1, 300)
 class Compressed(Eager, QuantizedLinear):
     def sparse_prune(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         n, k = weight.shape
-        values, meta = self._unpadded((n, k // 2), self.dtype), self._unpadded((n, k // 8), np.uint16)
+        values, meta = self.unpadded((n, k // 2), self.dtype), self.unpadded((n, k // 8), np.uint16)
         self.launch("compressed/sparse_prune", ceil_div(meta.size, 256), values, meta, self._on_lines(weight), n, k)
         return values, meta
 
@@ -33,12 +32,12 @@ class Compressed(Eager, QuantizedLinear):
 
     def sparse_arrange(self, values: Tensor, meta: Tensor) -> Tensor:
         shape = values.shape[0], 2 * values.shape[1]
-        arranged = self._unpadded(*self.sparse_form(shape))
+        arranged = self.unpadded(*self.sparse_form(shape))
         self.launch("compressed/sparse_arrange", _records(shape), arranged, values, meta, *shape, **self._sparse_types)
         return arranged
 
     def sparse_expand(self, arranged: Tensor, shape: tuple[int, int]) -> Tensor:
-        weight = self._unpadded(shape, self.dtype)
+        weight = self.unpadded(shape, self.dtype)
         self.launch("compressed/sparse_expand", _records(shape), weight, arranged, *shape, **self._sparse_types)
         return weight
 
@@ -49,7 +48,7 @@ class Compressed(Eager, QuantizedLinear):
             whole, x = x, self.empty((m, self._sparse_parts * steps * INPUTS), DTYPES["bf16"])
             blocks = ceil_div(m * steps * INPUTS // 8, 256)
             self.launch("compressed/sparse_split", blocks, x, whole, m, k, steps * INPUTS, **types)
-        out = self._unpadded((m, round_up(outputs, 2)), self.dtype)[:, :outputs]  # the kernels write pairs
+        out = self.unpadded((m, round_up(outputs, 2)), self.dtype)[:, :outputs]  # the kernels write pairs
 
         def shares(tiles: int, cluster: int = 1) -> int:
             return round_up(bands, cluster) * ceil_div(m, tiles * TILE)
@@ -87,9 +86,6 @@ class Compressed(Eager, QuantizedLinear):
     @property
     def _sparse_types(self) -> dict[str, Constant]:
         return {"T": DTYPES["bf16"] if self._sparse_parts > 1 else self.dtype, "Out": self.dtype}
-
-    def _unpadded(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        return self.empty((math.prod(shape),), dtype).reshape(*shape)
 
     def _on_lines(self, x: Tensor) -> Tensor:
         """`x`, or a copy whose rows start on 16 bytes."""

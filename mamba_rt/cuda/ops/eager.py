@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mamba_rt.config import round_up
 from mamba_rt.cuda.array import GpuArray
 from mamba_rt.cuda.device import Launch, SharedDevice
 from mamba_rt.cuda.dlpack import View
@@ -77,10 +76,13 @@ class Eager(Moves):
         fits = len(down) == 1 and across == [(cols, 1)] and cols <= down[0][1] < 2**31
         return array.tensor((rows, cols), down[0][1]) if fits else None
 
+    def unpadded(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
+        return self.empty((math.prod(shape),), dtype).reshape(*shape)
+
     def blank(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        words = self.empty((round_up(math.prod(shape) * np.dtype(dtype).itemsize, 16) // 4,), np.float32)
-        self.launch("moves/clear", ceil_div(words.size, 4 * 256), words, words.size // 4, T=words.dtype)
-        return words.view(dtype)[: math.prod(shape)].reshape(*shape)
+        size = (out := self.unpadded(shape, dtype)).buffer.size
+        self.launch("moves/clear", ceil_div(size, 16 * 256), out, struct.pack("q", size), T=np.dtype(np.uint8))
+        return out
 
     def to_device(self, values: np.ndarray) -> GpuArray:
         with _LOCK:
@@ -110,7 +112,7 @@ class Eager(Moves):
         """A temporary with nothing but the result in it, which can thus become the caller's."""
         rows = result if len(result.shape) == 2 else result.reshape(1, result.size)
         if result.dtype != dtype:
-            self.convert(result := self.empty((rows.size,), dtype).reshape(*rows.shape), rows)
+            self.convert(result := self.unpadded(rows.shape, dtype), rows)
         elif not (result.buffer.temporary and result.contiguous and result.span == result.buffer.size) or (
             result.buffer in taken
         ):

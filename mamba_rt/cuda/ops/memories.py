@@ -9,8 +9,8 @@ import numpy as np
 
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.device import Argument
-from mamba_rt.cuda.ops.block_codes import BlockCodes
-from mamba_rt.cuda.ops.scores import Scores
+from mamba_rt.cuda.ops.eager import Eager
+from mamba_rt.cuda.ops.sums import Sums
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor, vector_width
 from mamba_rt.ops.memories import HUB_READ, Edges, Memory
@@ -19,7 +19,7 @@ ROWS = 4  # of a slot, for each thread that writes it or multiplies it by a colu
 SHORTEST_PIECE = 64  # edges; a slot with no more than this is summed in one go
 
 
-class Memories(Scores, BlockCodes):
+class Memories(Eager, Sums):
     def memory_step(self, memory: Memory) -> tuple[Tensor, Tensor]:
         y = self._read_slots(memory, memory.wiring.read_edges, self.dtype)
         return y, self._write_slots(memory._replace(hub_weights=None), memory.wiring.write_edges, memory.v)
@@ -46,7 +46,7 @@ class Memories(Scores, BlockCodes):
 
     def _read_slots(self, memory: Memory, edges: Edges, dtype: np.dtype, weighted: bool = True) -> Tensor:
         rows, reads = memory.q.shape[0], edges.shape[0] // memory.wiring.cells
-        y = self._unpadded((rows, reads * memory.heads * memory.width), dtype)
+        y = self.unpadded((rows, reads * memory.heads * memory.width), dtype)
         vector = vector_width(4, memory.width, memory.state)
         across = _power_of_two(memory.width // vector, 1, 32)
         threads = _power_of_two(across * memory.latent // 8, 32, 256)
@@ -64,7 +64,7 @@ class Memories(Scores, BlockCodes):
         table = self._edge_table(edges.transposed)
 
         def do(jobs: np.ndarray, state: Tensor | None, pieces: Tensor | None) -> Tensor:
-            out = self._unpadded((batch * len(jobs), memory.state.shape[1]), self.wide)
+            out = self.unpadded((batch * len(jobs), memory.state.shape[1]), self.wide)
             threads = out.shape[0] * memory.heads * ceil_div(memory.latent, ROWS) * memory.width // vector
             counts = batch, len(jobs), pieces.shape[0] // batch if pieces else 0
             arguments = (
@@ -86,7 +86,7 @@ class Memories(Scores, BlockCodes):
         return do(slot_jobs, memory.state, do(piece_jobs, None, None) if len(piece_jobs) else None)
 
     def _queries_backward(self, dy: Tensor, d_state: Tensor, memory: Memory) -> Tensor:
-        wiring, rows, dq = memory.wiring, memory.q.shape[0], self._unpadded(memory.q.shape, self.dtype)
+        wiring, rows, dq = memory.wiring, memory.q.shape[0], self.unpadded(memory.q.shape, self.dtype)
         vector = vector_width(4, memory.width, dy, d_state, memory.state, memory.v)
         across = _power_of_two(memory.width // vector, 1, 8)
         threads = rows * memory.heads * ceil_div(memory.latent, ROWS) * across
@@ -101,7 +101,7 @@ class Memories(Scores, BlockCodes):
     def _row_dots(self, a: Tensor, b: Tensor, count: int) -> Tensor:
         """Cuts each row of `a` in `count`, and multiplies the parts by those of b's row, or by all of a narrow one."""
         rows, width = a.shape[0], a.shape[1] // count
-        dots, vector = self._unpadded((rows, count), self.wide), vector_width(4, width, a, b)
+        dots, vector = self.unpadded((rows, count), self.wide), vector_width(4, width, a, b)
         lanes = 256 if width >= 4096 else 32 if width >= 256 else 8
         arguments = dots, a, b, rows, count, width, width if b.shape == a.shape else 0
         blocks = ceil_div(dots.size * lanes, 256)

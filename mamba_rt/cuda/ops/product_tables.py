@@ -125,7 +125,7 @@ class ProductTables(Eager):
         if packing:
             rows, cols = rows * per_byte if across_rows else rows, k // 4 if packing == "binary" else k
         stride = round_up(cols * dtype.itemsize, 128 if cols > 512 else 32) // dtype.itemsize
-        out = self.empty((slots * rows * stride,), dtype).reshape(slots * rows, stride)
+        out = self.unpadded((slots * rows, stride), dtype)
         source = dtype if packing else batch.dtype
         types = {"T": dtype, "In": source} if source != dtype or packing else dict.fromkeys(("T", "In"), _bits(dtype))
         form = {"PER_BYTE": per_byte, "ACROSS_ROWS": across_rows, "FLIPPED": flipped if packing == "binary" else 0}

@@ -62,14 +62,14 @@ class Products(ProductTables):
 
     def pack_values(self, values: Tensor, packing: Packing) -> Tensor:
         rows, width = values.shape[0], values.shape[1] // PER_BYTE[packing]
-        out, blocks = self.empty((rows * width,), U8).reshape(rows, width), ceil_div(rows * width, 256)
+        out, blocks = self.unpadded((rows, width), U8), ceil_div(rows * width, 256)
         types = {"T": U8 if values.dtype == bool else values.dtype, "Nibble": UNPACKED[packing]}
         self.launch("gemm/pack_values", blocks, out, values, rows, width, **types, PER_BYTE=PER_BYTE[packing])
         return out
 
     def unpack_values(self, packed: Tensor, packing: Packing) -> Tensor:
         (rows, width), per_byte, blocks = packed.shape, PER_BYTE[packing], ceil_div(packed.size, 256)
-        out = self.empty((packed.size * per_byte,), UNPACKED[packing]).reshape(rows, width * per_byte)
+        out = self.unpadded((rows, width * per_byte), UNPACKED[packing])
         self.launch("gemm/unpack_values", blocks, out, packed, rows, width, T=out.dtype, PER_BYTE=per_byte)
         return out
 
@@ -87,7 +87,7 @@ class Products(ProductTables):
         dtype, real, shape = product.a.dtype, real_for(product.a.dtype), (math.prod(d_out.shape[:-1]), d_out.shape[-1])
 
         def dense(rows: int, dtype: np.dtype) -> Tensor:
-            return self.empty((rows * shape[1],), dtype).reshape(rows, shape[1])
+            return self.unpadded((rows, shape[1]), dtype)
 
         def launch(dz: Tensor | None, d_c: Tensor | None, given: Tensor, z: Tensor | None) -> Tensor | None:
             stripes, beta = ceil_div(given.shape[0], STRIPE), np.array(recipe.beta, real).tobytes()

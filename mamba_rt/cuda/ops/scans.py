@@ -33,7 +33,7 @@ class Scans(Eager, Sums):
         return values if len(array.shape) == 1 else values.reshape(array.shape[0], values.size // array.shape[0])
 
     def count_positions(self, resets: Tensor | None, shape: tuple[int, int], first: int) -> Tensor:
-        positions = self.empty((shape[0] * shape[1],), np.int32).reshape(*shape)
+        positions = self.unpadded(shape, np.int32)
         self.launch("scans/count_positions", shape[0], positions, resets, shape[1], first, T=positions.dtype)
         return positions
 

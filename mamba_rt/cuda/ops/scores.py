@@ -1,9 +1,5 @@
 """Launches for dense scores whose rows are divided by their L1 norms."""
 
-import math
-
-import numpy as np
-
 from mamba_rt.cuda.ops.eager import Eager
 from mamba_rt.cuda.ops.sums import Sums
 from mamba_rt.cuda.runtime import ceil_div
@@ -15,7 +11,7 @@ TILE, WARPS = 64, 4
 
 class Scores(Eager, Sums):
     def l1_scores(self, scored: Scored) -> Tensor:
-        p = self._unpadded((scored.q.shape[0] * scored.heads, scored.length), self.dtype)
+        p = self.unpadded((scored.q.shape[0] * scored.heads, scored.length), self.dtype)
         self._walk_scores("l1_scores", scored, [p])
         return p
 
@@ -27,12 +23,12 @@ class Scores(Eager, Sums):
         return self._scores_backward(d_scores, scored)[:2]
 
     def l1_attention(self, scored: Scored, v: Tensor, width: int) -> Tensor:
-        y = self._unpadded((v.shape[0], scored.heads * width), self.dtype)
+        y = self.unpadded((v.shape[0], scored.heads * width), self.dtype)
         self._walk_scores("l1_attention", scored, [y, v], v, width, made=width)
         return y
 
     def l1_attention_backward(self, dy: Tensor, scored: Scored, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        dv, width = self._unpadded(v.shape, self.dtype), dy.shape[1] // scored.heads
+        dv, width = self.unpadded(v.shape, self.dtype), dy.shape[1] // scored.heads
         dq, d_slopes, notes = self._scores_backward(dy, scored, v, width)
         self._walk_scores(
             "l1_backward_values", scored, [dv, notes, dy], v, width, made=width, heads=v.shape[1] // width
@@ -45,7 +41,7 @@ class Scores(Eager, Sums):
         """`d_out` is the gradient of P v, or without values that of P."""
         tiles = scored.sequences * ceil_div(scored.length, TILE)
         notes = self.empty((tiles * scored.heads * TILE * 2,), self.wide)
-        dq, parts = self._unpadded(scored.q.shape, self.dtype), self.empty((tiles * WARPS, scored.heads), self.wide)
+        dq, parts = self.unpadded(scored.q.shape, self.dtype), self.empty((tiles * WARPS, scored.heads), self.wide)
         self._walk_scores("l1_backward_rows", scored, [notes, parts, d_out, v], v, width)
         self._walk_scores("l1_backward_queries", scored, [dq, notes, d_out, v], v, width, made=scored.latent)
         d_slopes = self.blank((scored.heads,), self.wide) if scored.slopes else None
@@ -72,7 +68,3 @@ class Scores(Eager, Sums):
         sizes |= {"LATENT": scored.latent, "WIDTH": width, "SHARE": share}
         arguments = *tensors, scored.q, scored.slopes, scored.length, scored.latent**-0.5
         self.launch(f"scores/{name}", blocks * ceil_div(made, share * TILE), *arguments, **sizes, ALIGNED=aligned)
-
-    def _unpadded(self, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        """A temporary without padding, which can become a result as it is."""
-        return self.empty((math.prod(shape),), dtype).reshape(*shape)
