@@ -90,3 +90,19 @@ def test_every_type_passes_through_dlpack(dtype):
     view = dlpack.view_of(array, stream=1)
     assert (view.shape, view.strides, view.dtype) == ((10, 6), (1, 10), values.dtype)
     assert_same_bits(np.asarray(array), values.T)
+
+
+@pytest.mark.parametrize("name", ["cpu-f32", "cuda-f32"])
+def test_pytorch_tensors_on_a_busy_stream(name):
+    gpu, torch = gpu_of(name.split("-")[0]), pytest.importorskip("torch")
+    if gpu and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    values = torch.from_numpy(VALUES).to("cuda" if gpu else "cpu")
+    for stream in (None, torch.cuda.Stream()) if gpu else (None,):
+        with torch.cuda.stream(stream):
+            late = torch.zeros_like(values)
+            if gpu:
+                torch.cuda._sleep(20_000_000)
+            same = torch.from_dlpack(copies(late.copy_(values).requires_grad_().mT, stream)[0])
+            late.detach().zero_()
+            assert_same_bits(same.cpu().numpy(), VALUES.transpose(0, 2, 1))

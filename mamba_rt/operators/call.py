@@ -47,6 +47,8 @@ class Call:
         if given is None and optional:
             return None
         types = [types] if isinstance(types, np.dtype) else types
+        if getattr(given, "requires_grad", False):  # PyTorch shares such a tensor only once it is detached
+            given = given.detach()
         gpu, array = devices.locate(given, name, self.stream)
         if array is None:
             array = _on_host(given, name, types)
