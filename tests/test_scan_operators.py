@@ -11,7 +11,7 @@ from mamba_rt import MambaError, operators
 from mamba_rt.operators.call import wide
 from operands import assert_gradients, dtype_of, fetched, placed, run
 
-MAMBA1 = {"x": "BTE", "z": "BTE", "x_proj": "WE", "dt_proj": "EQ", "A_log": "EN", "D": "E", "dt_bias": "E"}
+MAMBA1 = {"x": "BTE", "dt": "BTE", "A_log": "EN", "B": "BTN", "C": "BTN", "D": "E", "z": "BTE", "dt_bias": "E"}
 MAMBA3 = {"x": "BTHP", "z": "BTHP", "dt": "BTH", "A": "BTH", "B": "BTGN", "C": "BTGN", "trap": "BTH", "angles": "BTM"}
 MAMBA3 |= {"B_norm": "N", "C_norm": "N", "B_bias": "HN", "C_bias": "HN", "D": "H", "dt_bias": "H", "norm": None}
 MIMO = {"B": "BTRGN", "C": "BTRGN", "B_bias": "HRN", "C_bias": "HRN", "norm": "E"}
@@ -20,7 +20,7 @@ MIMOS = "mimo_x", "mimo_z", "mimo_o"
 KINDS = {
     "conv": ("causal_conv", {"x": "BTE", "weight": "EK", "bias": "E"}, ["BJE"], {"activation": "silu"}),
     "mamba1": ("mamba1_scan", MAMBA1, ["BEN"], {}),
-    "falcon": ("mamba1_scan", MAMBA1, ["BEN"], {"eps": 1e-6}),
+    "ungated": ("mamba1_scan", MAMBA1 | {"z": None}, ["BEN"], {}),
     "mamba2": (
         "mamba2_scan",
         {"x": "BTHP", "dt": "BTH", "A_log": "H", "B": "BTGN", "C": "BTGN", "D": "H", "z": "BTHP", "dt_bias": "H"},
@@ -35,9 +35,9 @@ KINDS = {
         {"A_floor": 0.5, "A_activation": "softplus"},
     ),
 }
-SMALL = {"B": 3, "T": 70, "H": 4, "P": 16, "G": 1, "N": 16, "M": 4, "R": 2, "K": 4, "Q": 24}
-ODD = {"T": 37, "H": 6, "P": 5, "G": 3, "N": 14, "M": 7, "R": 3, "K": 8, "Q": 5}
-REAL = {"B": 4, "T": 500, "H": 24, "P": 64, "N": 128, "M": 32, "R": 4, "Q": 48}
+SMALL = {"B": 3, "T": 70, "H": 4, "P": 16, "G": 1, "N": 16, "M": 4, "R": 2, "K": 4}
+ODD = {"T": 37, "H": 6, "P": 5, "G": 3, "N": 14, "M": 7, "R": 3, "K": 8}
+REAL = {"B": 4, "T": 500, "H": 24, "P": 64, "N": 128, "M": 32, "R": 4}
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -48,14 +48,13 @@ class Problem:
         name, axes, state_axes, options = KINDS[kind]
         self.forward, self.backward = getattr(operators, name), getattr(operators, f"{name}_backward")
         sizes, random, dtype = SMALL | sizes, np.random.default_rng(0), np.dtype(dtype)
-        sizes |= {"E": sizes["H"] * sizes["P"], "J": sizes["K"] - 1, "W": sizes["Q"] + 2 * sizes["N"]}
+        sizes |= {"E": sizes["H"] * sizes["P"], "J": sizes["K"] - 1}
 
-        def draw(axes, mean=0, spread=0.5, kept_as=None):
-            values = random.normal(mean, spread, [sizes[axis] for axis in axes]).astype(dtype)
-            return values.astype(kept_as or (dtype if "T" in axes else wide(dtype)))
+        def draw(axes, mean=0):
+            values = random.normal(mean, 0.5, [sizes[axis] for axis in axes]).astype(dtype)
+            return values.astype(dtype if "T" in axes else wide(dtype))
 
-        special = {"dt_bias": (-2,), "x_proj": (0, sizes["E"] ** -0.5, dtype)}
-        self.arrays = {key: each and draw(each, *special.get(key, ())) for key, each in axes.items()}
+        self.arrays = {key: each and draw(each, -2 * (key == "dt_bias")) for key, each in axes.items()}
         self.state, self.d_state = (whole([draw(each) for each in state_axes]) for _ in range(2))
         self.d_out, resets = draw(axes["x"]), random.random((sizes["B"], sizes["T"])) < 0.03
         resets[0], resets[1:2, 0], resets[2:, -2:][:, :1] = False, True, True
@@ -113,12 +112,10 @@ def conv_step(state, x, weight, bias, activation):
     return silu((window * weight.T).sum(axis=0) + bias), window[1:]
 
 
-def mamba1_step(state, x, z, x_proj, dt_proj, A_log, D, dt_bias, eps=None):
-    parts = np.split(x_proj @ x, [-2 * A_log.shape[1], -A_log.shape[1]])
-    r, b, c = (rms(part, eps) if eps else part for part in parts)
-    dt = softplus(dt_proj @ r + dt_bias)
-    state = np.exp(-dt[:, None] * np.exp(A_log)) * state + np.outer(dt * x, b)
-    return (state @ c + D * x) * silu(z), state
+def mamba1_step(state, x, dt, A_log, B, C, D, z, dt_bias):
+    dt = softplus(dt + dt_bias)
+    state = np.exp(-dt[:, None] * np.exp(A_log)) * state + np.outer(dt * x, B)
+    return (state @ C + D * x) * (1 if z is None else silu(z)), state
 
 
 def mamba2_step(state, x, dt, A_log, B, C, D, z, dt_bias, dt_limit):
@@ -196,7 +193,7 @@ def test_what_is_absent_reads_as_zeros_and_has_no_gradient(kind):
     assert_close(problem.forward(**given)[0], problem.forward(**zeros)[0], "cpu-f64")
 
 
-SHARED = [(kind, "emulator-bf16") for kind in ("conv", "mamba1", "mamba2", "siso")]
+SHARED = [(kind, "emulator-bf16") for kind in ("conv", "mamba1", "ungated", "mamba2", "siso")]
 EVERY = [(kind, name) for kind in KINDS for name in ("hopper-bf16", "emulator-f32")]
 ON_THE_HOST = [(kind, "cpu-f32") for kind in KINDS]
 ON_A_GPU = [(kind, name) for kind in KINDS for name in GPU]
@@ -223,7 +220,7 @@ def test_odd_sizes_one_token_and_no_state(kind, name):
 @pytest.mark.parametrize(("kind", "name"), ON_A_GPU)
 def test_published_sizes(kind, name):
     backend(name)  # skips before the slow part
-    Problem(kind, dtype_of(name), **REAL | ({"N": 16} if kind in ("mamba1", "falcon") else {})).check(name)
+    Problem(kind, dtype_of(name), **REAL | ({"N": 16} if kind in ("mamba1", "ungated") else {})).check(name)
 
 
 @pytest.mark.parametrize(("kind", "name"), ON_THE_HOST + THOROUGH + ON_A_GPU)
@@ -249,11 +246,12 @@ def test_a_callers_arrays_stay_as_they_were_and_a_reset_hides_any_state(kind, na
         ("conv", {}, {"activation": "relu"}, "'activation' must be one of silu"),
         ("conv", {}, {"state": np.zeros((3, 4, 64))}, r"'state' must have the shape \(B, 3, D\)"),
         ("conv", {}, {"resets": np.zeros((3, 70), int)}, "'resets' must be bool"),
-        ("mamba1", {}, {"A_log": np.zeros((64, 8))}, "'x_proj' must have R"),
-        ("mamba1", {}, {"eps": 0}, "'eps' must be above 0"),
+        ("mamba1", {}, {"A_log": np.zeros((64, 8))}, "'B' must have the shape"),
+        ("mamba1", {"N": 257}, {}, "'A_log' must have an N up to 256"),
         ("mamba2", {"G": 3}, {}, "groups of 'B' must divide"),
         ("mamba2", {}, {"dt": np.zeros((3, 70, 4), np.float32)}, "'dt' must be float64"),
         ("mamba2", {}, {"dt_limit": (1, 0)}, "'dt_limit' must be"),
+        ("siso", {}, {"eps": 0}, "'eps' must be above 0"),
         ("siso", {"N": 15}, {}, "'B' must have an even N"),
         ("siso", {"M": 9}, {}, "'angles' must turn at most"),
         ("siso", {}, {"state": np.zeros((3, 4, 16, 16))}, "'state' must be a tuple of 4"),

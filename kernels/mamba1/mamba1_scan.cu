@@ -47,7 +47,7 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
         Inputs inputs;
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Token token(sequence, start + Own::row(pass), length);
-            inputs.x[pass] = token.read(x, col), inputs.z[pass] = token.read(z, col);
+            inputs.x[pass] = token.read(x, col), inputs.z[pass] = token.read(z, col, HAS_Z);
             inputs.raw_dt[pass] = token.read(raw_dt, col), inputs.positions[pass] = token.position(positions);
         }
         UNROLL for (int pass = 0; pass < KEY_PASSES; pass++)

@@ -175,7 +175,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
     auto fetch = [&](int start) {
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Token token(sequence, start + Own::row(pass), length);
-            next[pass] = {token.read(x, col), token.read(z, col), token.read(raw_dt, col), token.read(d_out, col),
+            next[pass] = {token.read(x, col), token.read(z, col, HAS_Z), token.read(raw_dt, col), token.read(d_out, col),
                           token.position(positions)};
         }
         fetch_slice(start, 0);
@@ -195,7 +195,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
                 float d = in.position < 0 ? 0.f : in.d_out[i], open = sigmoid(in.z[i]);
                 dt[i] = step_size(biased), dt_slope[i] = sigmoid(biased);
                 steps.of[i] = Step::of(dt[i], in.x[i], in.position);
-                dy[i] = d * open * in.z[i];
+                dy[i] = HAS_Z ? d * open * in.z[i] : d;
                 gate_slope[i] = fmaf(dy[i], 1.f - open, d * open);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
@@ -247,7 +247,9 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
                 d_skip[i] = fmaf(dy[i], input[i], d_skip[i]);
             });
             Token token(sequence, start + row, length);
-            token.write(dx, col, d_input), token.write(dz, col, d_gate), token.write(d_raw_dt, col, d_biased);
+            token.write(dx, col, d_input);
+            if (HAS_Z) token.write(dz, col, d_gate);
+            token.write(d_raw_dt, col, d_biased);
         }
         memory.d_bias[threadIdx.x].set(d_bias), memory.d_skip[threadIdx.x].set(d_skip);
     }

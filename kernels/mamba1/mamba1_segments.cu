@@ -32,7 +32,7 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
     auto fetch = [&](int start) {
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Token token(sequence, start + Own::row(pass), length);
-            d[pass] = token.read(d_out, col), gate[pass] = token.read(z, col), raw[pass] = token.read(raw_dt, col);
+            d[pass] = token.read(d_out, col), gate[pass] = token.read(z, col, HAS_Z), raw[pass] = token.read(raw_dt, col);
             position[pass] = token.position(positions);
         }
         query = load_quad<STATE>(Token(sequence, start + Query::row(0), length).in(c), slice * SLICE + Query::col());
@@ -45,7 +45,7 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
             Steps<4> steps;
             each_of_four([&](int i) {
                 steps.of[i] = Step::of(step_size(with_bias(raw[pass][i], bias[i], position[pass])), 0.f, position[pass]);
-                steps.of[i].written = (position[pass] < 0 ? 0.f : d[pass][i]) * silu(gate[pass][i]);
+                steps.of[i].written = (position[pass] < 0 ? 0.f : d[pass][i]) * gate_of(gate[pass][i]);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
         }

@@ -9,6 +9,11 @@
 #pragma once
 #include "lib/common.cuh"
 
+// Only a launch with no z and no gate names the constant GATED. For any other, `::GATED` finds this one.
+namespace usual { constexpr bool GATED = true; }
+using namespace usual;
+constexpr bool HAS_Z = ::GATED;
+
 constexpr int THREADS = 128;
 constexpr int STRIP = 64, STRIPS = ceil_div(CHANNELS, STRIP);  // channels for each block
 constexpr int SLICE = 16, SLICES = ceil_div(STATE, SLICE);
@@ -109,7 +114,8 @@ template <class E> inline float dot(const float (&a)[4], Quad<E> b) {
     return fmaf(a[3], b[3], fmaf(a[2], b[2], fmaf(a[1], b[1], a[0] * b[0])));
 }
 
-inline float gated_output(float y, float skip, float x, float z) { return fmaf(skip, x, y) * silu(z); }
+inline float gate_of(float z) { return HAS_Z ? silu(z) : 1.f; }
+inline float gated_output(float y, float skip, float x, float z) { return fmaf(skip, x, y) * gate_of(z); }
 
 // ---- the kernels that walk time ----
 //
@@ -130,7 +136,7 @@ struct Token {
     }
 
     int position(Matrix<int> positions) const { return inside ? positions[sequence][t] : -1; }
-    Quad<T> read(Matrix<T> rows, int col) const { return load_quad<CHANNELS>(in(rows), col); }
+    Quad<T> read(Matrix<T> rows, int col, bool present = true) const { return load_quad<CHANNELS>(in(rows), col, present); }
     void write(Matrix<T> rows, int col, const float (&values)[4]) const { store_quad<CHANNELS>(in(rows), col, values, inside); }
 };
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from mamba_rt.cpu import maths
 from mamba_rt.cpu.layers import Layers
-from mamba_rt.ops.mamba1 import Mamba1Scan
+from mamba_rt.ops.mamba1 import BareGradients, BareInputs, BareScan, Mamba1Scan
 from mamba_rt.ops.runtime import Batch, Carry, Tensor, split
 
 CHUNK = 32  # tokens from one kept state to the next
@@ -17,28 +17,43 @@ class Mamba1(Layers):
         parts = split(self.linear(x, scan.x_proj), *scan.widths)
         norms = [maths.normalize(part, scan.eps) for part in parts] if scan.eps else []
         r, b, c = [unit for unit, _ in norms] or parts
-        dt = maths.softplus(self.linear(r, scan.dt_proj, scan.dt_bias))
-        dt[batch.positions.ravel() < 0] = 0
-        recurrence = _Recurrence(batch, -np.exp(scan.a_log.value), dt, dt * x, b, c)
-        y = recurrence.forward(state) + x * scan.skip.value
-        return self.gate(y, z), (x, z, r, norms, dt, recurrence, y)
+        inputs = BareInputs(x, z, self.linear(r, scan.dt_proj), b, c)
+        out, scanned = self.bare_scan(scan.bare, inputs, batch, state)
+        return out, (inputs, r, norms, scanned)
 
     def mamba1_scan_backward(
         self, dx: Tensor, dz: Tensor, d_out: Tensor, scan: Mamba1Scan, saved: Any, batch: Batch, d_state: Carry
     ) -> None:
-        x, z, r, norms, dt, recurrence, y = saved
-        dy = np.empty_like(y)
-        self.gate_backward(dy, dz, d_out, y, z)
-        scan.skip.grad += maths.column_dots(dy, x)
-        d_rate, d_dt, d_written, db, dc = recurrence.backward(dy, d_state)
-        scan.a_log.grad -= d_rate * np.exp(scan.a_log.value)
-
-        d_biased = (d_dt + d_written * x) * -np.expm1(-dt)  # softplus's slope, from its value
-        d_parts = [self.linear_backward(d_biased, r, scan.dt_proj, scan.dt_bias), db, dc]
+        inputs, r, norms, scanned = saved
+        d = BareGradients(dx, dz, self.empty(dx.shape, self.dtype), self.empty((len(dx), 2 * scan.state), self.dtype))
+        self.bare_scan_backward(d, d_out, scan.bare, inputs, scanned, batch, d_state)
+        d_parts = [self.linear_backward(d.raw_dt, r, scan.dt_proj), *split(d.keys, scan.state, scan.state)]
         if norms:
-            d_parts = [maths.normalize_backward(d, *norm) for d, norm in zip(d_parts, norms, strict=True)]
-        self.linear_backward(np.concatenate(d_parts, axis=1), x, scan.x_proj, dx=dx)
-        dx += d_written * dt + dy * scan.skip.value
+            d_parts = [maths.normalize_backward(part, *norm) for part, norm in zip(d_parts, norms, strict=True)]
+        dx += self.linear_backward(np.concatenate(d_parts, axis=1), inputs.x, scan.x_proj)
+
+    def bare_scan(self, scan: BareScan, inputs: BareInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        x, z, raw_dt, b, c = inputs
+        dt = maths.softplus(raw_dt + scan.dt_bias.value)
+        dt[batch.positions.ravel() < 0] = 0
+        recurrence = _Recurrence(batch, -np.exp(scan.a_log.value), dt, dt * x, b, c)
+        y = recurrence.forward(state) + x * scan.skip.value
+        return y if z is None else self.gate(y, z), (dt, recurrence, y)
+
+    def bare_scan_backward(
+        self, d: BareGradients, d_out: Tensor, scan: BareScan, inputs: BareInputs, saved: Any, batch: Batch,
+        d_state: Carry,
+    ) -> None:  # fmt: skip
+        (dt, recurrence, y), x, dy = saved, inputs.x, d_out
+        if inputs.z is not None:
+            self.gate_backward(dy := np.empty_like(y), d.z, d_out, y, inputs.z)
+        d_rate, d_dt, d_written, *d_keys = recurrence.backward(dy, d_state)
+        d.x[...] = d_written * dt + dy * scan.skip.value
+        d.raw_dt[...] = (d_dt + d_written * x) * -np.expm1(-dt)  # softplus's slope, from its value
+        np.concatenate(d_keys, axis=1, out=d.keys)
+        scan.dt_bias.grad += d.raw_dt.sum(axis=0)
+        scan.a_log.grad -= d_rate * np.exp(scan.a_log.value)
+        scan.skip.grad += maths.column_dots(dy, x)
 
 
 class _Recurrence:

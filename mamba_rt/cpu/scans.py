@@ -1,7 +1,6 @@
 """The scans on a caller's NumPy arrays. Mamba-3's states have the axes (sequence, head, row or rank, column)."""
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mamba_rt.cpu.eager import Eager
 from mamba_rt.ops.mamba3 import Mamba3Scan, Mamba3Shape
@@ -13,8 +12,8 @@ class Scans(Eager):
     def as_rows(self, array: np.ndarray, axes: int) -> Tensor:
         return self.matrix(np.ascontiguousarray(array), axes)  # so that strides change no sum's order
 
-    def as_weights(self, array: np.ndarray, dtype: DTypeLike) -> Tensor:
-        return np.ascontiguousarray(array if array.ndim == 1 else array.reshape(len(array), -1), dtype)
+    def as_weights(self, array: np.ndarray) -> Tensor:
+        return np.ascontiguousarray(array if array.ndim == 1 else array.reshape(len(array), -1), self.wide)
 
     def count_positions(self, resets: Tensor, shape: tuple[int, int], first: int) -> Tensor:
         tokens = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)

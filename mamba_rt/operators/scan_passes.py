@@ -7,7 +7,7 @@ from typing import Any
 
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
-from mamba_rt.ops.mamba1 import Mamba1Scan
+from mamba_rt.ops.mamba1 import BareGradients, BareInputs, BareScan
 from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs, ScanShape
 from mamba_rt.ops.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor, split
@@ -54,11 +54,10 @@ class Pass(ABC):
         self.gradients[name] = self.ops.empty((shape[0] * shape[1], math.prod(shape[2:])), self.ops.dtype)
         return self.gradients[name]
 
-    def weights(self, name: str, zeros: int = 0, projection: bool = False) -> Parameter:
-        """So many zeros stand in for an absent array. Only a projection has the activations' type."""
+    def weights(self, name: str, zeros: int = 0) -> Parameter:
+        """So many zeros stand in for an absent array."""
         ops, array = self.ops, self.arrays[name]
-        dtype = ops.dtype if projection else ops.wide
-        value = ops.blank((zeros,), dtype) if array is None else ops.as_weights(array, dtype)
+        value = ops.blank((zeros,), ops.wide) if array is None else ops.as_weights(array)
         self.gradients[name] = ops.blank(value.shape, ops.wide) if self.batch.backward else None
         return Parameter(value, self.gradients[name])
 
@@ -93,18 +92,25 @@ class ConvPass(Pass):
 
 class Mamba1Pass(Pass):
     def forward(self, *settings: Any) -> Sequence[Tensor]:
-        (channels, rank), size, (eps,) = self.arrays["dt_proj"].shape, self.arrays["A_log"].shape[1], settings
-        projections = self.weights("x_proj", projection=True), self.weights("dt_proj", projection=True)
+        channels, size = self.arrays["A_log"].shape
         weights = self.weights("dt_bias", channels), self.weights("A_log"), self.weights("D", channels)
-        self.scan = Mamba1Scan(channels, rank, size, *projections, *weights, eps)
+        self.scan, z = BareScan(channels, size, *weights), None if self.arrays["z"] is None else self.rows("z")
+        self.inputs = BareInputs(self.rows("x"), z, *map(self.rows, ("dt", "B", "C")))
         state = Carry(self.carried(self.state), self.new_state(channels * size))
-        out, self.saved = self.ops.mamba1_scan(self.scan, self.rows("x"), self.rows("z"), self.batch, state)
+        out, self.saved = self.ops.bare_scan(self.scan, self.inputs, self.batch, state)
         return out, state.final
 
     def backward(self, d_out: Tensor, d_state: Parts, *settings: Any) -> Sequence[Tensor]:
-        self.forward(*settings)
-        d = Carry(self.new_state(self.scan.channels * self.scan.state, self.state), self.carried(d_state))
-        self.ops.mamba1_scan_backward(self.d_rows("x"), self.d_rows("z"), d_out, self.scan, self.saved, self.batch, d)
+        self.forward()
+        ops, size = self.ops, self.scan.state
+        dz, d_keys = (
+            None if self.inputs.z is None else self.d_rows("z"),
+            ops.empty((d_out.shape[0], 2 * size), ops.dtype),
+        )
+        self.gradients["B"], self.gradients["C"] = split(d_keys, size, size)
+        d_inputs = BareGradients(self.d_rows("x"), dz, self.d_rows("dt"), d_keys)
+        d = Carry(self.new_state(self.scan.channels * size, self.state), self.carried(d_state))
+        ops.bare_scan_backward(d_inputs, d_out, self.scan, self.inputs, self.saved, self.batch, d)
         return [d.initial]
 
 

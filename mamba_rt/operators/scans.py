@@ -22,6 +22,7 @@ from mamba_rt.ops.mamba3 import Mamba3Shape
 Activation = Literal["silu"] | None
 RateActivation = Literal["heavy_tail", "softplus"]
 MOST_TAPS = MOST_RANK = 8
+WIDEST_STATE = 256  # of Mamba-1, whose threads keep their share of it in local memory
 WIDEST_KEY = 1024  # of Mamba-3, whose backward pass keeps a token's keys in shared memory
 
 
@@ -41,19 +42,18 @@ def causal_conv_backward(
 
 
 def mamba1_scan(
-    x: Array, z: Array, x_proj: Array, dt_proj: Array, A_log: Array, D: Array = None, dt_bias: Array = None,
-    state: Array = None, *, resets: Array = None, eps: float | None = None, stream: Any = None,
+    x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None, dt_bias: Array = None,
+    state: Array = None, *, resets: Array = None, stream: Any = None,
 ) -> tuple[Any, Any]:  # fmt: skip
-    """The selective scan of `x` (B, T, E), with the two projections that select, and gated by `z`."""
-    return _mamba1(x, z, x_proj, dt_proj, A_log, D, dt_bias, eps, stream).forward(state, resets)
+    """The selective scan of `x` (B, T, E). `dt` comes before its bias and its softplus."""
+    return _mamba1(x, dt, A_log, B, C, D, z, dt_bias, stream).forward(state, resets)
 
 
 def mamba1_scan_backward(
-    d_out: Array, x: Array, z: Array, x_proj: Array, dt_proj: Array, A_log: Array, D: Array = None,
-    dt_bias: Array = None, state: Array = None, *,
-    resets: Array = None, eps: float | None = None, d_state: Array = None, stream: Any = None,
+    d_out: Array, x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None,
+    dt_bias: Array = None, state: Array = None, *, resets: Array = None, d_state: Array = None, stream: Any = None,
 ) -> tuple[Any, ...]:  # fmt: skip
-    return _mamba1(x, z, x_proj, dt_proj, A_log, D, dt_bias, eps, stream).backward(d_out, state, resets, d_state)
+    return _mamba1(x, dt, A_log, B, C, D, z, dt_bias, stream).backward(d_out, state, resets, d_state)
 
 
 def mamba2_scan(
@@ -168,19 +168,17 @@ def _conv(x: Any, weight: Any, bias: Any, activation: Any, stream: Any) -> _Requ
     return request
 
 
-def _mamba1(
-    x: Any, z: Any, x_proj: Any, dt_proj: Any, a_log: Any, skip: Any, dt_bias: Any, eps: Any, stream: Any
-) -> _Request:
+def _mamba1(x: Any, dt: Any, a_log: Any, b: Any, c: Any, skip: Any, z: Any, dt_bias: Any, stream: Any) -> _Request:
     request = _Request(Mamba1Pass, x, "B T E", stream)
-    request.activations("B T E", z=z)
-    request.weights("W E", x_proj=x_proj)
-    request.weights("E R", dt_proj=dt_proj)
+    request.activations("B T E", dt=dt)
     request.weights("E N", A_log=a_log)
-    request.weights("E", optional=True, D=skip, dt_bias=dt_bias)
-    rows, rank, size = request.sizes("W R N")
-    if rows != rank + 2 * size:
-        raise MambaError(f"'x_proj' must have R + 2 N rows, with R = {rank} and N = {size}, not {rows}")
-    request.state_axes, request.settings = ["B E N"], (schema.convert(schema.Positive | None, eps, "eps"),)
+    request.activations("B T N", B=b, C=c)
+    request.weights("E", optional=True, D=skip)
+    request.activations("B T E", optional=True, z=z)
+    request.weights("E", optional=True, dt_bias=dt_bias)
+    if (size := request.sizes("N")[0]) > WIDEST_STATE:
+        raise MambaError(f"'A_log' must have an N up to {WIDEST_STATE}, not {size}")
+    request.state_axes = ["B E N"]
     return request
 
 

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-from numpy.typing import DTypeLike
-
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.mamba3 import Mamba3Scan
 from mamba_rt.ops.runtime import Batch, Tensor
@@ -25,8 +23,8 @@ class ScansOps(Protocol):
     def as_rows(self, array: Array, axes: int) -> Tensor:
         """`matrix`, as the models' ops expect activations and states: on a GPU, each row starts on 16 bytes."""
 
-    def as_weights(self, array: Array, dtype: DTypeLike) -> Tensor:
-        """As they expect a parameter: a vector, or a matrix of the first axis by the rest, dense and aligned."""
+    def as_weights(self, array: Array) -> Tensor:
+        """As they expect a parameter: a vector, or a matrix of the first axis by the rest, wide, dense and aligned."""
 
     def count_positions(self, resets: Tensor, shape: tuple[int, int], first: int) -> Tensor:
         """A batch's positions: 0 where `resets`, which may be None, is true, and from `first` ahead of any such."""

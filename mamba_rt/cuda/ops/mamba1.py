@@ -8,7 +8,7 @@ from mamba_rt.cuda.ops.gemm import TILE
 from mamba_rt.cuda.ops.layers import Layers
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor, vector_width
-from mamba_rt.ops.mamba1 import Mamba1Scan
+from mamba_rt.ops.mamba1 import BareGradients, BareInputs, BareScan, Mamba1Scan
 from mamba_rt.ops.runtime import Batch, Carry, split
 
 CHUNK = 16  # tokens from one checkpoint to the next
@@ -23,29 +23,18 @@ class Mamba1(Layers):
         if scan.eps:
             selected = self.empty(projected.shape, self.dtype)
             self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
-        (r, b, c), out = split(selected, *scan.widths), self.empty(x.shape, self.dtype)
-        weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
-        constants = _constants(scan, x, z, r, b, c, state.initial, state.final)
+        r, b, c = split(selected, *scan.widths)
 
         if batch.length == 1 and state.initial and state.final and not batch.backward:
-            share = 1 if batch.sequences <= 8 else 4
+            out, share = self.empty(x.shape, self.dtype), 1 if batch.sequences <= 8 else 4
             blocks = ceil_div(batch.sequences, share) * ceil_div(scan.channels, STRIP)
-            inputs = state.initial, x, z, r, b, c, scan.dt_proj.value, *weights, batch.positions, batch.sequences
-            constants |= {"RANK": scan.rank, "SHARE": share}
-            self.launch("mamba1/mamba1_step", blocks, out, state.final, *inputs, **constants)
+            weights = scan.dt_proj.value, scan.dt_bias.value, scan.a_log.value, scan.skip.value
+            arguments = out, state.final, state.initial, x, z, r, b, c, *weights, batch.positions, batch.sequences
+            constants = _constants(scan.bare, z, x, b, c, state.initial, state.final)  # b is aligned only if r is whole
+            self.launch("mamba1/mamba1_step", blocks, *arguments, **constants, RANK=scan.rank, SHARE=share)
             return out, None
 
-        checkpoints = None
-        if batch.backward:
-            chunks = batch.sequences * ceil_div(batch.length, CHUNK)
-            checkpoints = self.empty((chunks, round_up(scan.channels, STRIP) * round_up(scan.state, SLICE)), self.dtype)
-        # Half a strip for each block spreads few sequences more evenly, but takes a little over half the time.
-        halves, whole = (batch.sequences * ceil_div(scan.channels, width) for width in (STRIP // 2, STRIP))
-        rounds = [ceil_div(blocks, self.device.multiprocessors) for blocks in (halves, whole)]
-        blocks, own = (halves, 1) if 0.6 * rounds[0] < rounds[1] else (whole, 2)
-        sequences = x, z, self.linear(r, scan.dt_proj), b, c, *weights, batch.positions, batch.length
-        arguments = out, checkpoints, state.final, state.initial, *sequences
-        self.launch("mamba1/mamba1_scan", blocks, *arguments, **constants, OWN=own)
+        out, checkpoints = self.bare_scan(scan.bare, BareInputs(x, z, self.linear(r, scan.dt_proj), b, c), batch, state)
         return out, (x, z, projected, selected, checkpoints)
 
     def mamba1_scan_backward(
@@ -54,9 +43,39 @@ class Mamba1(Layers):
         x, z, projected, selected, checkpoints = saved
         d_selected, d_raw_dt = self.empty(selected.shape, self.dtype), self.empty(x.shape, self.dtype)
         (r, b, c), (dr, d_keys) = split(selected, *scan.widths), split(d_selected, scan.rank, 2 * scan.state)
-        raw_dt = self.linear(r, scan.dt_proj)  # cheaper to make again than to keep
+        inputs = BareInputs(x, z, self.linear(r, scan.dt_proj), b, c)  # raw_dt is cheaper to make again than to keep
+        d = BareGradients(dx, dz, d_raw_dt, d_keys)
+        self.bare_scan_backward(d, d_out, scan.bare, inputs, checkpoints, batch, d_state)
+
+        self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
+        if scan.eps:
+            sizes = scan.rank, scan.state
+            self.launch("mamba1/mamba1_norms_backward", x.shape[0], d_selected, projected, *sizes, scan.eps)
+        self.gemm(scan.x_proj.grad, d_selected, x, transpose_a=True, accumulate=True)
+        self._add_product(dx, d_selected, scan.x_proj.value)
+
+    def bare_scan(self, scan: BareScan, inputs: BareInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        out, checkpoints = self.empty(inputs.x.shape, self.dtype), None
+        if batch.backward:
+            chunks = batch.sequences * ceil_div(batch.length, CHUNK)
+            checkpoints = self.empty((chunks, round_up(scan.channels, STRIP) * round_up(scan.state, SLICE)), self.dtype)
+        # Half a strip for each block spreads few sequences more evenly, but takes a little over half the time.
+        halves, whole = (batch.sequences * ceil_div(scan.channels, width) for width in (STRIP // 2, STRIP))
+        rounds = [ceil_div(blocks, self.device.multiprocessors) for blocks in (halves, whole)]
+        blocks, own = (halves, 1) if 0.6 * rounds[0] < rounds[1] else (whole, 2)
+        weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
+        arguments = out, checkpoints, state.final, state.initial, *inputs, *weights, batch.positions, batch.length
+        constants = _constants(scan, inputs.z, *inputs, state.initial, state.final)
+        self.launch("mamba1/mamba1_scan", blocks, *arguments, **constants, OWN=own)
+        return out, checkpoints
+
+    def bare_scan_backward(
+        self, d: BareGradients, d_out: Tensor, scan: BareScan, inputs: BareInputs, saved: Any, batch: Batch,
+        d_state: Carry,
+    ) -> None:  # fmt: skip
+        x, z, raw_dt, _, c = inputs
         tokens, strips, slices = x.shape[0], ceil_div(scan.channels, STRIP), ceil_div(scan.state, SLICE)
-        constants = _constants(scan, dx, dz, d_out, x, z, b, c, d_state.initial, d_state.final)
+        constants = _constants(scan, z, *d, d_out, *inputs, d_state.initial, d_state.final)
 
         # Too few sequences to fill the GPU are cut into segments, after a cheap pass that sums up each one.
         wanted = max(1, RESIDENT * self.device.multiprocessors // (batch.sequences * strips))
@@ -71,18 +90,12 @@ class Mamba1(Layers):
 
         partials = self.empty((batch.sequences * segments, scan.channels * (scan.state + 2)), self.wide)
         key_partials = self.empty((tokens, strips * slices * 2 * SLICE), self.wide)
-        outputs = dx, dz, d_raw_dt, key_partials, partials, d_state.initial
-        inputs = d_out, d_state.final, summaries, checkpoints, x, z, raw_dt, b, c, scan.skip.value, *rest
-        self.launch("mamba1/mamba1_scan_backward", partials.shape[0] * strips, *outputs, *inputs, **constants)
+        outputs = d.x, d.z, d.raw_dt, key_partials, partials, d_state.initial
+        given = d_out, d_state.final, summaries, saved, *inputs, scan.skip.value, *rest
+        self.launch("mamba1/mamba1_scan_backward", partials.shape[0] * strips, *outputs, *given, **constants)
         self.add_gradients(partials, scan.a_log, scan.dt_bias, scan.skip)
         blocks = ceil_div(tokens * slices * 2 * SLICE // 4, 128)
-        self.launch("mamba1/mamba1_add_keys", blocks, d_keys, key_partials, tokens, **constants)
-
-        self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
-        if scan.eps:
-            self.launch("mamba1/mamba1_norms_backward", tokens, d_selected, projected, scan.rank, scan.state, scan.eps)
-        self.gemm(scan.x_proj.grad, d_selected, x, transpose_a=True, accumulate=True)
-        self._add_product(dx, d_selected, scan.x_proj.value)
+        self.launch("mamba1/mamba1_add_keys", blocks, d.keys, key_partials, tokens, **constants)
 
     def _add_product(self, out: Tensor, a: Tensor, b: Tensor) -> None:
         (m, n), aligned = out.shape, all(each.aligned() for each in (out, a, b))
@@ -90,6 +103,6 @@ class Mamba1(Layers):
         self.launch("mamba1/mamba1_add_product", blocks, out, a, b, m, n, a.shape[1], ALIGNED=aligned)
 
 
-def _constants(scan: Mamba1Scan, *tensors: Tensor | None) -> dict[str, Constant]:
-    aligned = all(vector_width(4, width, *tensors) == 4 for width in (scan.channels, scan.rank, scan.state))
-    return {"CHANNELS": scan.channels, "STATE": scan.state, "ALIGNED": aligned}
+def _constants(scan: BareScan, z: Tensor | None, *tensors: Tensor | None) -> dict[str, Constant]:
+    aligned = all(vector_width(4, width, z, *tensors) == 4 for width in (scan.channels, scan.state))
+    return {"CHANNELS": scan.channels, "STATE": scan.state, "ALIGNED": aligned, **({} if z else {"GATED": False})}

@@ -3,7 +3,6 @@
 from typing import cast
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from mamba_rt.cuda.device import Argument
 from mamba_rt.cuda.ops.eager import Eager, Strided
@@ -25,10 +24,10 @@ class Scans(Eager, Sums):
         self.convert(copy := self.empty(rows.shape, rows.dtype), rows)
         return copy
 
-    def as_weights(self, array: Strided, dtype: DTypeLike) -> Tensor:
+    def as_weights(self, array: Strided) -> Tensor:
         values = cast(Tensor, self.vector(array))
-        if values.dtype != dtype or not values.aligned():
-            given, values = values.reshape(1, values.size), self.empty(values.shape, dtype)
+        if values.dtype != self.wide or not values.aligned():
+            given, values = values.reshape(1, values.size), self.empty(values.shape, self.wide)
             self.convert(values.reshape(1, values.size), given)
         return values if len(array.shape) == 1 else values.reshape(array.shape[0], values.size // array.shape[0])
 
