@@ -28,7 +28,7 @@ def draw(wiring, heads=2, latent=3, width=4, shared=False, decay=None, batch=2, 
     state, d_state = (normal(wiring.slots, heads, latent, width, dtype=wide) for _ in range(2))
     decays = np.asarray(random.uniform(0.5, 1, (heads, latent) if decay is None else decay), wide)
     weights = [normal(wiring.cells, wiring.hubs)] if wiring.hubs else []
-    return [q, v, state, decays, *weights], (normal(wiring.cells, *[3] * bool(wiring.hubs), heads, width), d_state)
+    return [q, v, decays, state, *weights], (normal(wiring.cells, *[3] * bool(wiring.hubs), heads, width), d_state)
 
 
 def read(q, slot):
@@ -49,21 +49,21 @@ def local_reads(q, state, height, width, radius=1, diagonals=True, itself=True):
 
 
 def test_a_graph_reads_and_writes_along_each_edge():
-    (q, v, state, _), _ = draw(GRAPH)
+    (q, v, _, state), _ = draw(GRAPH)
     y, after = np.zeros_like(v), 0.9 * state
     for cell, slot in zip(SOURCES, TARGETS, strict=True):
         if 0 <= cell < 5 and 0 <= slot < 4:
             y[:, cell] += read(q[:, cell], state[:, slot])
             after[:, slot] += outer(q[:, cell], v[:, cell])
-    for found, expected in zip(memory_step(q, v, state, 0.9, wiring=GRAPH), (y, after), strict=True):
+    for found, expected in zip(memory_step(q, v, 0.9, state, wiring=GRAPH), (y, after), strict=True):
         assert_close(found, expected, "cpu-f64")
 
 
 @pytest.mark.parametrize("options", [*itertools.product([0, 1, 2, 9], [False, True], [False, True])], ids=str)
 def test_a_grid_reads_its_neighbours_and_writes_itself(options):
     wiring = grid_wiring(3, 4, **dict(zip(["radius", "diagonals", "itself"], options, strict=True)))
-    (q, v, state, decay), _ = draw(wiring, shared=True, decay=(2,))
-    y, after = memory_step(q, v, state, decay, wiring=wiring)
+    (q, v, decay, state), _ = draw(wiring, shared=True, decay=(2,))
+    y, after = memory_step(q, v, decay, state, wiring=wiring)
     assert_close(y, local_reads(q, state, 3, 4, *options), "cpu-f64")
     assert_close(after, decay[:, None, None] * state + outer(q, v), "cpu-f64")
 
@@ -71,8 +71,8 @@ def test_a_grid_reads_its_neighbours_and_writes_itself(options):
 @pytest.mark.parametrize(("coarse_read", "weighted"), [("pool", True), ("tile", False)])
 def test_a_pyramid_reads_three_ways_and_writes_upwards(coarse_read, weighted):
     wiring = pyramid_wiring(4, 6, stride=2, hubs=3, itself=False, coarse_read=coarse_read)
-    (q, v, state, decay, weights), _ = draw(wiring)
-    y, after = memory_step(q, v, state, decay, weights if weighted else None, wiring=wiring)
+    (q, v, decay, state, weights), _ = draw(wiring)
+    y, after = memory_step(q, v, decay, state, weights if weighted else None, wiring=wiring)
 
     reads, expected, changes = np.zeros_like(y), decay[..., None] * state, outer(q, v)
     reads[:, :24, 0] = local_reads(q[:, :24], state[:, :24], 4, 6, itself=False)
@@ -111,18 +111,18 @@ def check(name, wiring, inputs, d_outputs):
 def test_kernels_and_a_row_alone_has_the_same_bits(name):
     inputs, d_outputs = draw(PYRAMID, latent=5, width=12, shared=True, dtype=dtype_of(name))
     together = check(name, PYRAMID, inputs, d_outputs)
-    (q, v, state, decay, weights), (dy, d_state) = inputs, d_outputs
-    alone = check(name, PYRAMID, [q[1:], v[1:], state[1:], decay, weights[1:]], (dy[1:], d_state[1:]))
-    for index in range(5):
+    (q, v, decay, state, weights), (dy, d_state) = inputs, d_outputs
+    alone = check(name, PYRAMID, [q[1:], v[1:], decay, state[1:], weights[1:]], (dy[1:], d_state[1:]))
+    for index in 0, 1, 2, 3, 5:
         assert_same_bits(alone[index], together[index][1:])
 
 
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-bf16", "cuda-bf16"])
 def test_what_is_absent_reads_as_its_default_and_has_no_gradient(name):
-    (q, v, state, _, weights), (dy, _) = draw(PYRAMID, latent=5, width=12, shared=True, dtype=dtype_of(name))
+    (q, v, _, state, weights), (dy, _) = draw(PYRAMID, latent=5, width=12, shared=True, dtype=dtype_of(name))
     assert check(name, PYRAMID, [q, v], (dy, None))[4:] == (None, None, None)
-    spelled_out = q, v, state, np.ones((), state.dtype), np.full_like(weights, 1 / 3)
-    found, expected = (run(name, memory_step, *inputs, wiring=PYRAMID) for inputs in ((q, v, state), spelled_out))
+    spelled_out = q, v, np.ones((), state.dtype), state, np.full_like(weights, 1 / 3)
+    found, expected = (run(name, memory_step, *inputs, wiring=PYRAMID) for inputs in ((q, v, None, state), spelled_out))
     for pair in zip(found, expected, strict=True):
         assert_close(*pair, name)
 
@@ -157,20 +157,20 @@ def test_arrays_may_be_unaligned_views(name):
         room[..., 1:-2] = array.reshape(*array.shape[:2], -1)
         return room[..., 1:-2].reshape(array.shape)
 
-    (q, v, state, decay, weights), d_outputs = draw(PYRAMID, width=8, dtype=dtype_of(name))
-    check(name, PYRAMID, [view(q), view(v), view(state), decay, view(weights)], [*map(view, d_outputs)])
+    (q, v, decay, state, weights), d_outputs = draw(PYRAMID, width=8, dtype=dtype_of(name))
+    check(name, PYRAMID, [view(q), view(v), decay, view(state), view(weights)], [*map(view, d_outputs)])
 
 
 def test_refusals():
-    (q, v, state, decay), (dy, _) = draw(GRID)
+    (q, v, decay, state), (dy, _) = draw(GRID)
     for message, attempt in {
         "'wiring' must come from": lambda: memory_step(q, v, wiring=(3, 4)),
         "'q' .* cells = 5": lambda: memory_step(q, v, wiring=GRAPH),
-        "'state' .* slots = 12": lambda: memory_step(q, v, state[:, :5], wiring=GRID),
-        "'decay' must have the shape": lambda: memory_step(q, v, state, decay[0], wiring=GRID),
-        "'decay' must be a number": lambda: memory_step(q, v, state, np.nan, wiring=GRID),
+        "'state' .* slots = 12": lambda: memory_step(q, v, decay, state[:, :5], wiring=GRID),
+        "'decay' must have the shape": lambda: memory_step(q, v, decay[0], state, wiring=GRID),
+        "'decay' must be a number": lambda: memory_step(q, v, np.nan, state, wiring=GRID),
         "'hub_weights' needs": lambda: memory_step(q, v, hub_weights=q[..., 0], wiring=GRID),
-        "'dy' must have the shape": lambda: memory_step_backward(dy[:, :, :1], q, v, wiring=GRID),
+        "'d_out' must have the shape": lambda: memory_step_backward(dy[:, :, :1], q, v, wiring=GRID),
         "'targets' must have the shape": lambda: graph_wiring([0, 1], [0], cells=2, slots=2),
         "'sources' must be int64": lambda: graph_wiring([0.5], [0], cells=2, slots=2),
         "'radius' must be from 0": lambda: grid_wiring(3, 3, radius=-1),

@@ -95,8 +95,8 @@ def test_refusals():
         "'slopes' must have the shape": (l1_scores, q, slopes[:2]),
         "'v' must have the shape": (l1_attention, q, v[:, :, :2]),
         "'v' must be float64": (l1_attention, q, v.astype(np.float32)),
-        "'d_scores' must have the shape": (l1_scores_backward, d_scores[..., 1:], q),
-        "'dy' must have the shape": (l1_attention_backward, dy[:, :, :1], q, v[:, :, :1]),
+        "'d_out' must have the shape .B, H": (l1_scores_backward, d_scores[..., 1:], q),
+        "'d_out' must have the shape": (l1_attention_backward, dy[:, :, :1], q, v[:, :, :1]),
     }.items():
         with pytest.raises(MambaError, match=message):
             run("cpu-f64", *arguments)

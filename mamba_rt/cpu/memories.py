@@ -39,7 +39,7 @@ class Memories(Eager):
         if memory.hub_weights is not None:
             operands = step.q, step.state[:, -wiring.hubs :], dy[:, HUB_READ :: wiring.reads]
             d_weights = np.einsum("bchl,buhle,bche->bcu", *operands, optimize=True).reshape(-1, wiring.hubs)
-        return dq.reshape(memory.q.shape), dv, before.reshape(d_state.shape), d_decay, d_weights
+        return dq.reshape(memory.q.shape), dv, d_decay, before.reshape(d_state.shape), d_weights
 
 
 class _Step:

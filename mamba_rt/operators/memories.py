@@ -17,8 +17,8 @@ STATE = "B slots H L E"
 def memory_step(
     q: Array,
     v: Array,
-    state: Array = None,
     decay: Array | float = None,
+    state: Array = None,
     hub_weights: Array = None,
     *,
     wiring: Wiring,
@@ -26,16 +26,16 @@ def memory_step(
 ) -> tuple[Array, Array]:
     """What each cell reads from `state`, and the state after every cell's write."""
     call = Call(stream)
-    q, *others = _take(call, q, v, state, decay, hub_weights, wiring)
+    q, *others = _take(call, q, v, decay, state, hub_weights, wiring)
     return call.run(_step, q.dtype, (q, *others, wiring), [(_read_axes(wiring), q.dtype), (STATE, wide(q.dtype))])
 
 
 def memory_step_backward(
-    dy: Array,
+    d_out: Array,
     q: Array,
     v: Array,
-    state: Array = None,
     decay: Array | float = None,
+    state: Array = None,
     hub_weights: Array = None,
     *,
     wiring: Wiring,
@@ -44,15 +44,15 @@ def memory_step_backward(
 ) -> tuple[Array, ...]:
     """The gradients of q, v, state, decay and hub_weights. A decay that is a number has none."""
     call = Call(stream)
-    inputs = _take(call, q, v, state, decay, hub_weights, wiring)
+    inputs = _take(call, q, v, decay, state, hub_weights, wiring)
     dtype = inputs[0].dtype
-    dy = call.take("dy", dy, _read_axes(wiring), dtype)
+    d_out = call.take("d_out", d_out, _read_axes(wiring), dtype)
     d_state = call.take("d_state", d_state, STATE, wide(dtype), optional=True)
     results: list[Result] = [(each.shape, each.dtype) if _is_array(each) else None for each in inputs]
-    return call.run(_step_backward, dtype, (dy, d_state, *inputs, wiring), results)
+    return call.run(_step_backward, dtype, (d_out, d_state, *inputs, wiring), results)
 
 
-def _take(call: Call, q: Any, v: Any, state: Any, decay: Any, hub_weights: Any, wiring: Any) -> tuple[Any, ...]:
+def _take(call: Call, q: Any, v: Any, decay: Any, state: Any, hub_weights: Any, wiring: Any) -> tuple[Any, ...]:
     if not isinstance(wiring, Wiring):
         raise MambaError(f"'wiring' must come from graph_wiring, grid_wiring or pyramid_wiring, not {wiring!r:.40}")
     if hub_weights is not None and not wiring.hubs:
@@ -67,7 +67,7 @@ def _take(call: Call, q: Any, v: Any, state: Any, decay: Any, hub_weights: Any, 
         raise MambaError(
             f"'decay' must have the shape (), (H) or (H, L) with (H, L) = {q.shape[2:]}, not {decay.shape}"
         )
-    return q, v, state, decay, call.take("hub_weights", hub_weights, "B cells hubs", q.dtype, optional=True)
+    return q, v, decay, state, call.take("hub_weights", hub_weights, "B cells hubs", q.dtype, optional=True)
 
 
 def _read_axes(wiring: Wiring) -> str:
@@ -82,16 +82,16 @@ def _step(ops: Backend, *arguments: Any) -> tuple[Tensor, Tensor]:
     return ops.memory_step(_memory(ops, *arguments))
 
 
-def _step_backward(ops: Backend, dy: Array, d_state: Array, *arguments: Any) -> list[Tensor]:
+def _step_backward(ops: Backend, d_out: Array, d_state: Array, *arguments: Any) -> list[Tensor]:
     memory = _memory(ops, *arguments)
     d_state = ops.blank(memory.state.shape, ops.wide) if d_state is None else ops.matrix(d_state, 3)
-    gradients = ops.memory_step_backward(ops.matrix(dy, len(dy.shape) - 2), d_state, memory)
+    gradients = ops.memory_step_backward(ops.matrix(d_out, len(d_out.shape) - 2), d_state, memory)
     return [gradient for gradient, given in zip(gradients, arguments, strict=False) if _is_array(given)]
 
 
-def _memory(ops: Backend, q: Array, v: Array, state: Array, decay: Any, hub_weights: Array, wiring: Wiring) -> Memory:
+def _memory(ops: Backend, q: Array, v: Array, decay: Any, state: Array, hub_weights: Array, wiring: Wiring) -> Memory:
     batch, _, heads, latent = q.shape
     shape = batch * wiring.slots, heads * latent * v.shape[-1]
     state = ops.blank(shape, ops.wide) if state is None else ops.matrix(state, 3)
     decay = ops.vector(decay) if _is_array(decay) else decay
-    return Memory(wiring, heads, ops.matrix(q, 2), ops.matrix(v, 2), state, decay, ops.matrix(hub_weights))
+    return Memory(wiring, heads, ops.matrix(q, 2), ops.matrix(v, 2), decay, state, ops.matrix(hub_weights))

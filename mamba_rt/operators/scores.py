@@ -16,12 +16,12 @@ def l1_scores(q: Array, slopes: Array = None, *, stream: Any = None) -> Array:
     return call.run(_scores, q.dtype, (q, slopes), [("B H T T", q.dtype)])[0]
 
 
-def l1_scores_backward(d_scores: Array, q: Array, slopes: Array = None, *, stream: Any = None) -> tuple[Array, ...]:
+def l1_scores_backward(d_out: Array, q: Array, slopes: Array = None, *, stream: Any = None) -> tuple[Array, ...]:
     """The gradients of q and slopes."""
     call = Call(stream)
     q, slopes = _take(call, q, slopes)
-    d_scores = call.take("d_scores", d_scores, "B H T T", q.dtype)
-    return call.run(_scores_backward, q.dtype, (d_scores, q, slopes), _like(q, slopes))
+    d_out = call.take("d_out", d_out, "B H T T", q.dtype)
+    return call.run(_scores_backward, q.dtype, (d_out, q, slopes), _like(q, slopes))
 
 
 def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None) -> Array:
@@ -33,13 +33,13 @@ def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None
 
 
 def l1_attention_backward(
-    dy: Array, q: Array, v: Array, slopes: Array = None, *, stream: Any = None
+    d_out: Array, q: Array, v: Array, slopes: Array = None, *, stream: Any = None
 ) -> tuple[Array, ...]:
     """The gradients of q, v and slopes."""
     call = Call(stream)
     q, slopes = _take(call, q, slopes)
-    v, dy = call.take("v", v, "B T H|1 E", q.dtype), call.take("dy", dy, "B T H E", q.dtype)
-    return call.run(_attention_backward, q.dtype, (dy, q, v, slopes), _like(q, v, slopes))
+    v, d_out = call.take("v", v, "B T H|1 E", q.dtype), call.take("d_out", d_out, "B T H E", q.dtype)
+    return call.run(_attention_backward, q.dtype, (d_out, q, v, slopes), _like(q, v, slopes))
 
 
 def _take(call: Call, q: Any, slopes: Any) -> tuple[Array, Array]:
@@ -59,8 +59,8 @@ def _scores(ops: Backend, q: Array, slopes: Array) -> list[Tensor]:
     return [ops.l1_scores(_scored(ops, q, slopes))]
 
 
-def _scores_backward(ops: Backend, d_scores: Array, q: Array, slopes: Array) -> tuple[Tensor, ...]:
-    gradients = ops.l1_scores_backward(ops.matrix(d_scores), _scored(ops, q, slopes))
+def _scores_backward(ops: Backend, d_out: Array, q: Array, slopes: Array) -> tuple[Tensor, ...]:
+    gradients = ops.l1_scores_backward(ops.matrix(d_out), _scored(ops, q, slopes))
     return gradients[:-1] if slopes is None else gradients
 
 
@@ -68,6 +68,6 @@ def _attention(ops: Backend, q: Array, v: Array, slopes: Array) -> list[Tensor]:
     return [ops.l1_attention(_scored(ops, q, slopes), ops.matrix(v, 2), v.shape[-1])]
 
 
-def _attention_backward(ops: Backend, dy: Array, q: Array, v: Array, slopes: Array) -> tuple[Tensor, ...]:
-    gradients = ops.l1_attention_backward(ops.matrix(dy, 2), _scored(ops, q, slopes), ops.matrix(v, 2))
+def _attention_backward(ops: Backend, d_out: Array, q: Array, v: Array, slopes: Array) -> tuple[Tensor, ...]:
+    gradients = ops.l1_attention_backward(ops.matrix(d_out, 2), _scored(ops, q, slopes), ops.matrix(v, 2))
     return gradients[:-1] if slopes is None else gradients

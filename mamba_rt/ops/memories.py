@@ -49,8 +49,8 @@ class Memory(NamedTuple):
     heads: int
     q: Tensor
     v: Tensor  # with all heads, or one that they share
-    state: Tensor
     decay: Tensor | float  # a vector has a value for all, for each head, or for each head and l
+    state: Tensor
     hub_weights: Tensor | None
 
     @property
@@ -67,4 +67,4 @@ class MemoriesOps(Protocol):
         """y, with a cell's reads side by side, and the new state."""
 
     def memory_step_backward(self, dy: Tensor, d_state: Tensor, memory: Memory) -> tuple[Tensor, ...]:
-        """The gradients of q, v, the state, the decay and the hub weights. The last two are None unless tensors."""
+        """The gradients of q, v, the decay, the state and the hub weights. What is no tensor gets None."""

@@ -11,7 +11,7 @@ def record(backend):
     def memories():
         q, v, weights, dy = (ops.empty((8 * wiring.cells, cols), ops.dtype) for cols in (4 * 64, 128, 4, 3 * 4 * 128))
         state, decay = ops.empty((8 * wiring.slots, 4 * 64 * 128), np.float32), ops.empty((4,), np.float32)
-        memory = Memory(wiring, 4, q, v, state, decay, weights)
+        memory = Memory(wiring, 4, q, v, decay, state, weights)
         ops.memory_step_backward(dy, ops.memory_step(memory)[1], memory)
 
     def scores():

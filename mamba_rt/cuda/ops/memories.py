@@ -42,7 +42,7 @@ class Memories(Eager, Sums):
             each_hub = self._read_slots(memory, edges, self.wide, weighted=False)
             size = memory.heads * memory.width
             d_weights = self._row_dots(each_hub, dy[:, HUB_READ * size : (HUB_READ + 1) * size], wiring.hubs)
-        return dq, dv, before, d_decay, d_weights
+        return dq, dv, d_decay, before, d_weights
 
     def _read_slots(self, memory: Memory, edges: Edges, dtype: np.dtype, weighted: bool = True) -> Tensor:
         rows, reads = memory.q.shape[0], edges.shape[0] // memory.wiring.cells
