@@ -153,7 +153,8 @@ def test_bad_arguments_are_refused():
     for attempt, message in [
         (lambda: embedding(table, [0.5]), "'indices' must be int32 or int64"),
         (lambda: embedding(table[0], [0]), "'table' must have the shape"),
-        (lambda: embedding(table, [0], padding_idx=-1), "'padding_idx' must be a row, from 0 to 4"),
+        (lambda: embedding(table, [0], padding_idx=-1), "'padding_idx' must be from 0"),
+        (lambda: embedding(table, [0], padding_idx=5), "'padding_idx' must be a row, from 0 to 4"),
         (lambda: embedding(table, np.broadcast_to(0, 2**30)), "'indices' must have fewer"),
         (lambda: embedding_bag(table, [[0]], [0]), "'indices' must have the shape"),
         (lambda: embedding_bag(table, [0], None), "'offsets' must be an array"),

@@ -164,7 +164,7 @@ def test_arrays_may_be_unaligned_views(name):
 def test_refusals():
     (q, v, decay, state), (dy, _) = draw(GRID)
     for message, attempt in {
-        "'wiring' must come from": lambda: memory_step(q, v, wiring=(3, 4)),
+        "'wiring' must come from .* ndarray$": lambda: memory_step(q, v, wiring=np.eye(12)),
         "'q' .* cells = 5": lambda: memory_step(q, v, wiring=GRAPH),
         "'state' .* slots = 12": lambda: memory_step(q, v, decay, state[:, :5], wiring=GRID),
         "'decay' must have the shape": lambda: memory_step(q, v, decay[0], state, wiring=GRID),

@@ -81,8 +81,8 @@ class _Request:
         for name, array in ("indices", indices), ("offsets", offsets):
             if array is not None and math.prod(array.shape) > MOST_INDICES:
                 raise MambaError(f"{name!r} must have fewer than 2**30 elements, and has the shape {array.shape}")
-        padding = -1 if padding_idx is None else schema.convert(int, padding_idx, "padding_idx")
-        if padding_idx is not None and not 0 <= padding < table.shape[0]:
+        padding = -1 if padding_idx is None else schema.convert(schema.Natural, padding_idx, "padding_idx")
+        if padding >= table.shape[0]:
             raise MambaError(f"'padding_idx' must be a row, from 0 to {table.shape[0] - 1}, not {padding}")
         mode = schema.convert(Mode, bags[1], "mode") if bags else "sum"
         self.dtype, self.axes = table.dtype, "B D" if bags else "... D"

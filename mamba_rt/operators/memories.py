@@ -54,7 +54,9 @@ def memory_step_backward(
 
 def _take(call: Call, q: Any, v: Any, decay: Any, state: Any, hub_weights: Any, wiring: Any) -> tuple[Any, ...]:
     if not isinstance(wiring, Wiring):
-        raise MambaError(f"'wiring' must come from graph_wiring, grid_wiring or pyramid_wiring, not {wiring!r:.40}")
+        raise MambaError(
+            f"'wiring' must come from graph_wiring, grid_wiring or pyramid_wiring, not be a {type(wiring).__name__}"
+        )
     if hub_weights is not None and not wiring.hubs:
         raise MambaError("'hub_weights' needs a wiring with hubs")
     call.sizes |= {"cells": wiring.cells, "slots": wiring.slots, "hubs": wiring.hubs}
