@@ -10,7 +10,7 @@ from mamba_rt import schema
 from mamba_rt.cpu import CpuBackend
 from mamba_rt.cpu.collectives import MpiCollectives
 from mamba_rt.cuda import CudaBackend, cublas, dlpack
-from mamba_rt.cuda.array import GpuArray, borrow
+from mamba_rt.cuda.array import GpuArray
 from mamba_rt.cuda.collectives import CudaCollectives
 from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
@@ -55,18 +55,21 @@ def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
     """The GPU that an array lies on and a view of it for work on `stream`, or None twice for one on the host."""
     if isinstance(array, GpuArray):
         return array._device, array._view(stream)
-    place = tuple(array.__dlpack_device__()) if hasattr(array, "__dlpack_device__") else (dlpack.HOST[0], 0)
+    try:
+        place = tuple(array.__dlpack_device__()) if hasattr(array, "__dlpack_device__") else (dlpack.HOST[0], 0)
+    except (BufferError, TypeError, ValueError) as error:
+        raise MambaError(f"{name!r} must be an array on one device ({error!s:.100})") from None
     if place[0] in dlpack.HOST:
         return None, None
     if place != (gpu := _first_gpu()).dlpack_device:
         raise MambaError(f"{name!r} must lie on the host or on the first visible GPU, not on DLPack's device {place}")
-    return gpu, borrow(array, gpu, stream)
+    return gpu, dlpack.view_of(array, stream.handle, repr(name))
 
 
 @functools.cache
-def eager_backend(gpu: Any, dtype: np.dtype, tf32: bool = False) -> Backend:
+def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
     """For the operator library. The CPU computes in f32 unless given f64."""
-    return CudaBackend(gpu, dtype, tf32=tf32) if gpu else CpuBackend(dtype if dtype == np.float64 else np.float32)
+    return CudaBackend(gpu, dtype) if gpu else CpuBackend(dtype if dtype == np.float64 else np.float32)
 
 
 def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:

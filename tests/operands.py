@@ -16,7 +16,7 @@ def gpu_of(kind):
     device = getattr(backend(f"{kind}-f32"), "device", None)
     if kind not in ("cpu", "cuda", "portable"):
         for dtype in DTYPES.values():
-            devices.eager_backend(device, dtype, False).isolate = True
+            devices.eager_backend(device, dtype).isolate = True
     return device
 
 

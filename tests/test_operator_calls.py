@@ -1,5 +1,6 @@
 """What all operators share: the checks, any strides, the caller's stream and the results' memory."""
 
+import copy
 import re
 from types import SimpleNamespace
 
@@ -8,9 +9,13 @@ import numpy as np
 import pytest
 
 from backends import assert_same_bits
+from emulator import Emulator
 from mamba_rt import MambaError, devices
 from mamba_rt.cuda import dlpack
+from mamba_rt.cuda.ops.eager import SPARE_BLOCKS
+from mamba_rt.cuda.pool import Pool
 from mamba_rt.operators.call import F16, F32, INDICES, Call
+from mamba_rt.ops.eager import Stream
 from operands import gpu_of, placed, run
 
 DEVICES = ["cpu-f32", "emulator-f32", "cuda-f32"]
@@ -51,6 +56,9 @@ def test_axes_keep_their_sizes_throughout_a_call():
         (VALUES.astype(int), "B H L", "float64 or float32 or bfloat16 or float16, not int64"),
         (None, "B", "must be an array"),
         ([[1], [2, 3]], "B", "must be an array"),
+        ([1j], "X", "not complex128"),
+        (np.ndarray, "X", "must be an array on one device"),
+        (np.ones((1,) * 33), "...", "at most 32 axes"),
     ]:
         with pytest.raises(MambaError, match=f"'v' .*{re.escape(message)}"):
             call.take("v", given, axes)
@@ -63,8 +71,9 @@ def test_what_a_gpu_cannot_do_is_refused():
         call.take("v", VALUES, "...")
     with pytest.raises(MambaError, match="float64 only on the host"):
         call.run(_copies, np.dtype(np.float64), (), [])
-    with pytest.raises(MambaError, match="'stream'"):
-        Call("fast")
+    for stream in "fast", "7", VALUES, -1, 2:
+        with pytest.raises(MambaError, match=r"^'stream' must .*$"):
+            Call(stream)
 
 
 def test_work_goes_to_the_callers_stream_and_memory_comes_back_to_it(monkeypatch):
@@ -81,6 +90,36 @@ def test_work_goes_to_the_callers_stream_and_memory_comes_back_to_it(monkeypatch
     for _ in range(3):
         copies(y, 502)
     assert gpu.allocations == allocations
+
+
+def test_a_copy_or_a_view_keeps_the_memory_of_its_array():
+    gpu, values = gpu_of("emulator"), VALUES[:3, :, :7]
+    kept = copy.copy(devices.to_gpu(values, gpu)), devices.to_gpu(values, gpu).transpose(0, -1, 1)
+    later = [devices.to_gpu(-values, gpu) for _ in kept]
+    for found, expected in zip((*kept, *later), (values, values.mT, -values, -values), strict=True):
+        assert_same_bits(np.asarray(found), expected)
+    for axes in (0, 1), (0, 1, -2), (0, 1, 3), (0, 1, "last"):
+        with pytest.raises(MambaError, match="'axes'"):
+            kept[0].transpose(*axes)
+
+
+def test_the_second_step_of_a_deep_model_allocates_nothing():
+    pool, counts = Pool(gpu := Emulator(free=0), SPARE_BLOCKS), []
+    for _ in range(2):
+        for size in 64, 48:  # the activations, and then the gradients
+            pool.spare.extend([pool.lease(size, Stream(1)) for _ in range(100)])
+        counts.append(gpu.allocations)
+    assert counts == [200, 200]
+
+
+def test_spare_memory_is_bounded_and_changes_its_stream_only_after_a_wait():
+    pool = Pool(gpu := Emulator(free=8 * 1000), SPARE_BLOCKS)
+    for size in range(1000, 1050):
+        pool.spare.append(last := pool.lease(size, Stream(1)))
+        assert len(gpu.maps) <= 3
+    assert pool.lease(size, Stream(5)).buffer is not last.buffer
+    pool.drain()
+    assert pool.lease(size, Stream(5)).buffer is last.buffer
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.int8, np.int64, bool])

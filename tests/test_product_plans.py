@@ -33,7 +33,7 @@ def test_a_plan_runs_in_its_workspace_and_allocates_nothing(name, monkeypatch):
     other, workspace, small = placed(name, ~BINARY["a"]), room(name, plan.workspace), room(name, plan.workspace - 1)
 
     monkeypatch.setattr(plan._routine.ops, "isolate", False)
-    monkeypatch.delattr(type(gpu), "allocate")
+    monkeypatch.setattr(gpu, "allocate", None)
     assert plan.run(workspace=workspace) is out
     assert_same_bits(fetched(out), matmul(**BINARY))
     assert_same_bits(fetched(plan.run(other, workspace=workspace)), 520 - matmul(**BINARY))
@@ -98,7 +98,9 @@ def test_the_precision_is_kept(name, kind):
 def test_a_plan_runs_inside_a_callers_graph():
     gpu = gpu_of("cuda")
     given, out = problem("bf16", 300, 264, 136, "NT", bias=F32), placed("cuda-f32", np.zeros((300, 264), BF16))
-    plan = MatmulPlan(**on_device("cuda-f32", given), out=out, stream=gpu.stream)
+    plan = MatmulPlan(**on_device("cuda-f32", given), out=out)
+    plan.run(stream=gpu.stream)
+    gpu.fill(out._view().address, 0, 2 * 300 * 264)
     with gpu:
         replay = gpu._capture([lambda: plan.run(stream=gpu.stream)])
     assert not fetched(out).any()

@@ -1,5 +1,6 @@
 """Products: plain loops check NumPy, finite differences check its backward pass, and NumPy checks the kernels."""
 
+import collections
 import math
 import re
 
@@ -70,7 +71,7 @@ def test_a_binary_product_is_the_hamming_distance():
         assert_same_bits(matmul(left, right, packing="binary"), loop(a, b, int.__xor__).astype(I32))
 
 
-@pytest.mark.parametrize("name", ["cpu-f32", THOROUGH[0], *GPUS])
+@pytest.mark.parametrize("name", ["cpu-f32", *THOROUGH, *GPUS])
 def test_whole_sums_saturate(name):
     a = np.full((1, 33040), 255, U8)
     assert run(name, matmul, a, a.T, dtype=I32).item() == 2**31 - 1
@@ -159,7 +160,7 @@ def test_random_products(name, kind, seed):
 @pytest.mark.parametrize("kind, forms", [("bf16", "NT"), ("f16", "TN"), ("s8", "NT"), ("e5m2", "NT"), ("binary", "NT")])
 @pytest.mark.parametrize("name", THOROUGH + GPUS)
 def test_every_tiling_gives_the_same_bits(name, kind, forms, monkeypatch):
-    ops, results = eager_backend(gpu_of(name.split("-")[0]), F32, False), []
+    ops, results = eager_backend(gpu_of(name.split("-")[0]), F32), []
     sizes = [(2328, 1360, 784), (8, 16, 4112)] if name in GPUS else [(264, 272, 144), (8, 16, 784)]
     ending = {} if kind == "binary" else {"c": "N", "bias": F32, "activation": "relu"}
     given = group_of([problem(kind, *size, forms, ((2,), ()), **ending) for size in sizes])
@@ -291,6 +292,7 @@ A, BYTES = np.ones((4, 4), F32), np.ones((4, 4), U8)
         ({"out": A}, "'out' must not overlap 'a'"),
         ({"out": A.copy().T}, "'out' must be row-major"),
         ({"out": A.tolist()}, "'out' must be an array that can be written"),
+        ({"out": collections.deque(A.copy())}, "'out' must be an array that can be written"),
         ({"out": np.lib.stride_tricks.as_strided(A.copy(), (4, 4), (8, 4))}, "'out' must not overlap itself"),
         ({"a": []}, "'a' must not be an empty list"),
         ({"a": [A, A]}, "'b' must be a list of 2 arrays"),

@@ -5,12 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from mamba_rt import schema
 from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.device import SharedDevice
 from mamba_rt.cuda.dlpack import DEFAULT_STREAM, NO_STREAM, View
 from mamba_rt.cuda.pool import Lease, Pool
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.eager import Stream
+
+
+class _Claim:
+    """What an array shares with its views and its shallow copies."""
 
 
 class GpuArray:
@@ -24,25 +29,26 @@ class GpuArray:
         dtype: np.dtype,
         strides: tuple[int, ...],
         offset: int = 0,
-        base: "GpuArray | None" = None,
+        base: object = None,
     ) -> None:
+        """The memory stays this array's for as long as `base` lives."""
         self.shape, self.dtype = shape, dtype
         self._device, self._lease, self._strides, self._offset, self._base = device, lease, strides, offset, base
 
     @classmethod
     def _of(cls, pool: Pool, lease: Lease, shape: tuple[int, ...], dtype: np.dtype) -> "GpuArray":
-        array = cls(pool.device, lease, shape, dtype, dlpack.dense(shape))
-        weakref.finalize(array, pool.spare.append, lease).atexit = False
-        return array
+        weakref.finalize(claim := _Claim(), pool.spare.append, lease).atexit = False
+        return cls(pool.device, lease, shape, dtype, dlpack.dense(shape), base=claim)
 
     def __repr__(self) -> str:
         return f"<GpuArray of {self.dtype} {self.shape}>"
 
     def transpose(self, *axes: int) -> "GpuArray":
         """A view with the axes in this order, or else reversed."""
-        axes = axes or tuple(reversed(range(len(self.shape))))
-        if sorted(axes) != list(range(len(self.shape))):
-            raise MambaError(f"{axes} is no order of {len(self.shape)} axes")
+        count = len(self.shape)
+        axes = schema.convert(tuple[int, ...], axes or tuple(reversed(range(count))), "axes")
+        if sorted(axis + count * (axis < 0) for axis in axes) != list(range(count)):
+            raise MambaError(f"'axes' must name each of {count} axes once, not be {axes}")
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self._strides))
         return GpuArray(self._device, self._lease, shape, self.dtype, strides, self._offset, self)
 

@@ -5,6 +5,7 @@ capsules that we lend are NumPy's, over memory that NumPy never touches.
 """
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -58,15 +59,15 @@ class View:
     owner: Any
 
 
-def view_of(array: Any, stream: int) -> View:
+def view_of(array: Any, stream: int, name: str = "an array") -> View:
     """The producer makes `stream` wait until the values are there."""
     try:
         capsule = array.__dlpack__(stream=stream)
         described = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise MambaError(f"an array cannot be shared through DLPack: {error}") from None
+        raise MambaError(f"{name} cannot be shared through DLPack: {error}") from None
     if (dtype := TYPES.get((described.code, described.bits, described.lanes))) is None:
-        raise MambaError(f"arrays of {getattr(array, 'dtype', 'this type')} cannot be read")
+        raise MambaError(f"{name} of {getattr(array, 'dtype', 'this type')} cannot be read")
     shape = tuple(described.shape[: described.ndim])
     strides = tuple(described.strides[: described.ndim]) if described.strides else dense(shape)
     return View((described.data or 0) + described.byte_offset, shape, strides, dtype, capsule)
@@ -83,6 +84,7 @@ def capsule_of(view: View, device: tuple[int, int]) -> Any:
     return capsule
 
 
+@functools.lru_cache(1024)
 def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of an array with no gaps."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -9,32 +9,38 @@ from mamba_rt.cuda.tensor import Buffer
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.eager import Stream
 
+SPARE_SHARE = 8
+
 
 @dataclass(eq=False)
 class Lease:
     buffer: Buffer
     stream: Stream  # on which the latest work on it was started
     lent: bool = False  # whether another stream may still use it
+    idle: bool = False  # whether it is spare, and all work on it is known to have ended
 
 
 class Pool:
+    """Keeps up to `limit` spare blocks, of as many bytes as were ever in use at once and a share of the free ones."""
+
     def __init__(self, device: SharedDevice, limit: int) -> None:
         self.device, self.limit = device, limit
         self.spare: deque[Lease] = deque()
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._peak = 0
 
     def lease(self, size: int, stream: Stream) -> Lease:
         """Memory that work on `stream` may write at once. Append it to `spare` once that has been started."""
-        for lease in list(self.spare):
-            if lease.buffer.size == size and lease.stream == stream and not lease.lent:
-                self.spare.remove(lease)
-                return lease
-        self._trim(self.limit)
+        if buffer := self._reused(size, stream):
+            return Lease(buffer, stream)
+        self._peak = max(self._peak, sum(each.size for each in self._buffers) - self._spare_bytes() + size)
+        self._trim(self._peak + self.device.free_bytes() // SPARE_SHARE)
         try:
             address = self.device.allocate(max(size, 1))
         except MambaError:
             self._trim(0)
             address = self.device.allocate(max(size, 1))
-        buffer = Buffer(size, temporary=False, address=address)
+        self._buffers.add(buffer := Buffer(size, temporary=False, address=address))
         weakref.finalize(buffer, self.device.free, address).atexit = False
         return Lease(buffer, stream)
 
@@ -43,10 +49,21 @@ class Pool:
         dropped = list(self.spare)
         self.device.drain()
         for lease in dropped:
-            lease.lent = False
+            lease.idle = True
 
-    def _trim(self, limit: int) -> None:
-        if (surplus := len(self.spare) - limit) > 0:
+    def _reused(self, size: int, stream: Stream) -> Buffer | None:
+        """The latest first, so that a loop keeps its addresses."""
+        for lease in reversed(list(self.spare)):
+            if lease.buffer.size == size and (lease.idle or (lease.stream == stream and not lease.lent)):
+                self.spare.remove(lease)
+                return lease.buffer
+        return None
+
+    def _spare_bytes(self) -> int:
+        return sum(lease.buffer.size for lease in list(self.spare))
+
+    def _trim(self, room: int) -> None:
+        if (surplus := self._spare_bytes() - room) > 0 or len(self.spare) > self.limit:
             self.drain()
-            for _ in range(surplus):
-                self.spare.popleft()
+            while self.spare and (surplus > 0 or len(self.spare) > self.limit):
+                surplus -= self.spare.popleft().buffer.size

@@ -1,7 +1,8 @@
 """What every operator does with its arguments: checks them, finds their device, and runs there."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsInt
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from mamba_rt.ops.runtime import DTYPES
 
 F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf16", "f16"))
 I32, I64 = INDICES = np.dtype(np.int32), np.dtype(np.int64)
-DEFAULT_STREAM = Stream(1)
+DEFAULT_STREAM, PER_THREAD = Stream(1), 2
+MOST_AXES = 32  # that NumPy broadcasts
 
 # The names of a result's axes, or its shape, and its type. None stands for a result that this call does not have.
 Result = tuple[str | tuple[int, ...], np.dtype] | None
@@ -60,7 +62,7 @@ class Call:
             raise MambaError(f"{name!r} must be {' or '.join(each.name for each in types)}, not {array.dtype}")
         if 0 in array.shape and not empty:
             raise MambaError(f"{name!r} must not be empty, and has the shape {array.shape}")
-        self._match(name, array.shape, axes.split())
+        self.sizes = dict(_matched(name, array.shape, axes, *self.sizes.items()))
         return array
 
     def run(
@@ -71,10 +73,9 @@ class Call:
         results: Sequence[Result],
         *,
         gpu_f64: bool = False,
-        tf32: bool = False,
     ) -> tuple[Any, ...]:
         """Runs `function(ops, *arguments)`, which returns a tensor for each of the results that is not None."""
-        routine = self.prepare(function, dtype, arguments, results, gpu_f64=gpu_f64, tf32=tf32)
+        routine = self.prepare(function, dtype, arguments, results, gpu_f64=gpu_f64)
         made = iter(routine(arguments, self.stream))
         return tuple(result and next(made) for result in results)
 
@@ -86,13 +87,12 @@ class Call:
         results: Sequence[Result],
         *,
         gpu_f64: bool = False,
-        tf32: bool = False,
     ) -> Routine:
         """`dtype` is the backend's. `function` is the routine's key, so it must be the same object in every call."""
         if self.gpu and dtype == F64 and not gpu_f64:
             raise MambaError(f"this operator takes float64 only on the host, and {self._first!r} is on the GPU")
         forms = [Form(self.shape(result[0]), result[1]) for result in results if result]
-        return devices.eager_backend(self.gpu, dtype, tf32).routine(function, arguments, forms)
+        return devices.eager_backend(self.gpu, dtype).routine(function, arguments, forms)
 
     def shape(self, axes: str | tuple[int, ...]) -> tuple[int, ...]:
         if not isinstance(axes, str):
@@ -100,26 +100,31 @@ class Call:
         sizes: list[Any] = [int(axis) if axis.isdigit() else self.sizes[axis] for axis in axes.split()]
         return (*sizes[0], *sizes[1:]) if axes.startswith("...") else tuple(sizes)
 
-    def _match(self, name: str, shape: tuple[int, ...], axes: list[str]) -> None:
-        found: Sequence[Any] = shape
-        if axes[:1] == ["..."] and (lead := len(shape) - len(axes) + 1) >= 0:
-            found = shape[:lead], *shape[lead:]
-        sizes = dict(self.sizes)
-
-        def fits(axis: str, size: Any) -> bool:
-            return size in (int(each) if each.isdigit() else sizes.setdefault(each, size) for each in axis.split("|"))
-
-        if len(found) != len(axes) or not all(map(fits, axes, found)):
-            known = {each: self.sizes[each] for axis in axes for each in axis.split("|") if each in self.sizes}
-            where = " with " + ", ".join(f"{axis} = {size}" for axis, size in known.items()) if known else ""
-            wanted = ", ".join(axis.replace("|", " or ") for axis in axes)
-            raise MambaError(f"{name!r} must have the shape ({wanted}){where}, not {shape}")
-        self.sizes = sizes
-
 
 def to_gpu(values: Any) -> Any:
     """A dense copy of a NumPy array on the GPU."""
     return devices.to_gpu(_on_host(values, "values", ()))
+
+
+@functools.lru_cache(4096)
+def _matched(name: str, shape: tuple[int, ...], pattern: str, *known: tuple[str, Any]) -> dict[str, Any]:
+    """The sizes of the known axes and of this array's."""
+    if len(shape) > MOST_AXES:
+        raise MambaError(f"{name!r} must have at most {MOST_AXES} axes, not {len(shape)}")
+    axes, sizes = pattern.split(), dict(known)
+    found: Sequence[Any] = shape
+    if axes[:1] == ["..."] and (lead := len(shape) - len(axes) + 1) >= 0:
+        found = shape[:lead], *shape[lead:]
+    stated = {each: sizes[each] for axis in axes for each in axis.split("|") if each in sizes}
+
+    def fits(axis: str, size: Any) -> bool:
+        return size in (int(each) if each.isdigit() else sizes.setdefault(each, size) for each in axis.split("|"))
+
+    if len(found) != len(axes) or not all(map(fits, axes, found)):
+        where = " with " + ", ".join(f"{axis} = {size}" for axis, size in stated.items()) if stated else ""
+        wanted = ", ".join(axis.replace("|", " or ") for axis in axes)
+        raise MambaError(f"{name!r} must have the shape ({wanted}){where}, not {shape}")
+    return sizes
 
 
 def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
@@ -130,10 +135,11 @@ def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
         raise MambaError(f"{name!r} must be an array ({error!s:.100})") from None
     if array.dtype.kind in "OUS":
         raise MambaError(f"{name!r} must be an array of numbers, not {type(given).__name__}")
-    if isinstance(given, list | tuple | int | float) and array.dtype not in types:
+    if isinstance(given, list | tuple | int | float) and array.dtype not in types and array.dtype.kind != "c":
         for dtype in types:
             if dtype in FLOATS or (array.dtype.kind != "f" and np.array_equal(array.astype(dtype), array)):
-                return array.astype(dtype)
+                with np.errstate(over="ignore"):
+                    return array.astype(dtype)
     return array
 
 
@@ -141,10 +147,16 @@ def _stream(given: Any) -> Stream:
     """From a handle, or from a stream of PyTorch, CuPy or cuda-python."""
     if given is None:
         return DEFAULT_STREAM
-    if hasattr(given, "__cuda_stream__"):
-        handle = given.__cuda_stream__()[1]
-    else:
-        handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
-    if isinstance(handle, bool | float) or not isinstance(handle, SupportsInt) or not 0 <= int(handle) < 2**64:
-        raise MambaError(f"'stream' must be a CUDA stream or its handle, not {given!r:.60}")
-    return Stream(int(handle) or DEFAULT_STREAM.handle, given)
+    try:
+        if hasattr(given, "__cuda_stream__"):
+            handle = given.__cuda_stream__()[1]
+        else:
+            handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
+        handle = -1 if isinstance(handle, bool | float | str | bytes) else int(handle)
+    except (TypeError, ValueError):
+        handle = -1
+    if not 0 <= handle < 2**64:
+        raise MambaError(f"'stream' must be a CUDA stream or its handle, not {str(given)!r:.60}")
+    if handle == PER_THREAD:
+        raise MambaError("'stream' must not be the per-thread default stream, whose one handle means many streams")
+    return Stream(handle or DEFAULT_STREAM.handle, given)

@@ -58,7 +58,7 @@ def sparse_weight(values: Any, meta: Any, *, stream: Any = None) -> SparseWeight
         if (clash := (places ^ places >> 2) & 3 == 0).any():
             row, group = np.unravel_index(clash.argmax(), clash.shape)
             raise MambaError(f"'meta' gives two values the same place, in group {group} of row {row}")
-    form = devices.eager_backend(call.gpu, values.dtype, False).sparse_form(shape)
+    form = devices.eager_backend(call.gpu, values.dtype).sparse_form(shape)
     return SparseWeight(shape, values.dtype, *call.run(_arrange, values.dtype, (values, meta), [form]))
 
 
@@ -117,7 +117,7 @@ def int4_weight(
     packed = open_foreign(parts, scheme)
     if arrays:
         raise MambaError(f"the packing {packing!r} has no {min(arrays)!r}")
-    arranged = devices.eager_backend(call.gpu, F32, False).int4_arrange(packed.read())
+    arranged = devices.eager_backend(call.gpu, F32).int4_arrange(packed.read())
     placed = tuple(devices.to_gpu(part, call.gpu) if call.gpu else part for part in arranged)
     return Int4Weight(packed.shape, placed, packed.layout.in_order)
 

@@ -98,7 +98,7 @@ def check_apart(call: Call, group: list[Product]) -> None:
 def as_dtype(given: Any, name: str) -> np.dtype:
     """From NumPy's or PyTorch's, or from a name."""
     if (text := getattr(given, "__name__", str(given)).removeprefix("torch.")) not in NAMED:
-        raise MambaError(f"{name!r} must be one of {', '.join(map(str, (*OPERANDS, I32)))}, not {given!r:.60}")
+        raise MambaError(f"{name!r} must be one of {', '.join(map(str, (*OPERANDS, I32)))}, not {text!r:.60}")
     return NAMED[text]
 
 
@@ -215,7 +215,7 @@ def _check_shapes(product: Product, recipe: Recipe, label: str) -> None:
 
 
 def _check_writable(call: Call, name: str, given: Any, out: Array) -> None:
-    if not call.gpu and (isinstance(given, list | tuple) or not out.flags.writeable):
+    if not call.gpu and (not out.flags.writeable or (out is not given and out.flags.owndata)):  # or a mere copy
         raise MambaError(f"{name!r} must be an array that can be written")
     if not math.prod(out.shape):
         return

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from mamba_rt import devices, schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import F32, F64, Call, wide
+from mamba_rt.operators.call import F32, F64, MOST_AXES, Call, wide
 from mamba_rt.operators.product_checks import (
     Checked,
     Options,
@@ -59,7 +59,6 @@ class MatmulPlan:
         activation: Activation | None = None,
         packing: Packing | None = None,
         tf32: bool = False,
-        stream: Any = None,
     ) -> None:
         self.reason: str | None = None
         self.kernels: tuple[str, ...] = ()  # in the order of their launches
@@ -68,7 +67,7 @@ class MatmulPlan:
         self._given = Product(*(list(each) if is_group(each) else each for each in (a, b, c, bias, out)))
         self._options = Options(alpha, beta, activation, None, packing, tf32)
         try:
-            self._prepare(Call(stream))
+            self._prepare(Call())
         except MambaError as error:
             self.reason = str(error)
 
@@ -153,8 +152,8 @@ def _placeholder(given: Any) -> Any:
     if not isinstance(given, ArraySpec):
         return given
     shape = schema.convert(tuple[schema.Natural, ...], given.shape, "shape")
-    if math.prod(shape) >= 2**48:
-        raise MambaError(f"the shape {shape} is too large for any memory")
+    if math.prod(shape) >= 2**48 or len(shape) > MOST_AXES:
+        raise MambaError(f"'shape' must have at most {MOST_AXES} axes and under 2**48 elements, not {shape}")
     dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     strides = schema.convert(tuple[int, ...], dense if given.strides is None else given.strides, "strides")
     if len(strides) != len(shape) or not all(abs(each) < 2**56 for each in strides):

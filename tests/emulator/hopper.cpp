@@ -140,7 +140,7 @@ void multiply(const Product& p) {
             double sum = 0;
             for (int k = 0; k < depth; k++) sum += double(left[row * depth + k]) * right[col * span + columns[k]];
             void* c = (float*)p.sums[row % 8 * 4 + col % 8 / 2] + col / 8 * 4 + row / 8 * 2 + col % 2;
-            if (p.whole) *(unsigned*)c = int(sum) + (p.accumulate ? *(unsigned*)c : 0);
+            if (p.whole) *(int*)c = fmin(fmax(sum + (p.accumulate ? *(int*)c : 0), -0x1p31), 0x1p31 - 1);
             else *(float*)c = sum + (p.accumulate ? *(float*)c : 0);
         }
     }
@@ -183,7 +183,9 @@ void machine::start_store(const Geometry& map, const void* shared, const int* at
     for (int axis = 0; axis < axes; axis++)
         if (at[axis] < 0) fail("a store that starts before its tensor");
     stores[current].items.push_back(transfer(map, shared, at, axes));
-    stores[current].items.back().group = stores[current].groups;
+    Transfer& store = stores[current].items.back();
+    store.group = stores[current].groups;
+    store.map.sizes[0] += -store.map.sizes[0] % (16 / map.strides[0]);  // the real one writes whole 16 bytes
 }
 
 void machine::commit_stores() { stores[current].groups++; }

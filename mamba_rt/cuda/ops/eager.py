@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mamba_rt.cuda.array import GpuArray
-from mamba_rt.cuda.device import Launch, SharedDevice
+from mamba_rt.cuda.device import Launch
 from mamba_rt.cuda.dlpack import View
 from mamba_rt.cuda.ops.moves import Moves
 from mamba_rt.cuda.planner import ALIGNMENT, plan
@@ -22,9 +22,8 @@ from mamba_rt.cuda.tensor import Buffer, Tensor
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.eager import Form, Stream
 
-KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 16, 32
+KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 128, 512
 MOST_AXES = 6  # that gather.cu follows
-_POOLS: dict[SharedDevice, Pool] = {}
 _LOCK = threading.RLock()  # recording and binding change what all threads share
 
 
@@ -92,7 +91,7 @@ class Eager(Moves):
 
     @property
     def pool(self) -> Pool:
-        return _POOLS.setdefault(self._shared, Pool(self._shared, SPARE_BLOCKS))
+        return _pool_of(self._shared)
 
     @functools.cached_property
     def _routines(self) -> Callable[..., "Routine"]:
@@ -166,6 +165,12 @@ class Routine:
             else:
                 buffer.address = base + offset
         return self.pool.device.sequence_on(stream, self.launches)
+
+
+@functools.cache
+def _pool_of(device: Any) -> Pool:
+    """The backends of all types share one."""
+    return Pool(device, SPARE_BLOCKS)
 
 
 def _stand_in(argument: Any) -> Any:

@@ -1,4 +1,4 @@
-// The CPU twin of kernels/lib/hopper_bytes.cuh. Its whole sums do not saturate, and its sums of fp8 keep all of f32.
+// The CPU twin of kernels/lib/hopper_bytes.cuh. Its sums of fp8 keep all of f32.
 #pragma once
 #include "lib/bytes.cuh"
 #include "lib/hopper.cuh"
