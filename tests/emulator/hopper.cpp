@@ -140,7 +140,7 @@ void multiply(const Product& p) {
             double sum = 0;
             for (int k = 0; k < depth; k++) sum += double(left[row * depth + k]) * right[col * span + columns[k]];
             void* c = (float*)p.sums[row % 8 * 4 + col % 8 / 2] + col / 8 * 4 + row / 8 * 2 + col % 2;
-            if (p.whole) *(int*)c = fmin(fmax(sum + (p.accumulate ? *(int*)c : 0), -0x1p31), 0x1p31 - 1);
+            if (p.whole) *(int*)c = std::clamp(sum + (p.accumulate ? *(int*)c : 0), -0x1p31, 0x1p31 - 1);
             else *(float*)c = sum + (p.accumulate ? *(float*)c : 0);
         }
     }

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mamba_rt.cuda.array import GpuArray
-from mamba_rt.cuda.device import Launch
+from mamba_rt.cuda.device import Launch, SharedDevice
 from mamba_rt.cuda.dlpack import View
 from mamba_rt.cuda.ops.moves import Moves
 from mamba_rt.cuda.planner import ALIGNMENT, plan
@@ -24,6 +24,7 @@ from mamba_rt.ops.eager import Form, Stream
 
 KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 128, 512
 MOST_AXES = 6  # that gather.cu follows
+_POOLS: dict[SharedDevice, Pool] = {}
 _LOCK = threading.RLock()  # recording and binding change what all threads share
 
 
@@ -89,9 +90,9 @@ class Eager(Moves):
         self.device.upload(lease.buffer.address, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
         return GpuArray._of(self.pool, lease, values.shape, values.dtype)
 
-    @property
+    @functools.cached_property
     def pool(self) -> Pool:
-        return _pool_of(self._shared)
+        return _POOLS.setdefault(self._shared, Pool(self._shared, SPARE_BLOCKS))
 
     @functools.cached_property
     def _routines(self) -> Callable[..., "Routine"]:
@@ -165,12 +166,6 @@ class Routine:
             else:
                 buffer.address = base + offset
         return self.pool.device.sequence_on(stream, self.launches)
-
-
-@functools.cache
-def _pool_of(device: Any) -> Pool:
-    """The backends of all types share one."""
-    return Pool(device, SPARE_BLOCKS)
 
 
 def _stand_in(argument: Any) -> Any:
