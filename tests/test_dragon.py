@@ -80,7 +80,9 @@ def test_a_folder_holds_the_model_and_passes_for_nobody_elses(case):
     [
         ('"format_version": 1', '"format_version": 2', "format version 2 is newer"),
         ('"n_layer": 2', '"n_layer": 2000000000', "n_layer' must be at most"),
-        ('"expand": 2', '"expand": 4', "has the shape"),
+        ('"expand": 2', '"expand": 2000000000', "has the shape"),
+        ('"heads": 2,', "", "missing key 'mamba_rt.model.dragon.heads'"),
+        ('"ternary": false,', "", "missing key 'mamba_rt.model.ternary'"),
         ('"dragon"\n', '"mamba2"\n', "is not 'dragon'"),
         ('"model_type"', '"hidden_size": 32, "model_type"', "unknown key 'hidden_size'"),
     ],

@@ -95,30 +95,14 @@ def test_weights_of_one_size_keep_their_signs(name):
     assert (codes == signs).all() and scale == dtype_of(name).type(0.1)
 
 
-@pytest.mark.parametrize(("weights", "activations", "per"), CODINGS)
-def test_bit_linear_multiplies_codes_and_passes_gradients_straight_through(weights, activations, per):
-    options = {"weights": weights, "activations": activations, "per": per}
+@pytest.mark.parametrize(("weight_format", "x_format", "per"), CODINGS)
+def test_bit_linear_multiplies_codes_and_passes_gradients_straight_through(weight_format, x_format, per):
+    options = {"weight_format": weight_format, "x_format": x_format, "per": per}
     for d_out, x, weight, bias in map(problem, SHAPES[1:3]):
-        inputs = [coded(x, activations, per), coded(weight, weights), bias]
+        inputs = [coded(x, x_format, per), coded(weight, weight_format), bias]
         assert_close(op.bit_linear(x, weight, bias, **options), product(*inputs[:2]) + bias, "cpu-f64")
         gradients = op.bit_linear_backward(d_out, x, weight, bias, **options)
         assert_gradients(lambda x, weight, bias: product(x, weight) + bias, inputs, d_out, gradients)
-
-
-@pytest.mark.parametrize("name", ["cpu-f32", *DEVICES])
-@pytest.mark.parametrize(
-    ("format", "codes", "packed"),
-    [
-        ("ternary", [-1, 0, 1, 1, 0], [0b10100100, 0b01]),
-        ("binary", [1, -1, -1, 1, 1, 1, -1, -1, -1, 1], [0b00111001, 0b10]),
-    ],
-)
-def test_packing_puts_the_first_code_in_the_lowest_bits(name, format, codes, packed):
-    assert run(name, op.pack_codes, np.int8(codes) * np.int8(9), format=format).tolist() == packed
-    many = np.random.default_rng(0).choice(np.int8(codes), (37, 101))
-    bytes_ = run(name, op.pack_codes, many, format=format)
-    assert_same_bits(run(name, op.unpack_codes, bytes_, format=format, shape=many.shape), many)
-    assert run(name, op.unpack_codes, np.uint8([0b1011]), format="ternary", shape=(2,)).tolist() == [0, 1]
 
 
 def shapes_on(name, shape):
@@ -143,7 +127,7 @@ def test_the_kernels_of_relu_lowrank(name, shape):
 
 @pytest.mark.parametrize(("name", "coding"), cases([("ternary", "int8", "token")], CODINGS))
 def test_the_kernels_of_bit_linear(name, coding):
-    options, shape = dict(zip(["weights", "activations", "per"], coding, strict=True)), CODINGS.index(coding) % 4
+    options, shape = dict(zip(["weight_format", "x_format", "per"], coding, strict=True)), CODINGS.index(coding) % 4
     for d_out, *arguments in (problem(each, dtype_of(name)) for each in shapes_on(name, SHAPES[shape])):
         found, expected = assert_like_the_host(name, op.bit_linear, *arguments, **options)
         assert_same_bits(found, expected, "the integer sums are exact")
@@ -186,11 +170,9 @@ X, W = np.ones((2, 3, 4), np.float32), np.ones((3, 5, 4), np.float32)
         (lambda: op.relu_lowrank(X, W, mask=[1, 0]), "'mask' must have the shape (L) with L = 5"),
         (lambda: op.relu_lowrank(X, W, threshold=math.inf), "'threshold' must be finite"),
         (lambda: op.relu_lowrank_backward(X, X, W), "'d_out' must have the shape"),
-        (lambda: op.bit_linear(X, W, weights="int4"), "'weights' must be one of binary, ternary, int8"),
-        (lambda: op.bit_linear(X, W, activations="binary"), "'activations' must be one of int8, int4, uint8"),
+        (lambda: op.bit_linear(X, W, weight_format="int4"), "'weight_format' must be one of binary, ternary, int8"),
+        (lambda: op.bit_linear(X, W, x_format="binary"), "'x_format' must be one of int8, int4, uint8"),
         (lambda: op.bit_quantize(X, format="ternary", per="token"), "'per' must be 'tensor'"),
-        (lambda: op.pack_codes(X, format="binary"), "'codes' must be int8"),
-        (lambda: op.unpack_codes(np.uint8([1]), format="ternary", shape=(5,)), "'packed' must have the shape (2)"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):

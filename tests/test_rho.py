@@ -137,6 +137,12 @@ def test_rwkv8_gradients(length):
     assert_gradients(rwkv8, arrays, d_results, found)
 
 
+def test_a_key_that_is_not_finite_spares_earlier_tokens():
+    (q, v, *_), _ = inputs(None, (1, 9, 2, 4, 5))
+    q[:, 5] = np.nan
+    assert_close(rho_attention(q, v)[0][:, :5], rho_attention(q[:, :5], v[:, :5])[0], "cpu-f64")
+
+
 def test_absent_arguments_have_no_gradients():
     (q, v, raw_decay, _, _), (dy, _, _) = inputs("rwkv8", (2, 7, 3, 4, 5))
     *found, d_decay, d_state = rho_attention_backward(dy, q, v, position="alibi")

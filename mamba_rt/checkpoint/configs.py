@@ -49,7 +49,10 @@ def _read_dragon(keys: Keys, fields: Keys) -> ModelConfig:
     config = schema.build(ModelConfig, fields, f"{OWN_KEY}.model")
     if not config.is_dragon:
         raise MambaError(f"'model_type' is {DRAGON!r}, but '{OWN_KEY}.model.layers' is not 'dragon'")
-    if config.n_layer > ssm_keys.MOST_LAYERS:  # the weights cannot confirm it
+    # The weights confirm none of these.
+    require(fields, "ternary", prefix=f"{OWN_KEY}.model.")
+    require(section_of(fields, "dragon"), "heads", "position", "threshold", prefix=f"{OWN_KEY}.model.dragon.")
+    if config.n_layer > ssm_keys.MOST_LAYERS:
         raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {ssm_keys.MOST_LAYERS}, not {config.n_layer}")
     return config
 

@@ -51,8 +51,10 @@ class Checkpoint:
         self._names = {name: stored.name for name, stored in tensors.items()}
         # The model's size is confirmed before anyone allocates it.
         self._check(tensors, EMBEDDING, (self.config.padded_vocab_size, width))
-        last_layer = "" if config.is_dragon else f"layers.{config.n_layer - 1}."
-        self._check(tensors, f"backbone.{last_layer}norm.weight", (width,))
+        if config.is_dragon:
+            self._check(tensors, "backbone.mixer.decoder.weight", (width, config.dragon.expand * width))
+        else:
+            self._check(tensors, f"backbone.layers.{config.n_layer - 1}.norm.weight", (width,))
         for name in ("tokenizer.json", "tokenizer_config.json"):
             self._folder(name)  # fetched now, so that saving needs no network
 

@@ -51,14 +51,6 @@ class Projections(Eager, Layers):
             steps = np.minimum(steps + (ratios - steps >= 0.5), largest)
         out.codes[...] = (steps * (1 - 2 * (x < 0).view(np.int8))).reshape(out.codes.shape)
 
-    def pack_codes(self, codes: Tensor, bits: int) -> Tensor:
-        fields = codes > 0 if bits == 1 else np.stack([codes == 0, codes > 0], axis=1)
-        return np.packbits(fields, bitorder="little")
-
-    def unpack_codes(self, packed: Tensor, bits: int, count: int) -> Tensor:
-        fields = (packed[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) % (1 << bits)
-        return np.array([-1, 1] if bits == 1 else [-1, 0, 1, 0], np.int8)[fields.ravel()[:count]]
-
     def masked_product(self, x: Tensor, y: Tensor = None, plus: Tensor = None, where: Tensor = None) -> Tensor:
         out = x.copy() if y is None else x * y
         if plus is not None:

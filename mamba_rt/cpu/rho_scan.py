@@ -50,7 +50,7 @@ class RhoScan:
         self.pairs = _Pairs(between) if w.shape[1] == 1 else _PairsByRow(self.powers, self.size)
 
     def forward(self, state: Carry) -> np.ndarray:
-        y = (self.pairs.scores(self.r, self.k) * self.visible) @ self.v
+        y = np.where(self.visible, self.pairs.scores(self.r, self.k), 0) @ self.v
         if self.r.shape[1] > 1 or state.initial is not None or state.final is not None:
             states = self._walk((self.k * self.to_end.value).mT @ self.v, state.initial, state.final, step=1)
             y += (self.r * self.from_start.value) @ states
@@ -59,7 +59,7 @@ class RhoScan:
     def backward(self, dy: np.ndarray, initial: np.ndarray | None, d_state: Carry) -> list[np.ndarray]:
         """The gradients of r, k, v and w."""
         r, k, v, dy = self.r, self.k, self.v, self._cut(dy)
-        dv = (self.pairs.scores(r, k) * self.visible).mT @ dy
+        dv = np.where(self.visible, self.pairs.scores(r, k), 0).mT @ dy
         dr, dk, dw = self.pairs.backward((dy @ v.mT) * self.visible, r, k)
         if r.shape[1] > 1 or any(side is not None for side in (initial, d_state.initial, d_state.final)):
             written = k * self.to_end.value

@@ -22,10 +22,8 @@ from mamba_rt.operators.projections import (
     bit_linear,
     bit_linear_backward,
     bit_quantize,
-    pack_codes,
     relu_lowrank,
     relu_lowrank_backward,
-    unpack_codes,
 )
 from mamba_rt.operators.rho import rho_attention, rho_attention_backward, rwkv8, rwkv8_backward
 from mamba_rt.operators.scans import (
@@ -77,7 +75,6 @@ __all__ = [
     "matmul_backward",
     "memory_step",
     "memory_step_backward",
-    "pack_codes",
     "pack_values",
     "pyramid_wiring",
     "quantize_blocks",
@@ -93,6 +90,5 @@ __all__ = [
     "sparse_prune",
     "sparse_weight",
     "to_gpu",
-    "unpack_codes",
     "unpack_values",
 ]

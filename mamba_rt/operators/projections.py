@@ -7,7 +7,7 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import F32, Call, wide
+from mamba_rt.operators.call import Call, wide
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.projections import INT8_TOKENS, LARGEST_CODE, Coded, CodeFormat, Coding, Projection, Relu
@@ -15,7 +15,6 @@ from mamba_rt.ops.runtime import Parameter, Tensor
 
 WeightFormat = Literal["binary", "ternary", "int8"]
 ActivationFormat = Literal["int8", "int4", "uint8"]
-PackedFormat = Literal["binary", "ternary"]
 Per = Literal["token", "tensor"]
 Finite = Annotated[float, schema.Rule("finite", math.isfinite)]
 I8, U8, BOOL = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(bool)
@@ -58,8 +57,8 @@ def bit_linear(
     weight: Array,
     bias: Array = None,
     *,
-    weights: WeightFormat = "ternary",
-    activations: ActivationFormat = "int8",
+    weight_format: WeightFormat = "ternary",
+    x_format: ActivationFormat = "int8",
     per: Per = "token",
     stream: Any = None,
 ) -> Array:
@@ -67,7 +66,7 @@ def bit_linear(
 
     The shapes are those of `relu_lowrank`.
     """
-    return _Problem(x, weight, bias, None, _bit_settings(weights, activations, per), stream).forward()
+    return _Problem(x, weight, bias, None, _bit_settings(weight_format, x_format, per), stream).forward()
 
 
 def bit_linear_backward(
@@ -76,13 +75,13 @@ def bit_linear_backward(
     weight: Array,
     bias: Array = None,
     *,
-    weights: WeightFormat = "ternary",
-    activations: ActivationFormat = "int8",
+    weight_format: WeightFormat = "ternary",
+    x_format: ActivationFormat = "int8",
     per: Per = "token",
     stream: Any = None,
 ) -> tuple[Array, Array, Array]:
     """The straight-through gradients of x, the weight and the bias."""
-    return _Problem(x, weight, bias, None, _bit_settings(weights, activations, per), stream).backward(d_out)
+    return _Problem(x, weight, bias, None, _bit_settings(weight_format, x_format, per), stream).backward(d_out)
 
 
 def bit_quantize(x: Array, *, format: CodeFormat, per: Per = "tensor", stream: Any = None) -> tuple[Array, Array]:
@@ -94,22 +93,6 @@ def bit_quantize(x: Array, *, format: CodeFormat, per: Per = "tensor", stream: A
     x, codes = call.take("x", x, "... E"), U8 if format == "uint8" else I8
     results = [("... E", codes), ("... 1" if coding.per_token else (1,), wide(x.dtype))]
     return call.run(_quantize, x.dtype, (x, coding, codes), results)
-
-
-def pack_codes(codes: Array, *, format: PackedFormat, stream: Any = None) -> Array:
-    """int8 codes of any shape as a vector of bytes, each with 8 binary or 4 ternary codes."""
-    call, bits = Call(stream), _bits(format)
-    codes = call.take("codes", codes, "...", I8)
-    size = -(-_count(codes.shape, "codes") * bits // 8)
-    return call.run(_pack, F32, (codes, bits), [((size,), U8)])[0]
-
-
-def unpack_codes(packed: Array, *, format: PackedFormat, shape: tuple[int, ...], stream: Any = None) -> Array:
-    """The int8 codes, of that shape, that `pack_codes` was given."""
-    call, bits, shape = Call(stream), _bits(format), schema.convert(tuple[schema.Count, ...], shape, "shape")
-    count = _count(shape, "shape")
-    packed = call.take("packed", packed, str(-(-count * bits // 8)), U8)
-    return call.run(_unpack, F32, (packed, bits, count), [(shape, I8)])[0]
 
 
 class _Problem:
@@ -142,22 +125,12 @@ def _relu_settings(threshold: float) -> _Settings:
     return _Settings(threshold=schema.convert(Finite, threshold, "threshold"))
 
 
-def _bit_settings(weights: str, activations: str, per: str) -> _Settings:
+def _bit_settings(weight_format: str, x_format: str, per: str) -> _Settings:
     per_token = schema.convert(Per, per, "per") == "token"
     return _Settings(
-        Coding(schema.convert(WeightFormat, weights, "weights")),
-        Coding(schema.convert(ActivationFormat, activations, "activations"), per_token),
+        Coding(schema.convert(WeightFormat, weight_format, "weight_format")),
+        Coding(schema.convert(ActivationFormat, x_format, "x_format"), per_token),
     )
-
-
-def _bits(format: str) -> int:
-    return 1 if schema.convert(PackedFormat, format, "format") == "binary" else 2
-
-
-def _count(shape: tuple[int, ...], name: str) -> int:
-    if math.prod(shape) >= 2**31:
-        raise MambaError(f"{name!r} must have fewer than 2**31 codes, not {math.prod(shape):,}")
-    return math.prod(shape)
 
 
 def _prepared(
@@ -193,11 +166,3 @@ def _quantize(ops: Backend, x: Array, coding: Coding, dtype: np.dtype) -> Coded:
     coded = Coded(ops.unpadded(matrix.shape, dtype), scales)
     ops.bit_codes(coded, matrix, coding)
     return coded
-
-
-def _pack(ops: Backend, codes: Array, bits: int) -> list[Tensor]:
-    return [ops.pack_codes(ops.vector(codes), bits)]
-
-
-def _unpack(ops: Backend, packed: Array, bits: int, count: int) -> list[Tensor]:
-    return [ops.unpack_codes(ops.vector(packed), bits, count)]

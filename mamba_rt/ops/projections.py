@@ -62,12 +62,6 @@ class ProjectionsOps(Protocol):
     def bit_codes(self, out: Coded, x: Tensor, coding: Coding) -> None:
         """Fills `out`, whose number of scales tells the heads. The codes may also be int8 or uint8."""
 
-    def pack_codes(self, codes: Tensor, bits: int) -> Tensor:
-        """An int8 vector as bytes, lowest bits first: 1 bit says code > 0, and 2 bits hold its sign + 1."""
-
-    def unpack_codes(self, packed: Tensor, bits: int, count: int) -> Tensor:
-        """The reverse. A 3, which no code packs to, gives 0."""
-
     def masked_product(self, x: Tensor, y: Tensor = None, plus: Tensor = None, where: Tensor = None) -> Tensor:
         """x * y + plus, and 0 unless `where` is positive. All but x may be None."""
 

@@ -1,5 +1,3 @@
-import numpy as np
-
 from mamba_rt.ops.projections import Coded, Coding, Projection, Relu
 from mamba_rt.ops.runtime import Parameter
 
@@ -14,6 +12,5 @@ def record(backend):
         ops.bit_codes(coded, weight, Coding("ternary"))
         ops.masked_product(ops.project(x, Projection(Parameter(weight), coded=coded), Relu()), x)
         ops.norm_heads_backward(ops.norm_heads(x, None, gain, gain, 1e-5), x, None, gain, gain, 1e-5)
-        ops.unpack_codes(ops.pack_codes(ops.zeros((weight.size,), np.int8), 2), 2, weight.size)
 
     ops.compile(program)

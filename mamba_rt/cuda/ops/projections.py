@@ -57,16 +57,6 @@ class Projections(Eager, Layers):
         blocks = ceil_div(x.size // vector, 256)
         self.launch("projections/tensor_codes", blocks, *out, x, parts, parts.size, *x.shape, **source, **target)
 
-    def pack_codes(self, codes: Tensor, bits: int) -> Tensor:
-        packed = self.empty((ceil_div(codes.size * bits, 8),), np.uint8)
-        self.launch("projections/pack_codes", ceil_div(packed.size, 256), packed, codes, codes.size, BITS=bits)
-        return packed
-
-    def unpack_codes(self, packed: Tensor, bits: int, count: int) -> Tensor:
-        codes = self.empty((count,), np.int8)
-        self.launch("projections/unpack_codes", ceil_div(count, 256), codes, packed, count, BITS=bits)
-        return codes
-
     def masked_product(
         self, x: Tensor, y: Tensor | None = None, plus: Tensor | None = None, where: Tensor | None = None
     ) -> Tensor:
