@@ -254,6 +254,12 @@ def test_backward(name, kind, activation):
     assert_backward(name, kind, problem(kind, 16, 8, 24, "TN", ((), (5,)), activation=activation))
 
 
+@pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32"])
+def test_ternary_values_pack_as_their_sign_plus_one(name):
+    assert run(name, pack_values, np.int8([[-9, 0, 1, 9, 0, -1, -1, 1]]), "ternary").tolist() == [[164, 129]]
+    assert run(name, unpack_values, np.uint8([164, 131]), "ternary").tolist() == [-1, 0, 1, 1, 0, -1, -1, 1]
+
+
 @pytest.mark.parametrize("packing", PACKINGS)
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32"])
 def test_packing_clamps_and_comes_back(name, packing):

@@ -9,7 +9,7 @@ import numpy as np
 
 from mamba_rt.cpu.eager import Eager
 from mamba_rt.cpu.maths import silu, silu_slope
-from mamba_rt.ops.products import FP8, I32, PER_BYTE, U8, UNPACKED, Packing, Product, Recipe
+from mamba_rt.ops.products import FP8, I8, I32, PER_BYTE, U8, UNPACKED, Product, Recipe, Storage
 
 NIBBLE_RANGE = {"int4": (-8, 7), "uint4": (0, 15)}
 
@@ -59,10 +59,10 @@ class Products(Eager):
             gradients += [] if product.bias is None else [_summed_to(product.bias.shape, dz)]
         return gradients
 
-    def pack_values(self, values: np.ndarray, packing: Packing) -> np.ndarray:
+    def pack_values(self, values: np.ndarray, packing: Storage) -> np.ndarray:
         return _packed(values, packing)
 
-    def unpack_values(self, packed: np.ndarray, packing: Packing) -> np.ndarray:
+    def unpack_values(self, packed: np.ndarray, packing: Storage) -> np.ndarray:
         return _unpacked(packed, packing)
 
     def footprint(self, array: np.ndarray) -> tuple[int, tuple[int, ...]]:
@@ -117,15 +117,21 @@ def _summed_to(shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:
     return x.sum(tuple(axis for axis, size in enumerate(padded) if size == 1)).reshape(shape)
 
 
-def _packed(values: np.ndarray, packing: Packing) -> np.ndarray:
+def _packed(values: np.ndarray, packing: Storage) -> np.ndarray:
     if packing == "binary":
         return np.packbits(values > 0, axis=-1, bitorder="little")
+    if packing == "ternary":
+        fields = np.stack([values == 0, values > 0], axis=-1).reshape(*values.shape[:-1], -1)
+        return np.packbits(fields, axis=-1, bitorder="little")
     codes = values.astype(np.int16).clip(*NIBBLE_RANGE[packing]) & 15
     return (codes[..., ::2] | codes[..., 1::2] << 4).astype(U8)
 
 
-def _unpacked(packed: np.ndarray, packing: Packing) -> np.ndarray:
+def _unpacked(packed: np.ndarray, packing: Storage) -> np.ndarray:
     if packing == "binary":
         return np.unpackbits(packed, axis=-1, bitorder="little")
+    if packing == "ternary":
+        fields = packed[..., None] >> np.arange(0, 8, 2, dtype=U8) & 3
+        return np.array([-1, 0, 1, 0], I8)[fields].reshape(*packed.shape[:-1], -1)
     nibbles = np.stack([packed << 4, packed], axis=-1).view(UNPACKED[packing]) >> 4
     return nibbles.reshape(*packed.shape[:-1], packed.shape[-1] * PER_BYTE[packing])

@@ -10,7 +10,7 @@ from mamba_rt.operators.call import F32, FLOATS, Call, Result, wide
 from mamba_rt.operators.product_checks import Options, check, check_apart, is_group, members, multiply
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
-from mamba_rt.ops.products import I8, PER_BYTE, U8, UNPACKED, Activation, Packing, Product, Recipe
+from mamba_rt.ops.products import I8, PER_BYTE, U8, UNPACKED, Activation, Packing, Product, Recipe, Storage
 
 
 def matmul(
@@ -66,9 +66,9 @@ def matmul_backward(
     return d_a, d_b, d_c, d_bias
 
 
-def pack_values(values: Any, packing: Packing, *, stream: Any = None) -> Any:
-    """Bytes that each hold 2 or 8 neighbours along the last axis of int8, uint8 or bool values."""
-    call, packing = Call(stream), schema.convert(Packing, packing, "packing")
+def pack_values(values: Any, packing: Storage, *, stream: Any = None) -> Any:
+    """Bytes that each hold 2, 4 or 8 neighbours along the last axis of int8, uint8 or bool values."""
+    call, packing = Call(stream), schema.convert(Storage, packing, "packing")
     values = call.take("values", values, "... N", (I8, U8, np.dtype(bool)))
     width, rest = divmod(values.shape[-1], PER_BYTE[packing])
     if rest:
@@ -76,9 +76,9 @@ def pack_values(values: Any, packing: Packing, *, stream: Any = None) -> Any:
     return call.run(_pack, F32, (values, packing), [((*values.shape[:-1], width), U8)])[0]
 
 
-def unpack_values(packed: Any, packing: Packing, *, stream: Any = None) -> Any:
-    """The reverse of `pack_values`: int8 for int4, and else uint8."""
-    call, packing = Call(stream), schema.convert(Packing, packing, "packing")
+def unpack_values(packed: Any, packing: Storage, *, stream: Any = None) -> Any:
+    """The reverse of `pack_values`: int8 for int4 and ternary, and else uint8."""
+    call, packing = Call(stream), schema.convert(Storage, packing, "packing")
     packed = call.take("packed", packed, "... N", U8)
     shape = *packed.shape[:-1], packed.shape[-1] * PER_BYTE[packing]
     return call.run(_unpack, F32, (packed, packing), [(shape, UNPACKED[packing])])[0]
@@ -88,9 +88,9 @@ def _backward(ops: Backend, d_outs: tuple[Array, ...], group: tuple[tuple[Array,
     return ops.products_backward(d_outs, [Product(*each) for each in group], recipe)
 
 
-def _pack(ops: Backend, values: Array, packing: Packing) -> list[Any]:
+def _pack(ops: Backend, values: Array, packing: Storage) -> list[Any]:
     return [ops.pack_values(ops.matrix(values), packing)]
 
 
-def _unpack(ops: Backend, packed: Array, packing: Packing) -> list[Any]:
+def _unpack(ops: Backend, packed: Array, packing: Storage) -> list[Any]:
     return [ops.unpack_values(ops.matrix(packed), packing)]

@@ -21,11 +21,12 @@ from mamba_rt.ops.runtime import Tensor
 
 Activation = Literal["relu", "gelu", "silu"]
 Packing = Literal["int4", "uint4", "binary"]
+Storage = Literal[Packing, "ternary"]  # products do not take the last
 
 I8, U8, I32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int32)
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
-PER_BYTE = {None: 1, "int4": 2, "uint4": 2, "binary": 8}
-UNPACKED = {"int4": I8, "uint4": U8, "binary": U8}
+PER_BYTE = {None: 1, "int4": 2, "uint4": 2, "ternary": 4, "binary": 8}
+UNPACKED = {"int4": I8, "uint4": U8, "ternary": I8, "binary": U8}
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,10 @@ class ProductsOps(Protocol):
     def products_backward(self, d_outs: Sequence[Array], group: Sequence[Product], recipe: Recipe) -> list[Tensor]:
         """For floats of 16 bits or more: product by product, the gradients of a, b, c and bias, where it has them."""
 
-    def pack_values(self, values: Tensor, packing: Packing) -> Tensor:
-        """Bytes from a matrix of bytes. A nibble is clamped to its range, and a bit says whether its value is > 0."""
+    def pack_values(self, values: Tensor, packing: Storage) -> Tensor:
+        """Bytes from a matrix of bytes. A value is clamped to its range, and a ternary one stored as itself + 1."""
 
-    def unpack_values(self, packed: Tensor, packing: Packing) -> Tensor: ...
+    def unpack_values(self, packed: Tensor, packing: Storage) -> Tensor: ...
 
     def footprint(self, array: Array) -> tuple[int, tuple[int, ...]]:
         """The address of an array's first element, and its strides in bytes. It may be called at any time."""

@@ -23,7 +23,7 @@ from mamba_rt.cuda.pool import Lease
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor
 from mamba_rt.ops.eager import Stream
-from mamba_rt.ops.products import PER_BYTE, U8, UNPACKED, Packing, Product, Recipe
+from mamba_rt.ops.products import PER_BYTE, U8, UNPACKED, Product, Recipe, Storage
 
 STRIPE = 64  # rows that a thread of product_slopes.cu sums
 
@@ -60,14 +60,14 @@ class Products(ProductTables):
         d_bs = self._contract([(each.b, swapped(each.a), swapped(dz)) for dz, each in pairs], plain)
         return [each for d_a, d_b, rest in zip(d_as, d_bs, others, strict=True) for each in (d_a, d_b, *rest)]
 
-    def pack_values(self, values: Tensor, packing: Packing) -> Tensor:
+    def pack_values(self, values: Tensor, packing: Storage) -> Tensor:
         rows, width = values.shape[0], values.shape[1] // PER_BYTE[packing]
         out, blocks = self.unpadded((rows, width), U8), ceil_div(rows * width, 256)
         types = {"T": U8 if values.dtype == bool else values.dtype, "Nibble": UNPACKED[packing]}
         self.launch("gemm/pack_values", blocks, out, values, rows, width, **types, PER_BYTE=PER_BYTE[packing])
         return out
 
-    def unpack_values(self, packed: Tensor, packing: Packing) -> Tensor:
+    def unpack_values(self, packed: Tensor, packing: Storage) -> Tensor:
         (rows, width), per_byte, blocks = packed.shape, PER_BYTE[packing], ceil_div(packed.size, 256)
         out = self.unpadded((rows, width * per_byte), UNPACKED[packing])
         self.launch("gemm/unpack_values", blocks, out, packed, rows, width, T=out.dtype, PER_BYTE=per_byte)
