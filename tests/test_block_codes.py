@@ -92,6 +92,7 @@ def test_refusals():
         "'codes' .* bytes = 10": lambda: dequantize_blocks(codes, scales, shape=(40,), format="ternary"),
         "'scales' .* blocks = 2": lambda: dequantize_blocks(codes, scales[:1], shape=(40,), format="binary"),
         "'shape' must be from 1": lambda: dequantize_blocks(codes, scales, shape=(-1, 8), format="binary"),
+        "at most 32 axes": lambda: dequantize_blocks(codes, scales, shape=(1,) * 70 + (40,), format="binary"),
     }.items():
         with pytest.raises(MambaError, match=message):
             attempt()

@@ -4,7 +4,8 @@ import math
 from typing import Any, Literal
 
 from mamba_rt import schema
-from mamba_rt.operators.call import F32, Call
+from mamba_rt.errors import MambaError
+from mamba_rt.operators.call import F32, MOST_AXES, Call
 from mamba_rt.ops import Backend
 from mamba_rt.ops.block_codes import code_type, stored_sizes
 from mamba_rt.ops.eager import Array
@@ -28,6 +29,8 @@ def dequantize_blocks(
     """What `quantize_blocks` stored, as float32 of that shape."""
     call, bits = Call(stream), BITS[schema.convert(Format, format, "format")]
     shape = schema.convert(tuple[schema.Count, ...], shape, "shape")
+    if len(shape) > MOST_AXES:
+        raise MambaError(f"'shape' must have at most {MOST_AXES} axes, not {len(shape)}")
     count = schema.convert(schema.Count, math.prod(shape), "the product of shape")
     call.sizes["bytes"], call.sizes["blocks"] = stored_sizes(count, bits)
     codes, scales = call.take("codes", codes, "bytes", code_type(bits)), call.take("scales", scales, "blocks", F32)
