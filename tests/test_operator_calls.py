@@ -48,6 +48,7 @@ def test_axes_keep_their_sizes_throughout_a_call():
     call.take("q", VALUES, "B H L")
     assert call.take("v", VALUES[:, :1], "B H|1 10").shape == (4, 1, 10)
     assert call.take("ids", [1, 2], "N", INDICES[0]).dtype == np.int32
+    assert call.take("ids", [], "none", INDICES, empty=True).dtype == np.int32
     assert call.take("state", None, "B", optional=True) is None
     for given, axes, message in [
         (VALUES[:, :2], "B H|1 E", "(B, H or 1, E) with B = 4, H = 6, not (4, 2, 10)"),

@@ -5,14 +5,9 @@
 // Time is walked in order with S in registers, and every kernel uses the functions below, so no cut changes a bit.
 // Four lanes share a slice of S, a quad of neighbouring values each; a wider state takes its slices in turn.
 //
-// Constants: T, CHANNELS, STATE, and ALIGNED, which promises that every quad of every tensor is whole and aligned.
+// Constants: T, CHANNELS, STATE, HAS_Z, and ALIGNED, which promises that every quad of every tensor is whole and aligned.
 #pragma once
 #include "lib/common.cuh"
-
-// Only a launch with no z and no gate names the constant GATED. For any other, `::GATED` finds this one.
-namespace usual { constexpr bool GATED = true; }
-using namespace usual;
-constexpr bool HAS_Z = ::GATED;
 
 constexpr int THREADS = 128;
 constexpr int STRIP = 64, STRIPS = ceil_div(CHANNELS, STRIP);  // channels for each block

@@ -137,7 +137,8 @@ def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
         raise MambaError(f"{name!r} must be an array of numbers, not {type(given).__name__}")
     if isinstance(given, list | tuple | int | float) and array.dtype not in types and array.dtype.kind != "c":
         for dtype in types:
-            if dtype in FLOATS or (array.dtype.kind != "f" and np.array_equal(array.astype(dtype), array)):
+            whole = array.dtype.kind != "f" or not array.size
+            if dtype in FLOATS or (whole and np.array_equal(array.astype(dtype), array)):
                 with np.errstate(over="ignore"):
                     return array.astype(dtype)
     return array

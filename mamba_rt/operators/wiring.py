@@ -76,8 +76,6 @@ def pyramid_wiring(
 
 
 def _ids(call: Call, name: str, given: Any) -> np.ndarray:
-    if isinstance(given, list | tuple) and not given:
-        given = np.zeros(0, np.int64)
     ids = call.take(name, given, "edges", INTEGERS, empty=True)
     if call.gpu:
         raise MambaError(f"{name!r} must be on the host")

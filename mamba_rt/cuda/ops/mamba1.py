@@ -105,4 +105,4 @@ class Mamba1(Layers):
 
 def _constants(scan: BareScan, z: Tensor | None, *tensors: Tensor | None) -> dict[str, Constant]:
     aligned = all(vector_width(4, width, z, *tensors) == 4 for width in (scan.channels, scan.state))
-    return {"CHANNELS": scan.channels, "STATE": scan.state, "ALIGNED": aligned, **({} if z else {"GATED": False})}
+    return {"CHANNELS": scan.channels, "STATE": scan.state, "ALIGNED": aligned, "HAS_Z": z is not None}
