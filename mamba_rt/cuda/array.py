@@ -1,6 +1,7 @@
 """The arrays on the GPU that callers get."""
 
 import weakref
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from mamba_rt import schema
 from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.device import SharedDevice
 from mamba_rt.cuda.dlpack import DEFAULT_STREAM, NO_STREAM, View
-from mamba_rt.cuda.pool import Lease, Pool
+from mamba_rt.cuda.pool import Lease
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.eager import Stream
 
@@ -36,9 +37,11 @@ class GpuArray:
         self._device, self._lease, self._strides, self._offset, self._base = device, lease, strides, offset, base
 
     @classmethod
-    def _of(cls, pool: Pool, lease: Lease, shape: tuple[int, ...], dtype: np.dtype) -> "GpuArray":
-        weakref.finalize(claim := _Claim(), pool.spare.append, lease).atexit = False
-        return cls(pool.device, lease, shape, dtype, dlpack.dense(shape), base=claim)
+    def _of(
+        cls, device: SharedDevice, spare: deque[Lease], lease: Lease, shape: tuple[int, ...], dtype: np.dtype
+    ) -> "GpuArray":
+        weakref.finalize(claim := _Claim(), spare.append, lease).atexit = False
+        return cls(device, lease, shape, dtype, dlpack.dense(shape), base=claim)
 
     def __repr__(self) -> str:
         return f"<GpuArray of {self.dtype} {self.shape}>"

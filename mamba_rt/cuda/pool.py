@@ -1,4 +1,4 @@
-"""Memory for the arrays that callers get. Freeing it makes the host wait, so what they drop is kept for the next."""
+"""Memory for the operators' results. Freeing it makes the host wait, so what they drop is kept for the next."""
 
 import weakref
 from collections import deque

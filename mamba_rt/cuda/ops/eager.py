@@ -88,7 +88,7 @@ class Eager(Moves):
         with _LOCK:
             lease = self.pool.lease(values.nbytes, Stream(self._shared.stream))
         self.device.upload(lease.buffer.address, np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-        return GpuArray._of(self.pool, lease, values.shape, values.dtype)
+        return GpuArray._of(self.pool.device, self.pool.spare, lease, values.shape, values.dtype)
 
     @functools.cached_property
     def pool(self) -> Pool:
@@ -155,7 +155,10 @@ class Routine:
             addresses = [each.address & ~15 for each in _arrays(arguments)] + [each.buffer.address for each in results]
             self._start(stream.handle, base, *addresses)()
             self.pool.spare.extend(scratch)
-        return [GpuArray._of(self.pool, lease, *form) for lease, form in zip(results, self.forms, strict=True)]
+        return [
+            GpuArray._of(self.pool.device, self.pool.spare, lease, *form)
+            for lease, form in zip(results, self.forms, strict=True)
+        ]
 
     def _bind(self, stream: int, base: int, *addresses: int) -> Callable[[], None]:
         for buffer, address in zip([*self.inputs, *self.outputs], addresses, strict=True):

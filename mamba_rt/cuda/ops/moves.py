@@ -5,6 +5,7 @@ writes a result, are launched on their own.
 """
 
 import functools
+from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -14,14 +15,14 @@ from mamba_rt.cuda.array import GpuArray, borrow
 from mamba_rt.cuda.compiler import Kernel
 from mamba_rt.cuda.device import Launch, SharedDevice, Work
 from mamba_rt.cuda.dlpack import View
-from mamba_rt.cuda.pool import Pool
+from mamba_rt.cuda.pool import Lease
 from mamba_rt.cuda.runtime import CudaRuntime, ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor, vector_width
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.eager import Stream
 from mamba_rt.ops.runtime import DTYPES, Batch, Result
 
-SPARE_RESULTS = 8
+SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes the host wait
 KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming back to the same addresses
 
 
@@ -62,12 +63,23 @@ class Moves(CudaRuntime):
         self._convert_now(tensor, source, length, token_stride, array.strides[-1])
         if not isinstance(array.owner, GpuArray):
             # DLPack does not name the producer's stream, so only waiting keeps it from overwriting the array too soon.
-            self._results.drain()
+            # That also ends whatever other libraries were doing with the results that they have dropped.
+            dropped = list(self._spare)
+            self._shared.drain()
+            for lease in dropped:
+                lease.lent = False
 
     def give(self, tensor: Tensor, shape: tuple[int, ...]) -> GpuArray:
-        lease = self._results.lease(tensor.size * self.wide.itemsize, Stream(self._shared.stream))
+        size, stream = tensor.size * self.wide.itemsize, Stream(self._shared.stream)
+        if lease := next((each for each in list(self._spare) if each.buffer.size == size and not each.lent), None):
+            self._spare.remove(lease)
+        lease = Lease(lease.buffer if lease else self.memory.new(size), stream)
         self._convert_now(Tensor(lease.buffer, tensor.shape, self.wide, tensor.shape[1]), tensor)
-        return GpuArray._of(self._results, lease, shape, self.wide)
+        while len(self._spare) > SPARE_RESULTS:
+            if self._spare[0].lent:
+                self._shared.drain()
+            self._spare.popleft()
+        return GpuArray._of(self._shared, self._spare, lease, shape, self.wide)
 
     def clear(self, tensor: Tensor) -> None:
         assert tensor.contiguous
@@ -79,8 +91,8 @@ class Moves(CudaRuntime):
         return cast(SharedDevice, self.device)
 
     @functools.cached_property
-    def _results(self) -> Pool:
-        return Pool(self._shared, SPARE_RESULTS)
+    def _spare(self) -> deque[Lease]:
+        return deque()
 
     @functools.cached_property
     def _conversions(self) -> dict[Any, Callable[[], None]]:
