@@ -12,7 +12,8 @@ from mamba_rt.ops.eager import Array, Form, Routine, Stream
 from mamba_rt.ops.runtime import DTYPES
 
 F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf16", "f16"))
-I32, I64 = INDICES = np.dtype(np.int32), np.dtype(np.int64)
+I32 = np.dtype(np.int32)
+INDICES = I32, np.dtype(np.int64)
 DEFAULT_STREAM, PER_THREAD = Stream(1), 2
 MOST_AXES = 32  # that NumPy broadcasts
 
@@ -23,6 +24,11 @@ Result = tuple[str | tuple[int, ...], np.dtype] | None
 def wide(dtype: np.dtype) -> np.dtype:
     """The type of the states, and of the small parameters, that go with activations of this type."""
     return F64 if dtype == F64 else F32
+
+
+def like(*arrays: Array) -> list[Result]:
+    """A result with the shape and the type of each array that is present, as its gradient has."""
+    return [None if each is None else (each.shape, each.dtype) for each in arrays]
 
 
 class Call:
@@ -59,7 +65,9 @@ class Call:
             raise MambaError(f"{name!r} is {here}, but {self._first!r} is {there}")
         self.gpu, self._first = gpu, self._first or name
         if array.dtype not in types:
-            raise MambaError(f"{name!r} must be {' or '.join(each.name for each in types)}, not {array.dtype}")
+            raise MambaError(
+                f"{name!r} must be {' or '.join(each.name for each in dict.fromkeys(types))}, not {array.dtype}"
+            )
         if 0 in array.shape and not empty:
             raise MambaError(f"{name!r} must not be empty, and has the shape {array.shape}")
         self.sizes = dict(_matched(name, array.shape, axes, *self.sizes.items()))

@@ -145,7 +145,7 @@ def _take_sparse(call: Call, weight: SparseWeight) -> Array:
 
 def _take_inputs(call: Call, x: Any, bias: Any, types: tuple[np.dtype, ...]) -> tuple[Array, Array]:
     x = call.take("x", x, "... K", types)
-    return x, call.take("bias", bias, "N", [*dict.fromkeys((wide(x.dtype), x.dtype))], optional=True)
+    return x, call.take("bias", bias, "N", [wide(x.dtype), x.dtype], optional=True)
 
 
 def _fetched(call: Call, array: Array) -> np.ndarray:

@@ -96,7 +96,7 @@ class _Request:
         call, dtype = self.call, self.dtype
         d_out = call.take("d_out", d_out, self.axes, dtype, empty=True)
         winners = call.take("winners", winners, self.axes, I32, optional=True, empty=True)
-        target = call.take("into", into, "V D", list(dict.fromkeys([dtype, wide(dtype)])), optional=True)
+        target = call.take("into", into, "V D", [dtype, wide(dtype)], optional=True)
         if isinstance(target, np.ndarray) and not (target.flags.writeable and np.may_share_memory(target, into)):
             raise MambaError("'into' must be an array that can be written")
         results = [("V D", dtype) if into is None else None]

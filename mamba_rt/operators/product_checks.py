@@ -172,7 +172,7 @@ def _result_types(operand: np.dtype, packing: Packing | None, wanted: Any) -> li
 def _bias_types(operand: np.dtype) -> list[np.dtype]:
     if operand.itemsize == 1:
         return [F32, *[I32] * (operand not in FP8), BF16, F16]
-    return list(dict.fromkeys([wide(operand), operand]))
+    return [wide(operand), operand]
 
 
 def _recipe(options: Options, first: Product) -> Recipe:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import F32, FLOATS, Call, Result, wide
+from mamba_rt.operators.call import F32, FLOATS, Call, Result, like, wide
 from mamba_rt.operators.product_checks import Options, check, check_apart, is_group, members, multiply
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
@@ -57,9 +57,9 @@ def matmul_backward(
     results: list[Result] = []
     for index, (given, product) in enumerate(zip(members("d_out", d_out, a), checked.group, strict=True)):
         name, shape = f"d_out[{index}]" if is_group(a) else "d_out", product.result_shape(checked.recipe)
-        types = [checked.recipe.dtype] if c is not None else list(dict.fromkeys([dtype, wide(dtype)]))
+        types = [checked.recipe.dtype] if c is not None else [dtype, wide(dtype)]
         d_outs.append(call.take(name, given, " ".join(map(str, shape)), types, empty=True))
-        results += [None if each is None else (each.shape, each.dtype) for each in product[:3]]
+        results += like(*product[:3])
         results.append(None if bias is None else (product.bias.shape, wide(dtype)))
     found = call.run(_backward, wide(dtype), (tuple(d_outs), *checked.arguments), results, gpu_f64=True)
     d_a, d_b, d_c, d_bias = (list(found[i::4]) if is_group(a) and results[i] else found[i] for i in range(4))

@@ -101,7 +101,7 @@ class _Problem:
     def __init__(self, x: Array, weight: Array, bias: Array, mask: Array, settings: _Settings, stream: Any) -> None:
         call = self.call = Call(stream)
         x, tokens = call.take("x", x, "... E"), call.sizes.pop("...")
-        either = list(dict.fromkeys([x.dtype, wide(x.dtype)]))
+        either = [x.dtype, wide(x.dtype)]
         weight = call.take("weight", weight, "... L E", either if settings.weights else x.dtype)
         if len(heads := call.sizes["..."]) > 1:
             raise MambaError(f"'weight' must have the shape (L, E) or (H, L, E), not {weight.shape}")

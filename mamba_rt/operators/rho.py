@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import I32, Call, Result, wide
+from mamba_rt.operators.call import I32, Call, like, wide
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
@@ -43,7 +43,7 @@ def rho_attention_backward(
     arguments = q, v, *_take_attention(call, memory, q.dtype, decay, state, start), resets, memory
     d_out = call.take("d_out", d_out, "B T H E", q.dtype)
     d_state = call.take("d_state", d_state, "B H R E", wide(q.dtype), optional=True)
-    return call.run(_attention_backward, q.dtype, (d_out, d_state, *arguments), _gradients(arguments[:4]))
+    return call.run(_attention_backward, q.dtype, (d_out, d_state, *arguments), like(*arguments[:4]))
 
 
 def rwkv8(
@@ -69,7 +69,7 @@ def rwkv8_backward(
     raw_decay = call.take("raw_decay", raw_decay, "H L", wide(q.dtype))
     arguments = q, v, raw_decay, *_take_rwkv8_states(call, q.dtype, state, norm), resets
     given = call.take("d_out", d_out, "B T H E", q.dtype), *_take_rwkv8_states(call, q.dtype, d_state, d_norm, "d_")
-    return call.run(_rwkv8_backward, q.dtype, (*given, *arguments), _gradients(arguments[:5]))
+    return call.run(_rwkv8_backward, q.dtype, (*given, *arguments), like(*arguments[:5]))
 
 
 def _take_tokens(call: Call, q: Array, v: Array, resets: Array) -> tuple[Array, Array, Array]:
@@ -105,10 +105,6 @@ def _take_attention(
 def _take_rwkv8_states(call: Call, dtype: np.dtype, state: Array, norm: Array, prefix: str = "") -> tuple[Array, Array]:
     state = call.take(f"{prefix}state", state, "B H L E", wide(dtype), optional=True)
     return state, call.take(f"{prefix}norm", norm, "B H L", wide(dtype), optional=True)
-
-
-def _gradients(arrays: tuple[Array, ...]) -> list[Result]:
-    return [None if each is None else (each.shape, each.dtype) for each in arrays]
 
 
 def _attention(

@@ -135,7 +135,7 @@ class _Request:
 
     def _take(self, arrays: dict[str, Any], axes: str, optional: bool, gradient: np.dtype) -> None:
         for name, given in arrays.items():
-            array = self.call.take(name, given, axes, list(dict.fromkeys([gradient, self.dtype])), optional=optional)
+            array = self.call.take(name, given, axes, [gradient, self.dtype], optional=optional)
             self.named.append((name, array))
             self.gradients.append(None if array is None else (axes, gradient))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mamba_rt.operators.call import Call, Result, wide
+from mamba_rt.operators.call import Call, like, wide
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.runtime import Tensor
@@ -21,7 +21,7 @@ def l1_scores_backward(d_out: Array, q: Array, slopes: Array = None, *, stream: 
     call = Call(stream)
     q, slopes = _take(call, q, slopes)
     d_out = call.take("d_out", d_out, "B H T T", q.dtype)
-    return call.run(_scores_backward, q.dtype, (d_out, q, slopes), _like(q, slopes))
+    return call.run(_scores_backward, q.dtype, (d_out, q, slopes), like(q, slopes))
 
 
 def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None) -> Array:
@@ -39,16 +39,12 @@ def l1_attention_backward(
     call = Call(stream)
     q, slopes = _take(call, q, slopes)
     v, d_out = call.take("v", v, "B T H|1 E", q.dtype), call.take("d_out", d_out, "B T H E", q.dtype)
-    return call.run(_attention_backward, q.dtype, (d_out, q, v, slopes), _like(q, v, slopes))
+    return call.run(_attention_backward, q.dtype, (d_out, q, v, slopes), like(q, v, slopes))
 
 
 def _take(call: Call, q: Any, slopes: Any) -> tuple[Array, Array]:
     q = call.take("q", q, "B T H L")
     return q, call.take("slopes", slopes, "H", wide(q.dtype), optional=True)
-
-
-def _like(*arrays: Array) -> list[Result]:
-    return [None if array is None else (array.shape, array.dtype) for array in arrays]
 
 
 def _scored(ops: Backend, q: Array, slopes: Array) -> Scored:

@@ -89,16 +89,10 @@ class Compressed(Eager, QuantizedLinear):
 
     def _on_lines(self, x: Tensor) -> Tensor:
         """`x`, or a copy whose rows start on 16 bytes."""
-        if x.aligned():
-            return x
-        self.convert(copy := self.empty(x.shape, x.dtype), x)
-        return copy
+        return x if x.aligned() else self.copied(x)
 
     def _wide_bias(self, bias: Tensor | None) -> Tensor | None:
-        if bias is None or bias.dtype == self.wide:
-            return bias
-        self.convert(copy := self.empty((1, bias.size), self.wide), bias)
-        return copy[0]
+        return bias if bias is None or bias.dtype == self.wide else self.copied(bias, self.wide)
 
 
 def _records(shape: tuple[int, int]) -> int:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mamba_rt.cuda.array import GpuArray, borrow
 from mamba_rt.cuda.compiler import Kernel
@@ -29,6 +30,12 @@ KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming b
 class Moves(CudaRuntime):
     def convert(self, target: Tensor, source: Tensor) -> None:
         self.record(_conversion(target, source))
+
+    def copied(self, x: Tensor, dtype: DTypeLike | None = None) -> Tensor:
+        """A float vector or matrix as a new temporary, whose rows are therefore aligned."""
+        copy = self.empty(x.shape, x.dtype if dtype is None else dtype)
+        self.convert(*(each if len(each.shape) == 2 else each.reshape(1, each.size) for each in (copy, x)))
+        return copy
 
     def reverse(self, x: Tensor, batch: Batch, plus: Tensor | None = None) -> Tensor:
         out, positions = self.empty(x.shape, self.dtype), batch.positions.reshape(batch.positions.size)

@@ -89,16 +89,10 @@ class Rho(Eager, Sums):
 
     def _rho_kept(self, state: Carry, batch: Batch) -> Tensor | None:
         """The initial state, safe from the forward pass if a backward one will want it."""
-        if not (batch.backward and state.in_place):
-            return state.initial
-        self.convert(copy := self.empty(state.initial.shape, self.wide), state.initial)
-        return copy
+        return self.copied(state.initial) if batch.backward and state.in_place else state.initial
 
     def _rho_cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
-        if x.dtype == dtype:
-            return x
-        self.convert(cast := self.empty(x.shape, dtype), x)
-        return cast
+        return x if x.dtype == dtype else self.copied(x, dtype)
 
     def _rho_table(self, values: np.ndarray) -> Tensor:
         """Constants, which all layers and programs share."""

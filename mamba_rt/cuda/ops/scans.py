@@ -19,16 +19,12 @@ FURTHEST_ROWS = 2**32  # bytes apart, for Mamba-1's kernels
 class Scans(Eager, Sums):
     def as_rows(self, array: Strided, axes: int) -> Tensor:
         rows = cast(Tensor, self.matrix(array, axes))
-        if rows.aligned() and rows.stride * rows.dtype.itemsize < FURTHEST_ROWS:
-            return rows
-        self.convert(copy := self.empty(rows.shape, rows.dtype), rows)
-        return copy
+        return rows if rows.aligned() and rows.stride * rows.dtype.itemsize < FURTHEST_ROWS else self.copied(rows)
 
     def as_weights(self, array: Strided) -> Tensor:
         values = cast(Tensor, self.vector(array))
         if values.dtype != self.wide or not values.aligned():
-            given, values = values.reshape(1, values.size), self.empty(values.shape, self.wide)
-            self.convert(values.reshape(1, values.size), given)
+            values = self.copied(values, self.wide)
         return values if len(array.shape) == 1 else values.reshape(array.shape[0], values.size // array.shape[0])
 
     def count_positions(self, resets: Tensor | None, shape: tuple[int, int], first: int) -> Tensor:

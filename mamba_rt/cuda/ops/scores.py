@@ -17,9 +17,7 @@ class Scores(Eager, Sums):
 
     def l1_scores_backward(self, d_scores: Tensor, scored: Scored) -> tuple[Tensor, Tensor | None]:
         if not d_scores.aligned():  # padding its rows lets every tile load 16 bytes at a time
-            padded = self.empty(d_scores.shape, self.dtype)
-            self.convert(padded, d_scores)
-            d_scores = padded
+            d_scores = self.copied(d_scores)
         return self._scores_backward(d_scores, scored)[:2]
 
     def l1_attention(self, scored: Scored, v: Tensor, width: int) -> Tensor:

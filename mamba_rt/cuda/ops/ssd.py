@@ -37,8 +37,7 @@ class ChunkedScan:
         share, initial = self._share(), state.initial
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
         if parts > 1 and state.in_place:
-            initial = self.ops.empty(initial.shape, self.ops.wide)
-            self.ops.convert(initial, state.initial)
+            initial = self.ops.copied(initial)
         arguments = y, self.states, state.final, initial, x, b, c, self.decays, skip, self.length, parts
         constants = {**self.constants(x, b, c), "SHARE": share}
         for tile in range(0, self.tiles, self.slice):
