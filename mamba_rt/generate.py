@@ -118,10 +118,10 @@ class Engine:
 
     def _decode(self, steps: int) -> None:
         (seeds, settings, positions), slots = self._parts(self.controls), self.slots
-        run = Pass(Batch(positions.reshape(slots, 1)), Carry(self.state, self.state), capacity=self.capacity)
         tokens = self.drawn[-1][:slots]
         for row in range(-steps, 0):
-            logits = self.model.logits(tokens, run)
+            batch = Batch(positions.reshape(slots, 1), burst=(steps + row, steps))
+            logits = self.model.logits(tokens, Pass(batch, Carry(self.state, self.state), capacity=self.capacity))
             tokens, logprobs = self.drawn[row][:slots], self.drawn[row][slots:].view(np.float32)
             self.ops.sample(tokens, logprobs, positions, self.seen, logits, settings, seeds)
 

@@ -25,7 +25,7 @@ operators.matmul(operators.matmul(x, x), x, stream=500)
 """
 
 
-def test_launches_reach_their_streams_and_all_but_a_programs_first_start_early(tmp_path):
+def test_launches_reach_their_streams_and_the_brief_ones_after_the_first_start_early(tmp_path):
     pytest.importorskip("cuda.bindings.driver")
     if reason := emulator.why_unavailable():
         pytest.skip(reason)
@@ -36,7 +36,7 @@ def test_launches_reach_their_streams_and_all_but_a_programs_first_start_early(t
     assert done.returncode == 0, done.stderr
 
     program, calls = (part.splitlines() for part in done.stdout.split("operators\n"))
-    assert program[:5] == ["convert on 77", *["convert on 77, early"] * 2, *["graph on 77"] * 2]
+    assert program[:5] == ["convert on 77", "convert on 77, early", "convert on 77", *["graph on 77"] * 2]
     assert calls == [
         *("mark 77", "hold 1", "product_wgmma on 1"),
         *("mark 1", "hold 500", "mark 1", "hold 500", "product_wgmma on 500"),

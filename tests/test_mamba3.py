@@ -6,6 +6,7 @@ import pytest
 import oracle
 from backends import ALL, EMULATED, GPU, assert_close, assert_same_bits, tensor
 from mamba_rt.errors import MambaError
+from mamba_rt.generate import Engine, Request, Sampling
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
 from mamba_rt.ops.runtime import Carry
@@ -64,6 +65,23 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
     first, state = specimen.forward(ids[:, :64])
     pieces = np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1)
     assert_same_bits(pieces, specimen.forward(ids)[0])
+
+
+@pytest.mark.parametrize("name", EMULATED + GPU)
+@pytest.mark.parametrize("case", ["mamba3", CASE])
+def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
+    """The second prompt starts its document in a burst, and the third slot only pads."""
+
+    def generated(burst):
+        engine = Engine(network(case, name, n_layer=1), slots=3, capacity=64)
+        engine.burst = burst
+        requests = [Request(tokens(length), Sampling(9, logprobs=True), seed=1) for length in (3, 1)]
+        pieces = list(engine.run(requests))
+        return [each for row in range(2) for index, _, logprobs in pieces if index == row for each in logprobs], engine
+
+    (bursts, engine), (steps, plain) = generated(8), generated(99)
+    assert_same_bits(bursts, steps)
+    assert_same_bits(engine.ops.read(engine.state), plain.ops.read(plain.state))
 
 
 @each_f32

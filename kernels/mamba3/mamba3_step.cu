@@ -1,23 +1,35 @@
 // One token, from the projection's output to the gated output. A block takes one head of one sequence, so
 // `initial` and `final` may be the same tensor. The first warps each make a key or a query; then every warp
 // updates BATCH rows of Z at a time; then the first one gates.
+//
+// Moving Z is nearly all the work. So unless WRITES, a step leaves Z as it was and adds its small update to `deferred`.
+// The next step first repeats the EARLIER updates there, and thus has the same bits.
 #include "mamba3/channels.cuh"
 #include "mamba3/key.cuh"
 
 constexpr int WARPS = 8, BATCH = PIECES <= 2 ? 8 : 4, MADE = ceil_div(2 * RANK, WARPS);
 static_assert(LANES == 32);
 
+// Z = decay Z + weight x key^T. It begins as Last does.
+struct alignas(16) Update {
+    float key[RANK][STATE], x[HEAD_DIM], decay, weight;
+    int position;
+};
+
+constexpr int UPDATE_WORDS = sizeof(Update) / 4, KNOWN_WORDS = EARLIER * UPDATE_WORDS + RANK * STATE + HEAD_DIM;
+
 struct Memory {
+    Update updates[EARLIER + 1];
     alignas(16) float keys[2 * RANK][STATE];  // and then the queries, rotated
     alignas(16) float y[RANK][HEAD_DIM];
     float mix[RANK][RANK];        // the share of each rank's value in each rank's y
 };
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, PIECES > 2 || RANK > 4 ? 1 : RANK > 1 ? 2 : 3)
 mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<float> initial_z, Matrix<float> initial,
-            Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain, Vector<float> c_gain,
-            Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o,
-            Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
+            Matrix<float> deferred, Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain,
+            Vector<float> c_gain, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z,
+            Vector<float> mimo_o, Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
     Memory& memory = shared_memory<Memory>();
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM;
     const T* inputs = all_inputs[sequence];
@@ -35,8 +47,8 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     float bias = dt_bias[head], through = skip[head];
 
     // The state is read while the projection still runs.
-    Key rows[BATCH], old_keys[RANK], raw[MADE];
-    float old_x[BATCH], angle[TURNING], old_own = __ldcg(&old->own);
+    Key rows[BATCH], raw[MADE];
+    float known[ceil_div(KNOWN_WORDS, 32 * WARPS)], angle[TURNING], old_own = __ldcg(&old->own);
     Pair turn[TURNING];
     auto early = [](const Pair* pair) { return Pair{__ldcg(&pair->re), __ldcg(&pair->im)}; };
     auto load_rows = [&](int first) {
@@ -46,12 +58,19 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
                 float2 pair = __ldcg(reinterpret_cast<const float2*>(old_z + row * STATE) + pair_of(piece));
                 return Pair{pair.x, pair.y};
             });
-            old_x[i] = __ldcg(old->x + row);
+        });
+    };
+    auto each_known = [&](auto visit) {
+        repeat<sizeof(known) / 4>([&](int i) {
+            if (int word = i * 32 * WARPS + threadIdx.x; word < KNOWN_WORDS) visit(known[i], word);
         });
     };
     int position = __ldcg(positions[sequence]);
     load_rows(warp_id() * BATCH);
-    repeat<RANK>([&](int r) { old_keys[r] = Key::make([&](int i) { return early(old->key[r] + pair_of(i)); }); });
+    each_known([&](float& value, int word) {
+        int in_last = word - EARLIER * UPDATE_WORDS;
+        value = __ldcg(in_last < 0 ? deferred[blockIdx.x] + word : reinterpret_cast<float*>(old) + in_last);
+    });
     repeat<TURNING>([&](int i) { turn[i] = turns(i) ? early(old->turn + pair_of(i)) : Pair{}; });
     wait_for_inputs();
 
@@ -68,24 +87,33 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
         if (i * WARPS + warp_id() >= 2 * RANK) return;
         (raw[i] * inverse_rms(raw[i], eps) * gains[i] + biases[i]).rotated(turn).to(memory.keys[vector(i)]);
     });
+    Update& own = memory.updates[EARLIER];
+    each_known([&](float value, int word) { reinterpret_cast<float*>(memory.updates)[word] = value; });
+    if (threadIdx.x == 32 * WARPS - 1)
+        own.decay = step.decay(), own.weight = own.decay * step.previous_weight(old_own), own.position = position;
     __syncthreads();
 
+    for (int word = threadIdx.x; !WRITES && word < UPDATE_WORDS; word += 32 * WARPS)
+        deferred[blockIdx.x][EARLIER * UPDATE_WORDS + word] = reinterpret_cast<float*>(&own)[word];
     Key queries[RANK];
     repeat<RANK>([&](int r) { queries[r] = Key::from(memory.keys[RANK + r]); });
-    float decay = step.decay(), weight = decay * step.previous_weight(old_own);
     for (int first = warp_id() * BATCH; first < HEAD_DIM; first += WARPS * BATCH) {
         if (first >= WARPS * BATCH) load_rows(first);
-        repeat<BATCH>([&](int i) {
-            if (first + i >= HEAD_DIM) return;
-            if (position == 0) rows[i] = {};
-            if (position > 0) {
-                rows[i] = rows[i] * decay;
-                repeat<RANK>([&](int r) {
-                    float scale = MIMO ? mimo_x[(head * RANK + r) * HEAD_DIM + first + i] : 1.f;
-                    rows[i].add(old_keys[r], weight * old_x[i] * scale);
+        NO_UNROLL for (const Update& update : memory.updates) {
+            if (update.position == 0) repeat<BATCH>([&](int i) { rows[i] = {}; });
+            if (update.position <= 0) continue;
+            repeat<BATCH>([&](int i) { rows[i] = rows[i] * update.decay; });
+            repeat<RANK>([&](int r) {
+                Key key = Key::from(update.key[r]);
+                repeat<BATCH>([&](int i) {
+                    int row = HEAD_DIM % BATCH ? smaller(first + i, HEAD_DIM - 1) : first + i;
+                    float scale = MIMO ? mimo_x[(head * RANK + r) * HEAD_DIM + row] : 1.f;
+                    rows[i].add(key, update.weight * update.x[row] * scale);
                 });
-            }
-            rows[i].to(final_z[sequence] + i64(column + first + i) * STATE);
+            });
+        }
+        repeat<BATCH>([&](int i) {
+            if (WRITES && first + i < HEAD_DIM) rows[i].to(final_z[sequence] + i64(column + first + i) * STATE);
         });
         repeat<RANK>([&](int r) {
             float sums[BATCH];

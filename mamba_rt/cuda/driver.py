@@ -21,6 +21,7 @@ from mamba_rt.cuda.tma import encode_map
 from mamba_rt.errors import MambaError
 
 OLDEST_DRIVER = 13000  # cubins from NVRTC 13 load in any driver of the same major version
+BRIEF_BYTES = 96 << 20  # a launch with more data than this is faster if it starts on an idle GPU
 
 
 def why_absent() -> str | None:
@@ -174,7 +175,7 @@ class Gpu:
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1
         config.sharedMemBytes, config.hStream = function.shared_bytes, cu.CUstream(stream)
-        if overlap:
+        if overlap and sum(each.size * each.dtype.itemsize for each in launch.tensors()) < BRIEF_BYTES:
             attribute = cu.CUlaunchAttribute()
             attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1

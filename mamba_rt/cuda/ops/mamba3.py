@@ -1,5 +1,6 @@
 """Launches for Mamba-3."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,18 +19,42 @@ from mamba_rt.ops.runtime import Batch, Carry
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
+MOST_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by, and their size
 
 
 class Mamba3(Sums):
     def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
         if batch.length == 1 and state.initial and state.final and not batch.backward:
-            return _step(kernels, batch, *states), None
+            return self._mamba3_step(kernels, batch, *states), None
         chunked = ChunkedPass(kernels, batch)
         return chunked.forward(*states), chunked
 
     def mamba3_scan_backward(self, d_out: Tensor, scan: Mamba3Scan, saved: Any, batch: Batch, d_state: Carry) -> Tensor:
         return saved.backward(d_out, *d_state.split(*scan.shape.state_widths))
+
+    @functools.cached_property
+    def _deferred(self) -> dict[Mamba3Scan, Tensor]:
+        """What the steps of the burst being recorded leave for the next."""
+        return {}
+
+    def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
+        scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.burst
+        blocks, words = batch.sequences * shape.heads, round_up(shape.rank * shape.state + shape.head_dim + 3, 4)
+        most = min(MOST_DEFERRED, DEFERRED_WORDS // words, steps - 1)
+        earlier = index % (most + 1)
+        writes = earlier == most or index == steps - 1
+        deferred = self._deferred.pop(scan) if earlier else None
+        if not writes:
+            self._deferred[scan] = deferred = deferred or self.empty((blocks, most * words), self.wide)
+
+        out = self.empty((batch.sequences, shape.channels), self.dtype)
+        weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
+        arguments = out, state.final, last.final, state.initial, last.initial, deferred, kernels.inputs, *weights
+        arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
+        channels = {"VEC": vector_width(2, shape.head_dim, kernels.inputs), "LANES": 32, "NORM": bool(scan.gain)}
+        kernels.launch("step", blocks, *arguments, **channels, EARLIER=earlier, WRITES=writes)
+        return out
 
 
 @dataclass(frozen=True)
@@ -58,17 +83,6 @@ class Kernels:
     @property
     def gate_weights(self) -> list[Tensor | None]:
         return [value_of(each) for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain)]
-
-
-def _step(kernels: Kernels, batch: Batch, state: Carry, last: Carry) -> Tensor:
-    scan, shape = kernels.scan, kernels.scan.shape
-    out = kernels.ops.empty((batch.sequences, shape.channels), kernels.ops.dtype)
-    weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
-    arguments = out, state.final, last.final, state.initial, last.initial, kernels.inputs, *weights
-    arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
-    vector = vector_width(2, shape.head_dim, kernels.inputs)
-    kernels.launch("step", batch.sequences * shape.heads, *arguments, VEC=vector, LANES=32, NORM=bool(scan.gain))
-    return out
 
 
 class ChunkedPass:
