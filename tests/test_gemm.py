@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from backends import GPU, KERNELS, assert_same_bits, backend, tensor
-from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, Tiling
+from mamba_rt.cuda.ops import gemm
+from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, Cut, Tiling
 
 LAYOUTS = {"y": (False, True), "dx": (False, False), "dw": (True, False)}
 
@@ -92,6 +93,17 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
     ops = backend("hopper-bf16", isolate=True)
     a, b = operands(ops, *shape)
     assert_product(product(ops, a, b, layout, wide=layout == "dw", tiling=tiling), a, b, layout == "dw")
+
+
+@pytest.mark.parametrize(
+    "cut", [Cut(8, 24, 1, 1, 2), Cut(16, 8, 1, 6, 1), Cut(32, 40, 2, 2, 2), Cut(64, 16, 4, 1, 3)], ids=str
+)
+@pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16", "cuda-f16"])
+def test_every_cut_of_few_rows_gives_the_same_bits(name, cut, monkeypatch):
+    ops = backend(name, isolate=True)
+    (a, b), bias = operands(ops, 37, 72, 384), np.linspace(-3, 3, 72)
+    monkeypatch.setattr(gemm, "choose_cut", lambda *_: cut)
+    assert_same_bits(product(ops, a, b, "y", bias=bias), product(ops, a, b, "y", bias=bias, tiling=Tiling(1, 1)))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -70,10 +70,10 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
 @pytest.mark.parametrize("name", EMULATED + GPU)
 @pytest.mark.parametrize("case", ["mamba3", CASE])
 def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
-    """The second prompt starts its document in a burst, and the third slot only pads."""
+    """The second prompt starts its document in a burst, and the other slots only pad."""
 
     def generated(burst):
-        engine = Engine(network(case, name, n_layer=1), slots=3, capacity=64)
+        engine = Engine(network(case, name, n_layer=1), slots=3 if name in EMULATED else 64, capacity=64)
         engine.burst = burst
         requests = [Request(tokens(length), Sampling(9, logprobs=True), seed=1) for length in (3, 1)]
         pieces = list(engine.run(requests))

@@ -1,55 +1,77 @@
-// x w^T on Hopper for up to 64 tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w, which
-// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
-// wgmma always takes 64 rows of x: those beyond the tokens are whatever follows, and their sums are dropped.
+// x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes TOKENS rows of x and COLS of w,
+// which the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
+// An output is one chain over K, and a link takes mma.sync half as long as wgmma.
 #pragma once
 #include "lib/common.cuh"
 #include "lib/hopper.cuh"
 
 constexpr int TILE = 64, PRODUCER = 128;  // the thread that fetches; the 128 before it multiply
 
-using Sums = float[COLS / 2];
+// A warp takes 16 tokens, and OCTETS times eight columns.
+constexpr int TOKEN_WARPS = ceil_div(TOKENS, 16), OCTETS = ceil_div(COLS / 8, 4 / TOKEN_WARPS);
+using Sums = float[4 * OCTETS];
 
+inline int first_token() { return warp_id() % TOKEN_WARPS * 16; }
+inline int first_col() { return warp_id() / TOKEN_WARPS * OCTETS * 8; }
+
+template <int ROWS> struct Stage {
+    T items[DEPTH][ROWS * TILE];
+
+    const T* at(int row, int k) const { return items[k / TILE] + row * TILE + (k % TILE ^ row % 8 * 8); }
+};
+
+// A stage is free once all the blocks of a cluster have left it.
 struct alignas(1024) Weights {
-    T tiles[STAGES][DEPTH][COLS * TILE];
-    u8 slack[larger(16, 8192 - STAGES * DEPTH * COLS * TILE * 2)];  // wgmma reads 8 KB from x, which lies just before
+    Stage<COLS> stages[STAGES];
     Barrier full[STAGES], empty[STAGES];
 
     // `extra` bytes of x will land on the same barrier.
-    void fetch(const TensorMap& w, int step, int extra) {
-        full[step % STAGES].arrive_expecting(sizeof(tiles[0]) + extra);
-        w.load_tiles<true>(tiles[step % STAGES], blockIdx.x * COLS, step * DEPTH, full[step % STAGES]);
+    void fetch(const TensorMap& w, int left, int step, int extra) {
+        full[step % STAGES].arrive_expecting(sizeof(stages[0]) + extra);
+        w.load_tiles<true>(stages + step % STAGES, left, step * DEPTH, full[step % STAGES]);
     }
 
-    void start(const TensorMap& w, int steps, int extra) {
-        for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(4);
+    void start(const TensorMap& w, int left, int steps, int extra) {
+        for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(4 * CLUSTER);
         fence_shared();
-        for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, step, extra);
+        for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, left, step, extra);
     }
 
     // Fetches the steps that `start` left, each with its share of x, as their stages come free.
-    template <class Fetch> void go_on(const TensorMap& w, int steps, int extra, Fetch fetch_x) {
+    template <class Fetch> void go_on(const TensorMap& w, int left, int steps, int extra, Fetch fetch_x) {
         for (int step = STAGES; step < steps; step++) {
             empty[step % STAGES].wait((step / STAGES - 1) % 2);
-            fetch(w, step, extra), fetch_x(step);
+            fetch(w, left, step, extra), fetch_x(step);
         }
     }
 
-    // x_tile(step, i) is where a tile of x lies.
-    template <class Where> void multiply(Sums& sums, int steps, Where x_tile) {
-        pin(sums);
+    // x_at(step, token, k) is where eight values of x lie.
+    template <class Where> void multiply(Sums& sums, int steps, Where x_at) {
+        int lane = lane_id(), token = first_token() + lane % 8, along = lane / 8 * 8;
         NO_UNROLL for (int step = 0; step < steps; step++) {
             full[step % STAGES].wait(step / STAGES % 2);
-            u64 a = describe<true>(x_tile(step, 0), 0), b = describe<true>(tiles[step % STAGES], 0);
-            wgmma_begin();
-            UNROLL for (int k = 0; k < 4 * DEPTH; k++) {  // descriptors count in 16 bytes
-                int x_ahead = (x_tile(0, k / 4) - x_tile(0, 0)) / 8, w_ahead = k / 4 * COLS * 8;
-                wgmma<T, true, true>(sums, a + x_ahead + k % 4 * 2, b + w_ahead + k % 4 * 2);
+            if (first_col() < COLS) {
+                UNROLL for (int k = 0; k < DEPTH * TILE; k += 32) {
+                    u32 upper[4], lower[4] = {}, w[4];
+                    load_matrices<false>(upper, x_at(step, token, k + along));
+                    if constexpr (TOKENS > 8) load_matrices<false>(lower, x_at(step, token + 8, k + along));
+                    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+                        load_matrices<false>(w, stages[step % STAGES].at((first_col() + 8 * octet + lane % 8) % COLS, k + along));
+                        UNROLL for (int i = 0; i < 4; i += 2) {
+                            u32 x[4] = {upper[i], lower[i], upper[i + 1], lower[i + 1]};
+                            mma_16x8x16<T>(sums + 4 * octet, x, w + i);
+                        }
+                    }
+                }
             }
-            wgmma_commit();
-            wgmma_wait<1>();
-            if (step > 0 && lane_id() == 0) empty[(step - 1) % STAGES].arrive();
+            if (step + STAGES < steps) release(step % STAGES);
         }
-        wgmma_wait<0>();
-        pin(sums);
+    }
+
+    void release(int stage) {
+        __syncwarp();
+        if (lane_id() >= CLUSTER) return;
+        if constexpr (CLUSTER == 1) empty[stage].arrive();
+        else empty[stage].arrive_at(lane_id());
     }
 };

@@ -1,38 +1,46 @@
-// out = x w^T (+ bias) for up to TOKENS tokens, a multiple of 8. Constants: those of few.cuh, and Out.
+// out = x w^T (+ bias). Constants: those of few.cuh, and Out.
+// The CLUSTER blocks of a cluster sit side by side, and take turns to fetch x for all.
 #include "gemm/few.cuh"
 
 struct Memory {
-    T x[STAGES][DEPTH][TOKENS * TILE];
+    Stage<TOKENS> x[STAGES];
     Weights w;
 };
 
-extern "C" __global__ void __launch_bounds__(PRODUCER + 32)
+extern "C" __global__ void __launch_bounds__(PRODUCER + 32) __cluster_dims__(CLUSTER, 1, 1)
 gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
          int m, int n, int k) {
     Memory& memory = shared_memory<Memory>();
-    int steps = k / (DEPTH * TILE);
-    auto fetch_x = [&](int step) { x.load_tiles<false>(memory.x[step % STAGES], 0, step * DEPTH, memory.w.full[step % STAGES]); };
-    if (threadIdx.x == PRODUCER) x.prefetch(), memory.w.start(w, steps, sizeof(memory.x[0]));
-    __syncthreads();
+    int steps = k / (DEPTH * TILE), across = ceil_div(n, CLUSTER * COLS) * CLUSTER;
+    int top = blockIdx.x / across * TOKENS, left = blockIdx.x % across * COLS;
+    auto fetch_x = [&](int step) {
+        if (step % CLUSTER == blockIdx.x % CLUSTER)
+            x.load_tiles<false, CLUSTER>(memory.x + step % STAGES, top, step * DEPTH, memory.w.full[step % STAGES]);
+    };
+    if (threadIdx.x == PRODUCER) x.prefetch(), memory.w.start(w, left, steps, sizeof(memory.x[0]));
+    if constexpr (CLUSTER > 1) cluster_sync();
+    else __syncthreads();
     wait_for_inputs();
-    if (shuffle(warp_id(), 0) == PRODUCER / 32) {
-        if (lane_id() > 0) return;
+
+    if (threadIdx.x == PRODUCER) {
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch_x(step);
-        return memory.w.go_on(w, steps, sizeof(memory.x[0]), fetch_x);
-    }
+        memory.w.go_on(w, left, steps, sizeof(memory.x[0]), fetch_x);
+    } else if (threadIdx.x < PRODUCER) {
+        Sums sums = {};
+        memory.w.multiply(sums, steps, [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); });
 
-    Sums sums = {};
-    memory.w.multiply(sums, steps, [&](int step, int i) { return memory.x[step % STAGES][i]; });
-
-    UNROLL for (int i = 0; i < COLS / 2; i += 2) {
-        int row = 16 * warp_id() + lane_id() / 4 + i / 2 % 2 * 8, col = blockIdx.x * COLS + i / 4 * 8 + lane_id() % 4 * 2;
-        if (row >= m || col >= n) continue;
-        float pair[2] = {sums[i], sums[i + 1]};
-        UNROLL for (int j = 0; j < 2; j++)
-            if (bias && col + j < n) pair[j] += bias[col + j];
-        if (col + 1 < n) store(out[row] + col, pair);
-        else out[row][col] = narrow<Out>(pair[0]);
+        int bottom = smaller(m, top + TOKENS), right = smaller(n, left + COLS);
+        UNROLL for (int i = 0; i < 4 * OCTETS; i += 2) {
+            int row = top + first_token() + lane_id() / 4 + i / 2 % 2 * 8, col = left + first_col() + i / 4 * 8 + lane_id() % 4 * 2;
+            if (row >= bottom || col >= right) continue;
+            float pair[2] = {sums[i], sums[i + 1]};
+            UNROLL for (int j = 0; j < 2; j++)
+                if (bias && col + j < n) pair[j] += bias[col + j];
+            if (col + 1 < n) store(out[row] + col, pair);
+            else out[row][col] = narrow<Out>(pair[0]);
+        }
     }
+    if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way
 }
 
 LAUNCH(PRODUCER + 32, sizeof(Memory))

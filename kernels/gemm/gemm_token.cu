@@ -2,11 +2,9 @@
 #include "gemm/few.cuh"
 #include "layers/token.cuh"
 
-// x has a line of 128 bytes for each tile, swizzled as if the lines were the rows of one.
 struct Memory {
-    T x[ceil_div(WIDTH, 8 * TILE) * 8][TILE];
     Weights w;
-    float sums[COLS];
+    T x[WIDTH];
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
@@ -16,26 +14,23 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
            int first, int width) {
     constexpr int STEPS = WIDTH / (DEPTH * TILE);
     Memory& memory = shared_memory<Memory>();
-    if (threadIdx.x == PRODUCER) memory.w.start(w, STEPS, 0);
+    if (threadIdx.x == PRODUCER) memory.w.start(w, blockIdx.x * COLS, STEPS, 0);
     NormBefore norm(norm_weight, norm_bias);
-    OutputAfter output(COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
+    int line = lane_id() / 4;  // the token fills all eight rows of the sums, so each row hands on another of them
+    int own = line < 2 * OCTETS ? first_col() + line / 2 * 8 + lane_id() % 4 * 2 + line % 2 : COLS;
+    OutputAfter output(own, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
     wait_for_inputs();
 
-    Row x = norm.apply(normed, total, main, other, eps);
-    x.to_each([&](int k) { return memory.x[k / TILE] + (k % TILE ^ k / TILE % 8 * 8); });
-    fence_shared();
+    norm.apply(normed, total, main, other, eps).to(memory.x);
     __syncthreads();
-    if (shuffle(warp_id(), 0) >= PRODUCER / 32) {
-        if (threadIdx.x == PRODUCER) memory.w.go_on(w, STEPS, 0, [](int) {});
-        return;
-    }
+    if (threadIdx.x == PRODUCER) memory.w.go_on(w, blockIdx.x * COLS, STEPS, 0, [](int) {});
+    if (threadIdx.x >= PRODUCER) return;
 
     Sums sums = {};
-    memory.w.multiply(sums, STEPS, [&](int step, int i) { return memory.x[step * DEPTH + i]; });
-    UNROLL for (int i = 0; i < COLS / 2; i += 4)
-        if (threadIdx.x < 4) store<2>(memory.sums + 2 * i + 2 * threadIdx.x, {sums[i], sums[i + 1]});
-    sync_warpgroup();
-    if (output.owns) output.write(memory.sums[threadIdx.x], out, convolved, state, width);
+    memory.w.multiply(sums, STEPS, [&](int step, int, int k) { return memory.x + step * DEPTH * TILE + k; });
+    float sum = 0.f;
+    UNROLL for (int i = 0; i < 2 * OCTETS; i++) sum = i == line ? sums[i / 2 * 4 + i % 2] : sum;
+    output.write(sum, out, convolved, state, width);
 }
 
 LAUNCH(THREADS, sizeof(Memory))

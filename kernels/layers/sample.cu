@@ -41,6 +41,18 @@ template <class Visit> inline void each_logit(Row row, Visit visit) {
     }
 }
 
+// The same in fewer loads, with no penalty and with other shares.
+template <class Visit> inline void each_vector(Row row, Visit visit) {
+    constexpr int AHEAD = 8;
+    for (int first = VEC * threadIdx.x; first < row.size; first += AHEAD * VEC * THREADS) {
+        auto id = [&](int i) { return first + i / VEC * VEC * THREADS + i % VEC; };
+        Packed<float, VEC> logits[AHEAD];
+        UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = load<VEC>(row.logits + id(j * VEC), id(j * VEC) < row.size);
+        UNROLL for (int i = 0; i < AHEAD * VEC; i++)
+            if (id(i) < row.size) visit(id(i), logits[i / VEC][i % VEC]);
+    }
+}
+
 inline float largest(Row row) {
     float best = -infinity();
     each_logit(row, [&](int, float logit) { best = fmaxf(best, logit); });
@@ -64,7 +76,8 @@ struct Contest {
 
 inline int likeliest(Row row) {
     Contest contest;
-    each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
+    if (row.seen) each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
+    else each_vector(row, [&](int id, float logit) { contest.offer(id, logit); });
     return contest.winner();
 }
 

@@ -25,17 +25,18 @@ struct NormBefore {
     }
 };
 
-// A thread's one output. With TAPS, a convolution takes `width` outputs from column `first`, and updates its state in place.
+// A thread's one output: column `own` of its block's. With TAPS, a convolution takes `width` outputs from column `first`,
+// and updates its state in place.
 struct OutputAfter {
     int col, channel, position = -1;
     bool owns, convolves;
     float offset;
     Filter<larger(TAPS, 1), 1> filter;
 
-    OutputAfter(int block_cols, Vector<float> bias, int n, Vector<float> state, Matrix<float> conv_weight,
+    OutputAfter(int own, int block_cols, Vector<float> bias, int n, Vector<float> state, Matrix<float> conv_weight,
                 Vector<float> conv_bias, Vector<int> positions, int first, int width) {
-        col = blockIdx.x * block_cols + threadIdx.x, channel = col - first;
-        owns = threadIdx.x < block_cols && col < n, convolves = TAPS > 0 && owns && channel >= 0 && channel < width;
+        col = blockIdx.x * block_cols + own, channel = col - first;
+        owns = own < block_cols && col < n, convolves = TAPS > 0 && owns && channel >= 0 && channel < width;
         offset = owns && bias ? bias[col] : 0.f;
         if (!convolves) return;
         filter.read(conv_weight, conv_bias, channel);

@@ -138,13 +138,19 @@ struct alignas(64) TensorMap {
     }
 
     // For a map whose box is several tiles along the rows. What is read ONCE is the first to leave L2.
-    template <bool ONCE> void load_tiles(void* shared, int row, int first_tile, Barrier& landed) const {
+    template <bool ONCE, int BLOCKS = 1> void load_tiles(void* shared, int row, int first_tile, Barrier& landed) const {
         u64 policy;
         if constexpr (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
         else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                     " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)), "l"(this), "r"(0), "r"(row),
-                     "r"(first_tile), "r"(shared_address(&landed)), "l"(policy) : "memory");
+        if constexpr (BLOCKS == 1)
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)), "l"(this), "r"(0), "r"(row),
+                         "r"(first_tile), "r"(shared_address(&landed)), "l"(policy) : "memory");
+        else
+            asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                         ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(shared_address(shared)), "l"(this),
+                         "r"(0), "r"(row), "r"(first_tile), "r"(shared_address(&landed)), "h"(u16((1 << BLOCKS) - 1)),
+                         "l"(policy) : "memory");
     }
 
     void store(const void* shared, int row, int col) const {

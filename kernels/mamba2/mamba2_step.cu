@@ -7,7 +7,7 @@
 struct Memory {
     Shared keys;  // for the fold
     Decays decays;
-    float skip;
+    float skip, terms[ADDENDS];  // that the open tokens add to this one's log-decay
     alignas(16) T b[STATE_TILES * TILE], c[STATE_TILES * TILE], x[TILE], mix[CHUNK];
 };
 
@@ -47,6 +47,11 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
     float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
     float bias = dt_bias[head], rate = -expf(a_log[head]);
+    auto log_decay = [&](int token, float size) { return position - t + token == 0 ? 0.f : size * rate; };
+    float terms[ADDENDS], open_sum = running_sum(log_decay(own, dt) * LOG2_E, 0, terms);
+    UNROLL for (int i = 0; i < ADDENDS; i++)
+        if (threadIdx.x == t) memory.terms[i] = terms[i];
+    if (threadIdx.x < CHUNK) memory.decays.log2_sum[own] = open_sum, memory.decays.weight[own] = dt;
     if (threadIdx.x == 0) memory.skip = skip[head];
     wait_for_inputs();
 
@@ -57,11 +62,8 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         if (n < STATE_TILES * TILE) memory.b[n] = key, memory.c[n] = query;
         if (n < STATE && strip % GROUP_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_B + first_key + n] = widen(key);
     }
-    if (own == t) dt = step_size(widen(raw) + bias, dt_min, dt_max);
     if (threadIdx.x < CHUNK) memory.x[own] = input;
     if (threadIdx.x < channels && position >= 0) open[t * OPEN_WIDTH + first_x + own] = widen(input);
-    if (threadIdx.x == t && strip % HEAD_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_DT + head] = dt;
-    write_decays(memory.decays, position - t + own == 0 ? 0.f : dt * rate, dt, false);
     __syncthreads();
 
     bool changes = position == 0 || t == CHUNK - 1;
@@ -70,6 +72,9 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     if (threadIdx.x == 0 && position >= 0) open[TAGS_AT + strip] = MIRRORED && !changes ? TAG : 0.f;
 
     const Decays& decays = memory.decays;
+    float size = step_size(widen(raw) + bias, dt_min, dt_max), sum = log_decay(t, size) * LOG2_E;
+    UNROLL for (float term : memory.terms) sum += term;
+    if (threadIdx.x == 0 && strip % HEAD_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_DT + head] = size;
     set_column(inputs, t, memory.x);
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
         set_row(keys[n], t, memory.b + n * TILE);
@@ -85,8 +90,9 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         if (first > 0) __syncthreads();
         UNROLL for (int i = 0; i < 2; i++) {
             int s = Column::row(i);
-            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * decays.between(t, s) * decays.weight[s]);
-            out[i] *= decays.from_start[t];
+            float share = s > t ? 0.f : fast_exp2(s == t ? 0.f : sum - decays.log2_sum[s]);
+            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * share * (s == t ? size : decays.weight[s]));
+            out[i] *= fast_exp2(sum);
         }
         __syncthreads();
         add_av(out, inputs, memory.mix);
@@ -99,6 +105,9 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         if (lane_id() % 4 == 0 && Column::row(i) < channels) y[sequence][first_x + Column::row(i)] = result[i];
 
     if (!changes) return;
+    if (own == t) dt = size;
+    write_decays(memory.decays, log_decay(own, dt), dt, false);
+    __syncthreads();
     Left written = decays_to_end(inputs, decays);
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
         Tile next = {};

@@ -12,7 +12,7 @@ quantized_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector
                 Vector<int> positions, int first, int width) {
     Product& product = shared_memory<Product>();
     NormBefore norm(norm_weight, norm_bias);
-    OutputAfter output(COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
+    OutputAfter output(threadIdx.x, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
     product.start(w, n);
     wait_for_inputs();
 

@@ -33,18 +33,24 @@ struct alignas(16) DecayGradients {
 };
 
 // The sum of `value` over this token and those before it in its document, or else those after it.
-// The order of its additions depends on the tokens that it covers alone.
-template <bool AFTER = false> inline float running_sum(float value, int document) {
+// The order of its additions depends on the tokens that it covers alone. `terms` learns what they add, in turn.
+constexpr int ADDENDS = 6;
+
+template <bool AFTER = false> inline float running_sum(float value, int document, float* terms = nullptr) {
     __shared__ float edge_sum;
     __shared__ int edge_document;
-    UNROLL for (int gap = 1; gap < 32; gap *= 2) {
-        int other = lane_id() + (AFTER ? gap : -gap), its_document = shuffle(document, other);
-        float its_sum = shuffle(value, other);
-        if (other >= 0 && other < 32 && its_document == document) value += its_sum;
+    auto add = [&](int round, bool counts, float term) {
+        if (terms) terms[round] = counts ? term : 0.f;
+        if (counts) value += term;
+    };
+    UNROLL for (int round = 0; round < ADDENDS - 1; round++) {
+        int other = lane_id() + (AFTER ? 1 : -1) * (1 << round), its_document = shuffle(document, other);
+        add(round, other >= 0 && other < 32 && its_document == document, shuffle(value, other));
     }
     if (threadIdx.x == (AFTER ? 32 : 31)) edge_sum = value, edge_document = document;
     __syncthreads();
-    return warp_id() % 2 != AFTER && edge_document == document ? value + edge_sum : value;
+    add(ADDENDS - 1, warp_id() % 2 != AFTER && edge_document == document, edge_sum);
+    return value;
 }
 
 // Padding has a log_decay and a weight of zero, and starts nothing. A block may also have a second CHUNK threads

@@ -54,6 +54,28 @@ def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multipr
     return min(options, key=lambda tiling: tiling.cycles(m, n, k, *pace))
 
 
+@dataclass(frozen=True)
+class Cut:
+    """The constants of kernels/gemm/few.cuh."""
+
+    tokens: int
+    cols: int
+    cluster: int
+    depth: int
+    stages: int
+
+
+def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
+    """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
+    tokens = next(size for size in (8, 16, 32, 64) if size >= m)
+    cols = min(128, 8 * ceil_div(n, 8 * multiprocessors))
+    tiles, fit = k // TILE, ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
+    depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= max(1, fit // 4))
+    if m == 1 and tiles <= min(fit, 24):
+        depth = tiles
+    return Cut(tokens, cols, 1, depth, min(tiles, fit) // depth)
+
+
 class Gemm(Sums):
     def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
         y = self.empty((x.shape[0], weight.value.shape[0]), self.wide if wide else self.dtype)
@@ -118,18 +140,13 @@ class Gemm(Sums):
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
-    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
+    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cut: Cut | None = None) -> None:
         (m, n), k = out.shape, x.shape[1]
-        tokens = next(size for size in (8, 16, 32, 64) if size >= m)
-        cols = next((size for size in (8, 16, 32, 64, 96) if size * self.device.multiprocessors >= n), 128)
-        tile_bytes, room = 2 * TILE * (cols + tokens), (104 if tokens <= 16 else 216) << 10
-        depth = max(
-            size for size in (1, 2, 3, 4, 6, 8) if k // TILE % size == 0 and size <= max(1, room // 4 // tile_bytes)
-        )
-        shape = {"COLS": cols, "DEPTH": depth, "STAGES": min(k // TILE // depth, room // (depth * tile_bytes))}
-        arguments = out, TensorMap(x, tokens, depth), TensorMap(weight, cols, depth), bias, m, n, k
-        self.launch("gemm/gemm_few", ceil_div(n, cols), *arguments, Out=out.dtype, TOKENS=tokens, **shape)
+        cut = cut or choose_cut(m, n, k, self.device.multiprocessors)
+        shape = {name.upper(): size for name, size in vars(cut).items()}
+        arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
+        blocks = ceil_div(m, cut.tokens) * round_up(ceil_div(n, cut.cols), cut.cluster)
+        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]

@@ -41,7 +41,7 @@ class Mamba3(Sums):
     def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
         scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.burst
         blocks, words = batch.sequences * shape.heads, round_up(shape.rank * shape.state + shape.head_dim + 3, 4)
-        most = min(MOST_DEFERRED, DEFERRED_WORDS // words, steps - 1)
+        most = min(MOST_DEFERRED, DEFERRED_WORDS // words, steps - 1) if blocks > self.device.multiprocessors else 0
         earlier = index % (most + 1)
         writes = earlier == most or index == steps - 1
         deferred = self._deferred.pop(scan) if earlier else None

@@ -1,7 +1,7 @@
 """The launches that take logits to tokens and log-probabilities."""
 
 from mamba_rt.cuda.runtime import CudaRuntime
-from mamba_rt.cuda.tensor import Tensor
+from mamba_rt.cuda.tensor import Tensor, vector_width
 from mamba_rt.ops.sampling import groups_of
 
 
@@ -23,4 +23,5 @@ class Sampling(CudaRuntime):
 
     def _each_row(self, logits: Tensor, *arguments: Tensor | int | None) -> None:
         rows, width = logits.shape
-        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, THREADS=groups_of(width))
+        shape = {"THREADS": groups_of(width), "VEC": vector_width(4, width, logits)}
+        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, **shape)

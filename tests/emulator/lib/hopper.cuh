@@ -54,9 +54,9 @@ struct alignas(64) TensorMap : machine::Geometry {
         machine::start_load(*this, shared, at, 2, &landed, BLOCKS == 1 ? 0 : (1 << BLOCKS) - 1);
     }
 
-    template <bool ONCE> void load_tiles(void* shared, int row, int first_tile, Barrier& landed) const {
+    template <bool ONCE, int BLOCKS = 1> void load_tiles(void* shared, int row, int first_tile, Barrier& landed) const {
         int at[] = {0, row, first_tile};
-        machine::start_load(*this, shared, at, 3, &landed, 0);
+        machine::start_load(*this, shared, at, 3, &landed, BLOCKS == 1 ? 0 : (1 << BLOCKS) - 1);
     }
 
     void store(const void* shared, int row, int col) const {
