@@ -66,6 +66,32 @@ def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
     return gpu, dlpack.view_of(array, stream.handle, repr(name))
 
 
+def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], list[int], list[Any]]:
+    """A quicker `locate`: the GPU of all these arrays or else None, and their layouts, addresses and owners."""
+    gpus, layouts, addresses, owners = set(), [], [], []
+    exchanges: set[tuple[dlpack.Exchange, tuple[int, int]]] = set()
+    for array in arrays:
+        if exchange := dlpack.exchange_of(array.__class__):
+            place, layout, address = exchange.glance(array)
+            exchanges.add((exchange, place))
+        else:
+            gpu, view = locate(array, "", stream)
+            if gpu is None:
+                return None, (), [], []
+            gpus.add(gpu)
+            owners.append(view)
+            layout, address = (view.shape, view.strides, view.dtype), view.address
+        layouts.append((layout, address % 16))
+        addresses.append(address)
+    for exchange, place in exchanges:
+        if place[0] in dlpack.HOST or place != (gpu := _first_gpu()).dlpack_device:
+            return None, (), [], []
+        gpus.add(gpu)
+        if (theirs := exchange.stream(place)) != stream.handle:
+            gpu.hold_back(stream.handle, behind=theirs)
+    return gpus.pop() if len(gpus) == 1 else None, tuple(layouts), addresses, owners
+
+
 @functools.cache
 def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
     """For the operator library. The CPU computes in f32 unless given f64."""

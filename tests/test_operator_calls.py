@@ -10,7 +10,7 @@ import pytest
 
 from backends import assert_same_bits
 from emulator import Emulator
-from mamba_rt import MambaError, devices
+from mamba_rt import MambaError, devices, operators
 from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.ops.eager import SPARE_BLOCKS
 from mamba_rt.cuda.pool import Pool
@@ -130,6 +130,58 @@ def test_every_type_passes_through_dlpack(dtype):
     view = dlpack.view_of(array, stream=1)
     assert (view.shape, view.strides, view.dtype) == ((10, 6), (1, 10), values.dtype)
     assert_same_bits(np.asarray(array), values.T)
+
+
+@pytest.mark.parametrize("name", DEVICES[1:])
+def test_a_call_like_an_earlier_one_skips_its_checks_and_reads_its_own_arrays(name, monkeypatch):
+    square, checks, take = VALUES[0, :4, :4].copy(), [], Call.take
+    monkeypatch.setattr(Call, "take", lambda *given, **named: checks.append(1) or take(*given, **named))
+    x, y, turned = placed(name, [square, square + 1, square.T])
+
+    def checked(expected, *given, **named):
+        checks.clear()
+        assert_same_bits(np.asarray(operators.matmul(*given, **named)), expected)
+        return bool(checks)
+
+    assert checked(3 * square @ square, x, x, alpha=3)
+    assert not checked(3 * (square + 1) @ (square + 1), y, y, alpha=3)
+    assert checked(3 * square @ (square + 1), x, y, alpha=3)
+    assert not checked(3 * (square + 1) @ square, y, x, alpha=3)
+    assert checked(3 * square @ square.T, x, turned, alpha=3)
+    assert checked(5 * square @ (square + 1), x, y, alpha=5)
+    assert checked(square @ square, x, x, tf32=False)
+    with pytest.raises(MambaError, match="'tf32'"):
+        operators.matmul(x, x, tf32=0)
+    assert checked(square @ square.T, x, turned, out=y)
+    with pytest.raises(MambaError, match="overlap"):
+        operators.matmul(x, turned, out=x.transpose().transpose())
+
+
+def test_the_exchange_functions_see_what_a_capsule_shows():
+    torch = pytest.importorskip("torch")
+    if (exchange := dlpack.exchange_of(torch.nn.Parameter)) is None:
+        pytest.skip("this PyTorch has no exchange functions")
+    values = torch.from_numpy(VALUES)
+    views = values, values[1:], values.mT, values[0, 0, 1], values[:0], values.half(), values.bfloat16()
+    places, layouts, addresses = zip(*map(exchange.glance, views), strict=True)
+    assert set(places) == {(1, 0)} and len(set(layouts)) == len(views)
+    assert exchange.glance(torch.nn.Parameter(values.clone()))[1] == layouts[0]
+    assert list(addresses) == [dlpack.view_of(each, None).address for each in views]
+
+
+@pytest.mark.parametrize("name", ["cuda-f32"])
+def test_a_repeated_call_waits_for_pytorchs_stream(name):
+    gpu_of(name.split("-")[0])
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    table, rows = torch.from_numpy(VALUES[0]).cuda(), torch.arange(6, device="cuda")
+    for turn, stream in enumerate([None, None, *[torch.cuda.Stream()] * 3]):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(table)
+            torch.cuda._sleep(20_000_000)
+            found = operators.embedding(late.copy_(table + turn), rows, stream=stream)
+            assert_same_bits(np.asarray(found), VALUES[0] + turn)
 
 
 @pytest.mark.parametrize("name", ["cpu-f32", "cuda-f32"])

@@ -12,7 +12,7 @@ from mamba_rt import MambaError
 from mamba_rt.cuda.ops import product_tables
 from mamba_rt.cuda.ops.gemm import Tiling
 from mamba_rt.devices import eager_backend
-from mamba_rt.operators import matmul, matmul_backward, pack_values, unpack_values
+from mamba_rt.operators import matmul, matmul_backward, pack_values, replay, unpack_values
 from mamba_rt.operators.call import BF16, F16, F32, F64
 from mamba_rt.ops.products import FP8, I8, I32, U8
 from operands import assert_gradients, fetched, gpu_of, placed, run
@@ -169,6 +169,7 @@ def test_every_tiling_gives_the_same_bits(name, kind, forms, monkeypatch):
             product_tables, "_fastest", lambda _, shapes, *__, i=index: Tiling(*shapes[i % len(shapes)])
         )
         ops._routines.cache_clear()
+        replay._replays.clear()
         results.append([each.tobytes() for each in assert_right(name, given)])
     assert all(each == results[0] for each in results)
 

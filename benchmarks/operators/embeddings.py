@@ -35,7 +35,8 @@ def cases(device="cuda", small=False):
         forward, backward = (
             partial(each, mode=mode) for each in (operators.embedding_bag, operators.embedding_bag_backward)
         )
-        if mode == "max":  # PyTorch keeps its winners too
+        if mode == "max":  # PyTorch keeps its winners too, and has this backward pass in f16 but not in bf16
+            table, d_out = (each if small else each.half() for each in (table, d_out))
             forward = partial(forward, return_winners=True)
             backward = partial(backward, winners=forward(table, indices, offsets)[1])
         theirs = partial(functional.embedding_bag, indices, offsets=offsets, mode=mode)

@@ -1,6 +1,5 @@
 """The arrays on the GPU that callers get."""
 
-import weakref
 from collections import deque
 from typing import Any
 
@@ -16,7 +15,15 @@ from mamba_rt.ops.eager import Stream
 
 
 class _Claim:
-    """What an array shares with its views and its shallow copies."""
+    """What an array shares with its views and its shallow copies. The memory is spare once the last has gone."""
+
+    __slots__ = "lease", "spare"
+
+    def __init__(self, lease: Lease, spare: deque[Lease]) -> None:
+        self.lease, self.spare = lease, spare
+
+    def __del__(self) -> None:
+        self.spare.append(self.lease)
 
 
 class GpuArray:
@@ -40,8 +47,7 @@ class GpuArray:
     def _of(
         cls, device: SharedDevice, spare: deque[Lease], lease: Lease, shape: tuple[int, ...], dtype: np.dtype
     ) -> "GpuArray":
-        weakref.finalize(claim := _Claim(), spare.append, lease).atexit = False
-        return cls(device, lease, shape, dtype, dlpack.dense(shape), base=claim)
+        return cls(device, lease, shape, dtype, dlpack.dense(shape), 0, _Claim(lease, spare))
 
     def __repr__(self) -> str:
         return f"<GpuArray of {self.dtype} {self.shape}>"

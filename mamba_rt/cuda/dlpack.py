@@ -7,6 +7,7 @@ capsules that we lend are NumPy's, over memory that NumPy never touches.
 import ctypes
 import functools
 import math
+import struct
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -43,6 +44,8 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+_Described, _FIELDS = ctypes.c_char * ctypes.sizeof(_DLTensor), struct.Struct("Q3iI3Q")  # the same, as plain bytes
+_words_at = (ctypes.c_int64 * 64).from_address
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -71,6 +74,39 @@ def view_of(array: Any, stream: int, name: str = "an array") -> View:
     shape = tuple(described.shape[: described.ndim])
     strides = tuple(described.strides[: described.ndim]) if described.strides else dense(shape)
     return View((described.data or 0) + described.byte_offset, shape, strides, dtype, capsule)
+
+
+class Exchange:
+    """The C functions that a type of array may offer, which describe one far sooner than a capsule does."""
+
+    def __init__(self, table: int) -> None:
+        pointer, number = ctypes.c_void_p, ctypes.c_int32
+        describe, stream = (ctypes.c_size_t * 2).from_address(table + 40)
+        self._describe = ctypes.PYFUNCTYPE(number, ctypes.py_object, pointer)(describe)
+        self._stream = ctypes.PYFUNCTYPE(number, number, number, pointer)(stream)
+
+    def glance(self, array: Any) -> tuple[tuple[int, int], tuple[Any, ...], int]:
+        """The device, a value that is equal for equal layouts and types, and the address. Nothing waits for values."""
+        self._describe(array, described := _Described())
+        data, kind, ordinal, axes, dtype, shape, strides, offset = _FIELDS.unpack(described)
+        numbers = _words_at(shape)[:axes] + _words_at(strides)[: axes if strides else 0]
+        return (kind, ordinal), (dtype, axes, *numbers), data + offset
+
+    def stream(self, device: tuple[int, int]) -> int:
+        """The one on which the library now works."""
+        self._stream(*device, ctypes.byref(stream := ctypes.c_void_p()))
+        return stream.value or DEFAULT_STREAM
+
+
+@functools.cache
+def exchange_of(kind: type) -> Exchange | None:
+    """None unless the class that defines `__dlpack__` also has version 1 of the table, with its optional function."""
+    definer = next(each for each in kind.__mro__ if "__dlpack__" in vars(each))
+    if (capsule := vars(definer).get("__dlpack_c_exchange_api__")) is None:
+        return None
+    table = _pointer_in(capsule, b"dlpack_exchange_api")
+    usable = ctypes.c_uint32.from_address(table).value == 1 and ctypes.c_void_p.from_address(table + 40).value
+    return Exchange(table) if usable else None
 
 
 def capsule_of(view: View, device: tuple[int, int]) -> Any:

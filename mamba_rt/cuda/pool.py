@@ -53,9 +53,10 @@ class Pool:
 
     def _reused(self, size: int, stream: Stream) -> Buffer | None:
         """The latest first, so that a loop keeps its addresses."""
-        for lease in reversed(list(self.spare)):
-            if lease.buffer.size == size and (lease.idle or (lease.stream == stream and not lease.lent)):
-                self.spare.remove(lease)
+        for place in range(len(self.spare) - 1, -1, -1):  # a dropped array may append to it at any moment
+            lease = self.spare[place]
+            if lease.buffer.size == size and (lease.idle or (lease.stream.handle == stream.handle and not lease.lent)):
+                del self.spare[place]
                 return lease.buffer
         return None
 

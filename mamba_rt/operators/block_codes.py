@@ -6,6 +6,7 @@ from typing import Any, Literal
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import F32, MOST_AXES, Call
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.block_codes import code_type, stored_sizes
 from mamba_rt.ops.eager import Array
@@ -15,6 +16,7 @@ Format = Literal["int8", "ternary", "binary"]
 BITS = {"int8": 8, "ternary": 2, "binary": 1}
 
 
+@replayed
 def quantize_blocks(x: Array, *, format: Format = "int8", stream: Any = None) -> tuple[Array, Array]:
     """The packed codes of the flattened `x`, and a scale for each block of 32 values."""
     call, bits = Call(stream), BITS[schema.convert(Format, format, "format")]
@@ -23,6 +25,7 @@ def quantize_blocks(x: Array, *, format: Format = "int8", stream: Any = None) ->
     return call.run(_quantize, x.dtype, (x, bits), [((codes,), code_type(bits)), ((scales,), F32)])
 
 
+@replayed
 def dequantize_blocks(
     codes: Array, scales: Array, *, shape: tuple[int, ...], format: Format = "int8", stream: Any = None
 ) -> Array:

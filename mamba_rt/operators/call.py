@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ I32 = np.dtype(np.int32)
 INDICES = I32, np.dtype(np.int64)
 DEFAULT_STREAM, PER_THREAD = Stream(1), 2
 MOST_AXES = 32  # that NumPy broadcasts
+WATCHED: ContextVar[list["Call"] | None] = ContextVar("watched", default=None)  # a list that each call joins as it runs
 
 # The names of a result's axes, or its shape, and its type. None stands for a result that this call does not have.
 Result = tuple[str | tuple[int, ...], np.dtype] | None
@@ -33,9 +35,11 @@ def like(*arrays: Array) -> list[Result]:
 
 class Call:
     def __init__(self, stream: Any = None) -> None:
-        self.stream = _stream(stream)
+        self.stream = as_stream(stream)
         self.sizes: dict[str, Any] = {}  # of the axes named so far
         self.gpu: Any = None
+        self.taken: list[tuple[Any, Array]] = []  # as given, and as checked
+        self.ran: tuple[Any, ...] = ()  # the routine, its arguments and its results
         self._first = ""
 
     def take(
@@ -55,6 +59,7 @@ class Call:
         if given is None and optional:
             return None
         types = [types] if isinstance(types, np.dtype) else types
+        original = given
         if getattr(given, "requires_grad", False):  # PyTorch shares such a tensor only once it is detached
             given = given.detach()
         gpu, array = devices.locate(given, name, self.stream)
@@ -71,6 +76,7 @@ class Call:
         if 0 in array.shape and not empty:
             raise MambaError(f"{name!r} must not be empty, and has the shape {array.shape}")
         self.sizes = dict(_matched(name, array.shape, axes, *self.sizes.items()))
+        self.taken.append((original, array))
         return array
 
     def run(
@@ -84,7 +90,10 @@ class Call:
     ) -> tuple[Any, ...]:
         """Runs `function(ops, *arguments)`, which returns a tensor for each of the results that is not None."""
         routine = self.prepare(function, dtype, arguments, results, gpu_f64=gpu_f64)
-        made = iter(routine(arguments, self.stream))
+        self.ran = routine, arguments, routine(arguments, self.stream)
+        if (calls := WATCHED.get()) is not None:
+            calls.append(self)
+        made = iter(self.ran[2])
         return tuple(result and next(made) for result in results)
 
     def prepare(
@@ -152,7 +161,7 @@ def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
     return array
 
 
-def _stream(given: Any) -> Stream:
+def as_stream(given: Any) -> Stream:
     """From a handle, or from a stream of PyTorch, CuPy or cuda-python."""
     if given is None:
         return DEFAULT_STREAM

@@ -8,6 +8,7 @@ import numpy as np
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import I32, INDICES, Call, wide
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.bags import Bagging, Mode
 from mamba_rt.ops.eager import Array
@@ -16,11 +17,13 @@ from mamba_rt.ops.runtime import Tensor
 MOST_INDICES = 2**30 - 1
 
 
+@replayed
 def embedding(table: Any, indices: Any, *, padding_idx: int | None = None, stream: Any = None) -> Any:
     """The rows of `table` (V, D) that `indices` name. Any other index, and `padding_idx`, gives zeros."""
     return _Request(table, indices, padding_idx, stream).forward(False)[0]
 
 
+@replayed
 def embedding_backward(
     d_out: Any, table: Any, indices: Any, *, padding_idx: int | None = None, into: Any = None, stream: Any = None
 ) -> Any:
@@ -28,6 +31,7 @@ def embedding_backward(
     return _Request(table, indices, padding_idx, stream).backward(d_out, None, into)
 
 
+@replayed
 def embedding_bag(
     table: Any,
     indices: Any,
@@ -49,6 +53,7 @@ def embedding_bag(
     return (out, winners) if return_winners else out
 
 
+@replayed
 def embedding_bag_backward(
     d_out: Any,
     table: Any,

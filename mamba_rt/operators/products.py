@@ -8,11 +8,13 @@ from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import F32, FLOATS, Call, Result, like, wide
 from mamba_rt.operators.product_checks import Options, check, check_apart, is_group, members, multiply
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.products import I8, PER_BYTE, U8, UNPACKED, Activation, Packing, Product, Recipe, Storage
 
 
+@replayed
 def matmul(
     a: Any,
     b: Any,
@@ -37,6 +39,7 @@ def matmul(
     return out if out is not None else list(results) if is_group(a) else results[0]
 
 
+@replayed
 def matmul_backward(
     d_out: Any,
     a: Any,
@@ -66,6 +69,7 @@ def matmul_backward(
     return d_a, d_b, d_c, d_bias
 
 
+@replayed
 def pack_values(values: Any, packing: Storage, *, stream: Any = None) -> Any:
     """Bytes that each hold 2, 4 or 8 neighbours along the last axis of int8, uint8 or bool values."""
     call, packing = Call(stream), schema.convert(Storage, packing, "packing")
@@ -76,6 +80,7 @@ def pack_values(values: Any, packing: Storage, *, stream: Any = None) -> Any:
     return call.run(_pack, F32, (values, packing), [((*values.shape[:-1], width), U8)])[0]
 
 
+@replayed
 def unpack_values(packed: Any, packing: Storage, *, stream: Any = None) -> Any:
     """The reverse of `pack_values`: int8 for int4 and ternary, and else uint8."""
     call, packing = Call(stream), schema.convert(Storage, packing, "packing")

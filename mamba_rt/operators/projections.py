@@ -8,6 +8,7 @@ import numpy as np
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import Call, wide
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.projections import INT8_TOKENS, LARGEST_CODE, Coded, CodeFormat, Coding, Projection, Relu
@@ -28,6 +29,7 @@ class _Settings(NamedTuple):
     threshold: float | None = None
 
 
+@replayed
 def relu_lowrank(
     x: Array, weight: Array, bias: Array = None, *, threshold: float = 0.0, mask: Array = None, stream: Any = None
 ) -> Array:
@@ -38,6 +40,7 @@ def relu_lowrank(
     return _Problem(x, weight, bias, mask, _relu_settings(threshold), stream).forward()
 
 
+@replayed
 def relu_lowrank_backward(
     d_out: Array,
     x: Array,
@@ -52,6 +55,7 @@ def relu_lowrank_backward(
     return _Problem(x, weight, bias, mask, _relu_settings(threshold), stream).backward(d_out)
 
 
+@replayed
 def bit_linear(
     x: Array,
     weight: Array,
@@ -69,6 +73,7 @@ def bit_linear(
     return _Problem(x, weight, bias, None, _bit_settings(weight_format, x_format, per), stream).forward()
 
 
+@replayed
 def bit_linear_backward(
     d_out: Array,
     x: Array,
@@ -84,6 +89,7 @@ def bit_linear_backward(
     return _Problem(x, weight, bias, None, _bit_settings(weight_format, x_format, per), stream).backward(d_out)
 
 
+@replayed
 def bit_quantize(x: Array, *, format: CodeFormat, per: Per = "tensor", stream: Any = None) -> tuple[Array, Array]:
     """The codes of x (..., E), and scales that broadcast against them."""
     coding = Coding(schema.convert(CodeFormat, format, "format"), schema.convert(Per, per, "per") == "token")

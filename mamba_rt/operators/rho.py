@@ -8,6 +8,7 @@ import numpy as np
 
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import I32, Call, like, wide
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
@@ -18,6 +19,7 @@ Position = Literal["alibi", "rope", "pope"]
 Theta = Annotated[float, Rule("at least 1 and finite", lambda value: 1 <= value < math.inf)]
 
 
+@replayed
 def rho_attention(
     q: Array, v: Array, decay: Array = None, state: Array = None, *,
     position: Position | None = None, slopes: tuple[float, ...] | None = None, theta: float = THETA,
@@ -31,6 +33,7 @@ def rho_attention(
     return call.run(_attention, q.dtype, arguments, [("B T H E", q.dtype), ("B H R E", wide(q.dtype))])
 
 
+@replayed
 def rho_attention_backward(
     d_out: Array, q: Array, v: Array, decay: Array = None, state: Array = None, *,
     position: Position | None = None, slopes: tuple[float, ...] | None = None, theta: float = THETA,
@@ -46,6 +49,7 @@ def rho_attention_backward(
     return call.run(_attention_backward, q.dtype, (d_out, d_state, *arguments), like(*arguments[:4]))
 
 
+@replayed
 def rwkv8(
     q: Array, v: Array, raw_decay: Array, state: Array = None, norm: Array = None, *,
     resets: Array = None, stream: Any = None,
@@ -59,6 +63,7 @@ def rwkv8(
     return call.run(_rwkv8, q.dtype, arguments, results)
 
 
+@replayed
 def rwkv8_backward(
     d_out: Array, q: Array, v: Array, raw_decay: Array, state: Array = None, norm: Array = None, *,
     resets: Array = None, d_state: Array = None, d_norm: Array = None, stream: Any = None,

@@ -14,6 +14,7 @@ from mamba_rt import schema
 from mamba_rt.config import Limits
 from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import Call, Result, wide
+from mamba_rt.operators.replay import replayed
 from mamba_rt.operators.scan_passes import ConvPass, Mamba1Pass, Mamba2Pass, Mamba3Pass, Pass
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.mamba2 import ScanShape
@@ -26,6 +27,7 @@ WIDEST_STATE = 256  # of Mamba-1, whose threads keep their share of it in local 
 WIDEST_KEY = 1024  # of Mamba-3, whose backward pass keeps a token's keys in shared memory
 
 
+@replayed
 def causal_conv(
     x: Array, weight: Array, bias: Array = None, state: Array = None, *,
     resets: Array = None, activation: Activation = None, stream: Any = None,
@@ -34,6 +36,7 @@ def causal_conv(
     return _conv(x, weight, bias, activation, stream).forward(state, resets)
 
 
+@replayed
 def causal_conv_backward(
     d_out: Array, x: Array, weight: Array, bias: Array = None, state: Array = None, *,
     resets: Array = None, activation: Activation = None, d_state: Array = None, stream: Any = None,
@@ -41,6 +44,7 @@ def causal_conv_backward(
     return _conv(x, weight, bias, activation, stream).backward(d_out, state, resets, d_state)
 
 
+@replayed
 def mamba1_scan(
     x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None, dt_bias: Array = None,
     state: Array = None, *, resets: Array = None, stream: Any = None,
@@ -49,6 +53,7 @@ def mamba1_scan(
     return _mamba1(x, dt, A_log, B, C, D, z, dt_bias, stream).forward(state, resets)
 
 
+@replayed
 def mamba1_scan_backward(
     d_out: Array, x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None,
     dt_bias: Array = None, state: Array = None, *, resets: Array = None, d_state: Array = None, stream: Any = None,
@@ -56,6 +61,7 @@ def mamba1_scan_backward(
     return _mamba1(x, dt, A_log, B, C, D, z, dt_bias, stream).backward(d_out, state, resets, d_state)
 
 
+@replayed
 def mamba2_scan(
     x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None, dt_bias: Array = None,
     state: Array = None, *, resets: Array = None, dt_limit: tuple[float, float] = (0.0, math.inf), stream: Any = None,
@@ -64,6 +70,7 @@ def mamba2_scan(
     return _mamba2(x, dt, A_log, B, C, D, z, dt_bias, dt_limit, stream).forward(state, resets)
 
 
+@replayed
 def mamba2_scan_backward(
     d_out: Array, x: Array, dt: Array, A_log: Array, B: Array, C: Array, D: Array = None, z: Array = None,
     dt_bias: Array = None, state: Array = None, *,
@@ -72,6 +79,7 @@ def mamba2_scan_backward(
     return _mamba2(x, dt, A_log, B, C, D, z, dt_bias, dt_limit, stream).backward(d_out, state, resets, d_state)
 
 
+@replayed
 def mamba3_scan(
     x: Array, z: Array, dt: Array, A: Array, B: Array, C: Array, trap: Array, angles: Array,
     B_norm: Array, C_norm: Array, B_bias: Array, C_bias: Array, D: Array = None, dt_bias: Array = None,
@@ -87,6 +95,7 @@ def mamba3_scan(
     return request.forward(state, resets)
 
 
+@replayed
 def mamba3_scan_backward(
     d_out: Array, x: Array, z: Array, dt: Array, A: Array, B: Array, C: Array, trap: Array, angles: Array,
     B_norm: Array, C_norm: Array, B_bias: Array, C_bias: Array, D: Array = None, dt_bias: Array = None,

@@ -3,12 +3,14 @@
 from typing import Any
 
 from mamba_rt.operators.call import Call, like, wide
+from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.eager import Array
 from mamba_rt.ops.runtime import Tensor
 from mamba_rt.ops.scores import Scored
 
 
+@replayed
 def l1_scores(q: Array, slopes: Array = None, *, stream: Any = None) -> Array:
     """(B, H, T, T): q[t] . q[s] / sqrt(L) + slope * (s - t), over the sum of the row's absolute values plus 1e-6."""
     call = Call(stream)
@@ -16,6 +18,7 @@ def l1_scores(q: Array, slopes: Array = None, *, stream: Any = None) -> Array:
     return call.run(_scores, q.dtype, (q, slopes), [("B H T T", q.dtype)])[0]
 
 
+@replayed
 def l1_scores_backward(d_out: Array, q: Array, slopes: Array = None, *, stream: Any = None) -> tuple[Array, ...]:
     """The gradients of q and slopes."""
     call = Call(stream)
@@ -24,6 +27,7 @@ def l1_scores_backward(d_out: Array, q: Array, slopes: Array = None, *, stream: 
     return call.run(_scores_backward, q.dtype, (d_out, q, slopes), like(q, slopes))
 
 
+@replayed
 def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None) -> Array:
     """(B, T, H, E): `l1_scores` times v. A GPU never stores the scores."""
     call = Call(stream)
@@ -32,6 +36,7 @@ def l1_attention(q: Array, v: Array, slopes: Array = None, *, stream: Any = None
     return call.run(_attention, q.dtype, (q, v, slopes), [("B T H E", q.dtype)])[0]
 
 
+@replayed
 def l1_attention_backward(
     d_out: Array, q: Array, v: Array, slopes: Array = None, *, stream: Any = None
 ) -> tuple[Array, ...]:

@@ -146,13 +146,21 @@ class Routine:
         self._start = functools.lru_cache(KEPT_STARTS)(self._bind)
 
     def __call__(self, arguments: tuple[Any, ...], stream: Stream, workspace: View | None = None) -> list[GpuArray]:
+        return self.start([each.address for each in _arrays(arguments)], stream, workspace)
+
+    @staticmethod
+    def arrays(arguments: tuple[Any, ...]) -> Iterator[View]:
+        return _arrays(arguments)
+
+    def start(self, addresses: list[int], stream: Stream, workspace: View | None = None) -> list[GpuArray]:
+        """Takes the address of each of the arguments' `arrays`."""
         with _LOCK:
             results = [self.pool.lease(buffer.size, stream) for buffer in self.outputs]
             scratch = [self.pool.lease(self.workspace, stream)] if self.workspace and not workspace else []
             if workspace and workspace.address % ALIGNMENT:
                 raise MambaError(f"'workspace' must start on a multiple of {ALIGNMENT} bytes")
             base = workspace.address if workspace else scratch[0].buffer.address if scratch else 0
-            addresses = [each.address & ~15 for each in _arrays(arguments)] + [each.buffer.address for each in results]
+            addresses = [each & ~15 for each in addresses] + [each.buffer.address for each in results]
             self._start(stream.handle, base, *addresses)()
             self.pool.spare.extend(scratch)
         return [
