@@ -18,7 +18,7 @@ from mamba_rt.serving.meter import Meter
 from mamba_rt.serving.prefill import Passage, Reader
 from mamba_rt.serving.state import Memory
 
-SHALLOW = 16  # a stack of up to so many blocks steps so fast that it takes longer bursts
+SHALLOW = 32  # a stack of up to so many blocks steps so fast that it takes longer bursts
 SETTINGS = len(Settings._fields)
 
 

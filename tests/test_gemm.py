@@ -96,7 +96,7 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
 
 
 @pytest.mark.parametrize(
-    "cut", [Cut(8, 24, 1, 1, 2), Cut(16, 8, 1, 6, 1), Cut(32, 40, 2, 2, 2), Cut(64, 16, 4, 1, 3)], ids=str
+    "cut", [Cut(8, 96, 1, 1, 2), Cut(8, 16, 1, 6, 1), Cut(32, 32, 2, 2, 2), Cut(64, 16, 4, 1, 3)], ids=str
 )
 @pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16", "cuda-f16"])
 def test_every_cut_of_few_rows_gives_the_same_bits(name, cut, monkeypatch):

@@ -13,7 +13,10 @@ lookup(Matrix<T> out, Matrix<T> table, Vector<Id> indices, int count, int rows, 
         first, smaller(first + SHARE, count),
         [&](int place) { return row_of(indices[place], rows, padding); },
         [&](int row) { return load<VEC>(table[row] + own.col, row < rows); },
-        [&](int place, int, const Packed<T, VEC>& values) { put(out[place] + own.col, values); });
+        [&](int place, int, const Packed<T, VEC>& values) {
+            if constexpr (sizeof values == 16) store_once(out[place] + own.col, reinterpret_cast<const u32*>(&values));
+            else put(out[place] + own.col, values);
+        });
 }
 
 LAUNCH(256, 0)

@@ -1,28 +1,34 @@
 // x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes TOKENS rows of x and COLS of w,
 // which the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
-// An output is one chain over K, and a link takes mma.sync half as long as wgmma.
+//
+// An output is one chain over K. For eight tokens its links set the pace, and those of mma.sync are the shorter.
+// More tokens go to wgmma, which always takes 64 rows of x: any beyond the tokens are whatever follows, and are dropped.
 #pragma once
 #include "lib/common.cuh"
 #include "lib/hopper.cuh"
 
 constexpr int TILE = 64, PRODUCER = 128;  // the thread that fetches; the 128 before it multiply
 
-// A warp takes 16 tokens, and OCTETS times eight columns.
-constexpr int TOKEN_WARPS = ceil_div(TOKENS, 16), OCTETS = ceil_div(COLS / 8, 4 / TOKEN_WARPS);
-using Sums = float[4 * OCTETS];
+// With mma.sync, the warps take turns at panels of 16 columns.
+constexpr int PANELS = ceil_div(COLS, 64), SUMS = TOKENS == 8 ? 4 * PANELS : COLS / 2;
+using Sums = float[SUMS];
 
-inline int first_token() { return warp_id() % TOKEN_WARPS * 16; }
-inline int first_col() { return warp_id() / TOKEN_WARPS * OCTETS * 8; }
+// Where a thread's sum lies in the block's part of the product.
+inline Cell cell_of(int i) {
+    int down = 16 * warp_id() + lane_id() / 4 + i / 2 % 2 * 8, across = lane_id() % 4 * 2 + i % 2;
+    return TOKENS == 8 ? Cell{across, i / 4 * 64 + down} : Cell{down, i / 4 * 8 + across};
+}
 
 template <int ROWS> struct Stage {
     T items[DEPTH][ROWS * TILE];
 
-    const T* at(int row, int k) const { return items[k / TILE] + row * TILE + (k % TILE ^ row % 8 * 8); }
+    const T* at(int row, int k) const { return items[0] + row * TILE + (k ^ row % 8 * 8); }
 };
 
 // A stage is free once all the blocks of a cluster have left it.
 struct alignas(1024) Weights {
     Stage<COLS> stages[STAGES];
+    u8 slack[larger(16, 8192 - sizeof stages)];  // wgmma reads 8 KB from x, which lies just before
     Barrier full[STAGES], empty[STAGES];
 
     // `extra` bytes of x will land on the same barrier.
@@ -45,27 +51,46 @@ struct alignas(1024) Weights {
         }
     }
 
-    // x_at(step, token, k) is where eight values of x lie.
-    template <class Where> void multiply(Sums& sums, int steps, Where x_at) {
-        int lane = lane_id(), token = first_token() + lane % 8, along = lane / 8 * 8;
+    // x_at(step, token, k) is where eight values of a step's first tile of x lie. The next tile is X_TILE further.
+    template <int X_TILE, class Where> void multiply(Sums& sums, int steps, Where x_at) {
+        pin(sums);
         NO_UNROLL for (int step = 0; step < steps; step++) {
             full[step % STAGES].wait(step / STAGES % 2);
-            if (first_col() < COLS) {
-                UNROLL for (int k = 0; k < DEPTH * TILE; k += 32) {
-                    u32 upper[4], lower[4] = {}, w[4];
-                    load_matrices<false>(upper, x_at(step, token, k + along));
-                    if constexpr (TOKENS > 8) load_matrices<false>(lower, x_at(step, token + 8, k + along));
-                    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-                        load_matrices<false>(w, stages[step % STAGES].at((first_col() + 8 * octet + lane % 8) % COLS, k + along));
-                        UNROLL for (int i = 0; i < 4; i += 2) {
-                            u32 x[4] = {upper[i], lower[i], upper[i + 1], lower[i + 1]};
-                            mma_16x8x16<T>(sums + 4 * octet, x, w + i);
-                        }
-                    }
-                }
-            }
-            if (step + STAGES < steps) release(step % STAGES);
+            if constexpr (TOKENS > 8) by_warpgroup(sums, stages[step % STAGES], x_at(step, 0, 0));
+            else by_warp<X_TILE>(sums, stages[step % STAGES], [&](int token, int k) { return x_at(step, token, k); });
+            int done = TOKENS > 8 ? step - 1 : step;
+            if (done >= 0 && done + STAGES < steps) release(done % STAGES);
         }
+        if constexpr (TOKENS > 8) wgmma_wait<0>();
+        pin(sums);
+    }
+
+    // Addresses are worked out first, because any arithmetic between the links would lengthen them.
+    template <int X_TILE, class Where> static void by_warp(Sums& sums, const Stage<COLS>& w, Where x_at) {
+        if (16 * warp_id() >= COLS) return;
+        u32 x_places[2], w_places[4][PANELS], x[4], panel[4];
+        UNROLL for (int k = 0; k < 4; k++) {
+            if (k % 2 == 0) x_places[k / 2] = shared_address(x_at(lane_id() % 8, 16 * k + lane_id() / 8 * 8));
+            UNROLL for (int p = 0; p < PANELS; p++)
+                w_places[k][p] = shared_address(w.at((64 * p + 16 * warp_id() + lane_id() % 16) % COLS, 16 * k + lane_id() / 16 * 8));
+        }
+        UNROLL for (int k = 0; k < 4 * DEPTH; k++) {
+            if (k % 2 == 0) load_matrices<false>(x, x_places[k / 2 % 2] + k / 4 * X_TILE * 2);
+            UNROLL for (int p = 0; p < PANELS; p++) {
+                load_matrices<false>(panel, w_places[k % 4][p] + k / 4 * COLS * TILE * 2);
+                mma_16x8x16<T>(sums + 4 * p, panel, x + k % 2 * 2);
+            }
+        }
+    }
+
+    // This step runs on, and the one before has ended.
+    static void by_warpgroup(Sums& sums, const Stage<COLS>& w, const T* x) {
+        u64 a = describe<true>(x, 0), b = describe<true>(&w, 0);
+        wgmma_begin();
+        UNROLL for (int k = 0; k < 4 * DEPTH; k++)  // descriptors count in 16 bytes
+            wgmma<T, true, true>(sums, a + k / 4 * TOKENS * 8 + k % 4 * 2, b + k / 4 * COLS * 8 + k % 4 * 2);
+        wgmma_commit();
+        wgmma_wait<1>();
     }
 
     void release(int stage) {

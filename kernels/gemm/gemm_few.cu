@@ -7,7 +7,7 @@ struct Memory {
     Weights w;
 };
 
-extern "C" __global__ void __launch_bounds__(PRODUCER + 32) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(PRODUCER + 32, 2) __cluster_dims__(CLUSTER, 1, 1)
 gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
          int m, int n, int k) {
     Memory& memory = shared_memory<Memory>();
@@ -27,17 +27,17 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
         memory.w.go_on(w, left, steps, sizeof(memory.x[0]), fetch_x);
     } else if (threadIdx.x < PRODUCER) {
         Sums sums = {};
-        memory.w.multiply(sums, steps, [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); });
+        memory.w.multiply<TOKENS * TILE>(sums, steps, [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); });
 
-        int bottom = smaller(m, top + TOKENS), right = smaller(n, left + COLS);
-        UNROLL for (int i = 0; i < 4 * OCTETS; i += 2) {
-            int row = top + first_token() + lane_id() / 4 + i / 2 % 2 * 8, col = left + first_col() + i / 4 * 8 + lane_id() % 4 * 2;
-            if (row >= bottom || col >= right) continue;
-            float pair[2] = {sums[i], sums[i + 1]};
-            UNROLL for (int j = 0; j < 2; j++)
-                if (bias && col + j < n) pair[j] += bias[col + j];
-            if (col + 1 < n) store(out[row] + col, pair);
-            else out[row][col] = narrow<Out>(pair[0]);
+        constexpr int RUN = TOKENS == 8 ? 1 : 2;  // of neighbours among the sums
+        int rows = smaller(TOKENS, m - top), cols = smaller(COLS, n - left);
+        UNROLL for (int i = 0; i < SUMS; i += RUN) {
+            auto [row, col] = cell_of(i);
+            if (row >= rows || col >= cols) continue;
+            float run[RUN];
+            UNROLL for (int j = 0; j < RUN; j++) run[j] = bias && col + j < cols ? sums[i + j] + bias[left + col + j] : sums[i + j];
+            if (col + RUN <= cols) store(out[top + row] + left + col, run);
+            else out[top + row][left + col] = narrow<Out>(run[0]);
         }
     }
     if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way

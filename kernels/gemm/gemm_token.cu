@@ -16,9 +16,8 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     Memory& memory = shared_memory<Memory>();
     if (threadIdx.x == PRODUCER) memory.w.start(w, blockIdx.x * COLS, STEPS, 0);
     NormBefore norm(norm_weight, norm_bias);
-    int line = lane_id() / 4;  // the token fills all eight rows of the sums, so each row hands on another of them
-    int own = line < 2 * OCTETS ? first_col() + line / 2 * 8 + lane_id() % 4 * 2 + line % 2 : COLS;
-    OutputAfter output(own, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
+    int own = lane_id() % 4;  // four lanes hold the same sums, as the token fills all eight places, so each hands on another
+    OutputAfter output(own < 2 * PANELS && threadIdx.x < PRODUCER ? cell_of(2 * own).col : COLS, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
     wait_for_inputs();
 
     norm.apply(normed, total, main, other, eps).to(memory.x);
@@ -27,9 +26,9 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     if (threadIdx.x >= PRODUCER) return;
 
     Sums sums = {};
-    memory.w.multiply(sums, STEPS, [&](int step, int, int k) { return memory.x + step * DEPTH * TILE + k; });
+    memory.w.multiply<TILE>(sums, STEPS, [&](int step, int, int k) { return memory.x + step * DEPTH * TILE + k; });
     float sum = 0.f;
-    UNROLL for (int i = 0; i < 2 * OCTETS; i++) sum = i == line ? sums[i / 2 * 4 + i % 2] : sum;
+    UNROLL for (int i = 0; i < 2 * PANELS; i++) sum = i == own ? sums[2 * i] : sum;
     output.write(sum, out, convolved, state, width);
 }
 

@@ -1,4 +1,4 @@
-// The frame of a persistent product on Hopper. Needs T, Out, A_K_IN_ROW, B_K_IN_ROW, ROW_TILES, COL_TILES and CLUSTER.
+// The frame of a persistent product on Hopper. Needs T, Out, A_K_IN_ROW, B_K_IN_ROW, ROW_TILES, COL_TILES, CLUSTER and BOXES.
 //
 // A block stays on its SM and works through its share of the output. One thread keeps a ring of
 // stages full through the copy engine; each of ROW_TILES warpgroups multiplies 64 rows. The
@@ -23,10 +23,10 @@ struct alignas(1024) Box {
 };
 
 template <class Stage> struct Memory {
-    static constexpr int STAGES = smaller(8, (SHARED_LIMIT - 2 * WARPS * sizeof(Box) - 1024) / sizeof(Stage));
+    static constexpr int STAGES = smaller(8, (SHARED_LIMIT - BOXES * WARPS * sizeof(Box) - 1024) / sizeof(Stage));
 
     Stage stages[STAGES];
-    Box boxes[WARPS][2];
+    Box boxes[WARPS][BOXES];
     Barrier full[STAGES], empty[STAGES];
 };
 
@@ -133,12 +133,12 @@ inline void put(Box& box, int lane, int byte, const float* values) {
     }
 }
 
-// Sends a warp's 16 rows out through its two boxes in turn.
+// Sends a warp's 16 rows out through its boxes in turn.
 template <auto PUT = put, class Map> inline void send(const Sums& sums, Box* boxes, int& turn, const Map& out, int top, int left) {
     int lane = lane_id();
     UNROLL for (int col = 0; col < COL_TILES * TILE; col += BOX_COLS) {
-        Box& box = boxes[turn ^= 1];
-        if (lane == 0) wait_stores<1>();
+        Box& box = boxes[turn = (turn + 1) % BOXES];
+        if (lane == 0) wait_stores<BOXES - 1>();
         __syncwarp();
         UNROLL for (int part = 0; part < 4; part++) PUT(box, lane, 32 * part, sums + col / 2 + part * BOX_COLS / 8);
         fence_shared();

@@ -163,9 +163,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vector<int> targets, Vector<int> positions,
        Matrix<u8> seen, Vector<Settings> all_settings, Vector<u64> seeds, int vocab, int width) {
     int sequence = blockIdx.x;
-    wait_for_inputs();
-    int position = targets ? 0 : positions[sequence];
+    int position = targets ? 0 : __ldcg(positions + sequence);
     Settings settings = targets ? SCORING : all_settings[sequence];
+    wait_for_inputs();
     if (position < 0) return;
 
     const float* logits = all_logits[sequence];

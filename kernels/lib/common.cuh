@@ -89,7 +89,15 @@ template <int N, class E> inline void store(E* to, const float (&values)[N]) {
 inline float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 inline float sigmoid(float x) { return fast_reciprocal(1.f + fast_exp(-x)); }
 inline float silu(float x) { return x * sigmoid(x); }
-inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
+
+// The polynomial gives log(1 + e) / e to 2.4e-7, with no branch and in far fewer instructions than log1pf.
+inline float softplus(float x) {
+    constexpr float TERMS[] = {-0.008335844f, 0.043368503f, -0.106674545f, 0.1767525f,
+                               -0.24470374f,  0.33271167f,  -0.49997124f,  0.99999976f};
+    float e = fast_exp(-fabsf(x)), ratio = TERMS[0];
+    UNROLL for (int i = 1; i < 8; i++) ratio = fmaf(ratio, e, TERMS[i]);
+    return fmaf(ratio, e, fmaxf(x, 0.f));
+}
 
 inline float silu_slope(float x) {
     float s = sigmoid(x);

@@ -48,9 +48,7 @@ template <int N> inline void pin(float (&c)[N]) {
 template <class Half, bool A_K_IN_ROW, bool B_K_IN_ROW, int REGISTERS>
 inline void wgmma(float (&c)[REGISTERS], u64 a, u64 b) {
 #define INPUTS "l"(a), "l"(b), "n"(int(!A_K_IN_ROW)), "n"(int(!B_K_IN_ROW))
-    if constexpr (REGISTERS == 4) {
-        WGMMA("m64n8k16", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", OUT_4(0) : INPUTS);
-    } else if constexpr (REGISTERS == 8) {
+    if constexpr (REGISTERS == 8) {
         WGMMA("m64n16k16", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, %10, %11;", OUT_4(0), OUT_4(4) : INPUTS);
     } else if constexpr (REGISTERS == 16) {
         WGMMA("m64n32k16", "{" FIRST_16 "}, %16, %17, 1, 1, 1, %18, %19;", OUT_16(0) : INPUTS);

@@ -31,6 +31,11 @@ inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + thread
 
 inline void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// Stores 16 bytes that nothing here will read soon, so they are the first to leave L2.
+inline void store_once(void* to, const u32* words) {
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -75,14 +80,16 @@ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> inline void wait_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values; lane l names row l % 8 of matrix l / 8.
-template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) {
+template <bool TRANSPOSE> inline void load_matrices(u32* out, u32 row) {
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(row) : "memory");
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(shared_address(row)) : "memory");
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "r"(row) : "memory");
 }
+
+template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { load_matrices<TRANSPOSE>(out, shared_address(row)); }
 
 // c (16 x 8) += a (16 x 16) b (16 x 8), across a warp.
 template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) {

@@ -289,7 +289,7 @@ struct Column {
     float& operator[](int i) { return values[2 * i]; }
 };
 
-// c += a v, with the bits of a whole product. The 64 values of v lie in shared memory.
+// c += a v, with the bits of a whole product. The 64 values of v lie in shared memory, from a multiple of 16 bytes.
 inline void add_av(Column& c, const Left& a, const T* v) {
     if constexpr (sizeof(T) == 4) {
         UNROLL for (int k = 0; k < TILE; k++) {
@@ -297,11 +297,9 @@ inline void add_av(Column& c, const Left& a, const T* v) {
                 c[i] = fmaf(shuffle(a[place(k / 8 * 4 + 2 * i + k % 2)], lane_id() / 4 * 4 + k % 8 / 2), widen(v[k]), c[i]);
         }
     } else {
-        const u32* words = (const u32*)v + lane_id() % 4;
-        UNROLL for (int k = 0; k < 4; k++) {
-            u32 right[2] = {words[8 * k], words[8 * k + 4]};
-            mma_16x8x16<T>(c.values, a.words + 4 * k, right);
-        }
+        u32 right[8];
+        UNROLL for (int half = 0; half < 2; half++) load_matrices<false>(right + 4 * half, v + 32 * half + lane_id() / 8 * 8);
+        UNROLL for (int k = 0; k < 4; k++) mma_16x8x16<T>(c.values, a.words + 4 * k, right + 2 * k);
     }
 }
 

@@ -70,7 +70,7 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Steps<4> steps;
             each_of_four([&](int i) {
-                float dt = step_size(with_bias(now.raw_dt[pass][i], bias[i], now.positions[pass]));
+                float dt = softplus(with_bias(now.raw_dt[pass][i], bias[i], now.positions[pass]));
                 steps.of[i] = Step::of(dt, now.x[pass][i], now.positions[pass]);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;

@@ -193,7 +193,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
             each_of_four([&](int i) {
                 float biased = with_bias(in.raw_dt[i], bias[i], in.position);
                 float d = in.position < 0 ? 0.f : in.d_out[i], open = sigmoid(in.z[i]);
-                dt[i] = step_size(biased), dt_slope[i] = sigmoid(biased);
+                dt[i] = softplus(biased), dt_slope[i] = sigmoid(biased);
                 steps.of[i] = Step::of(dt[i], in.x[i], in.position);
                 dy[i] = HAS_Z ? d * open * in.z[i] : d;
                 gate_slope[i] = fmaf(dy[i], 1.f - open, d * open);

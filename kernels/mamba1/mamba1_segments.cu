@@ -44,7 +44,7 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             Steps<4> steps;
             each_of_four([&](int i) {
-                steps.of[i] = Step::of(step_size(with_bias(raw[pass][i], bias[i], position[pass])), 0.f, position[pass]);
+                steps.of[i] = Step::of(softplus(with_bias(raw[pass][i], bias[i], position[pass])), 0.f, position[pass]);
                 steps.of[i].written = (position[pass] < 0 ? 0.f : d[pass][i]) * gate_of(gate[pass][i]);
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;

@@ -52,7 +52,8 @@ template <> struct Projection<float> {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// With registers to spare, the compiler starts all loads before it uses any.
+extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : 4)
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, int sequences) {
@@ -101,7 +102,7 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
                 float state[4];
                 u32 kept = (position[s] | -position[s]) >> 31;  // no bits at position 0; a choice would become a branch
                 each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(old[s][k][i]) & kept); });
-                float dt = step_size(with_bias(raw_dt[s][k], bias[k], position[s]));
+                float dt = softplus(with_bias(raw_dt[s][k], bias[k], position[s]));
                 Step{dt, dt * input[s][k]}.advance(state, rates[k], key[s]);
                 store_state(final[sequence(s)], channel + 8 * k, col, state, s < count);
                 float sum = warp_sum<4>(dot(state, query[s]));

@@ -78,15 +78,6 @@ inline float with_bias(float raw_dt, float bias, int position) {
     return raw_dt + bias + __uint_as_float(position >> 31 & __float_as_uint(-infinity()));
 }
 
-// softplus. The polynomial gives log(1 + e) / e to 2.4e-7, in far fewer instructions than log1pf.
-inline float step_size(float biased) {
-    constexpr float TERMS[] = {-0.008335844f, 0.043368503f, -0.106674545f, 0.1767525f,
-                               -0.24470374f,  0.33271167f,  -0.49997124f,  0.99999976f};
-    float e = fast_exp(-fabsf(biased)), ratio = TERMS[0];
-    UNROLL for (int i = 1; i < 8; i++) ratio = fmaf(ratio, e, TERMS[i]);
-    return fmaf(ratio, e, fmaxf(biased, 0.f));
-}
-
 // What one token does to one channel.
 struct Step {
     float elapsed, written;

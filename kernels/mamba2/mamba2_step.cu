@@ -57,7 +57,7 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
 
     T raw = raw_dt[sequence][head], input = own < channels ? x[sequence][first_x + own] : T{};
     UNROLL for (int first = 0; first < STATE_TILES * TILE; first += WARPGROUP) {
-        int n = first + threadIdx.x;
+        int n = first + threadIdx.x % WARPGROUP;
         T key = n < STATE ? b[sequence][first_key + n] : T{}, query = n < STATE ? c[sequence][first_key + n] : T{};
         if (n < STATE_TILES * TILE) memory.b[n] = key, memory.c[n] = query;
         if (n < STATE && strip % GROUP_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_B + first_key + n] = widen(key);
@@ -75,6 +75,12 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     float size = step_size(widen(raw) + bias, dt_min, dt_max), sum = log_decay(t, size) * LOG2_E;
     UNROLL for (float term : memory.terms) sum += term;
     if (threadIdx.x == 0 && strip % HEAD_STRIPS == 0 && position >= 0) open[t * OPEN_WIDTH + OPEN_DT + head] = size;
+    float share[2], weight[2];  // as Decays has them
+    UNROLL for (int i = 0; i < 2; i++) {
+        int s = Column::row(i);
+        float earlier = fast_exp2(sum - decays.log2_sum[s]), earlier_weight = decays.weight[s];
+        share[i] = s < t ? earlier : float(s == t), weight[i] = s == t ? size : earlier_weight;
+    }
     set_column(inputs, t, memory.x);
     UNROLL for (int n = 0; n < STATE_TILES; n++) {
         set_row(keys[n], t, memory.b + n * TILE);
@@ -89,9 +95,7 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
         }
         if (first > 0) __syncthreads();
         UNROLL for (int i = 0; i < 2; i++) {
-            int s = Column::row(i);
-            float share = s > t ? 0.f : fast_exp2(s == t ? 0.f : sum - decays.log2_sum[s]);
-            if (lane_id() % 4 == 0) memory.mix[s] = narrow<T>(scores[i] * share * (s == t ? size : decays.weight[s]));
+            if (lane_id() % 4 == 0) memory.mix[Column::row(i)] = narrow<T>(scores[i] * share[i] * weight[i]);
             out[i] *= fast_exp2(sum);
         }
         __syncthreads();

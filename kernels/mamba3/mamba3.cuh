@@ -97,7 +97,7 @@ struct Step {
 
     Step(const T* inputs, int head, float dt_bias, float a_floor) {
         if (!inputs) return;
-        float a = widen(inputs[A_AT + head]), below = 1.f / (1.f - fminf(a, 0.f));
+        float a = widen(inputs[A_AT + head]), below = fast_reciprocal(1.f - fminf(a, 0.f));
         biased = widen(inputs[DT_AT + head]) + dt_bias;
         dt = softplus(biased), lambda = sigmoid(widen(inputs[TRAP_AT + head]));
         rate = fmaxf(HEAVY_TAIL ? below + fmaxf(a, 0.f) : softplus(a), a_floor);

@@ -78,6 +78,7 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     repeat<MADE>([&](int i) { raw[i] = Key::from_stored(group + vector(i) * GROUPS * STATE); });
     repeat<TURNING>([&](int i) { angle[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f; });
     Channels x = Channels::from(inputs + X_AT + column), z = Channels::from(inputs + Z_AT + column);
+    if (!inputs) __builtin_unreachable();  // with no branch here, all these loads travel together
     Step step(inputs, head, bias, a_floor);
 
     repeat<TURNING>([&](int i) {

@@ -12,9 +12,10 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 4 : 2)
 rho_read(Matrix<T> y, Vector<T> reads, Vector<T> states, Vector<T> scores, Matrix<T> v, Vector<int> positions, int length,
          int value_step, int summed) {
     Memory& memory = shared_memory<Memory>();
-    int strip = blockIdx.x % STRIPS, heads = HEADS / summed;
+    int block = gridDim.x - 1 - blockIdx.x;  // what the walk wrote last is still in L2
+    int strip = block % STRIPS, heads = HEADS / summed;
     wait_for_inputs();
-    Chunk own = Chunk::numbered(blockIdx.x / STRIPS / heads, blockIdx.x / STRIPS % heads, positions, length);
+    Chunk own = Chunk::numbered(block / STRIPS / heads, block / STRIPS % heads, positions, length);
 
     Tile sum = {};
     pipeline<STAGES>(

@@ -57,7 +57,9 @@ class Compressed(Eager, QuantizedLinear):
             tiles, cluster, _ = min(HOPPER_SHAPES, key=lambda each: ceil_div(shares(*each[:2]), processors) * each[2])
             blocks = min(shares(tiles, cluster), processors // cluster * cluster)
             arguments = out, TensorMap(x), TensorMap(arranged, LINES), bias, m, outputs, k
-            self.launch("compressed/sparse_wgmma", blocks, *arguments, **types, COL_TILES=tiles, CLUSTER=cluster)
+            self.launch(
+                "compressed/sparse_wgmma", blocks, *arguments, **types, COL_TILES=tiles, CLUSTER=cluster, BOXES=2
+            )
         else:
             tiles = 2 if m > TILE and shares(2) >= processors else 1
             tensors, sizes = (out, x, arranged, bias), (m, outputs, x.shape[1], steps)

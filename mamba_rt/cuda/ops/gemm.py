@@ -30,6 +30,10 @@ class Tiling:
     def blocks(self, m: int, n: int) -> int:
         return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
 
+    def boxes(self, k: int) -> int:
+        """For each warp's results on their way out. A short K is bound by those, and can spare a stage for more."""
+        return 4 if k <= 256 else 2
+
     def job_cycles(self, k: int, slowness: int = 1) -> float:
         """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
         step = max(128 * self.rows * self.cols, 180 * self.rows + 160 * self.cols / self.cluster) + 30
@@ -68,7 +72,7 @@ class Cut:
 def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
     tokens = next(size for size in (8, 16, 32, 64) if size >= m)
-    cols = min(128, 8 * ceil_div(n, 8 * multiprocessors))
+    cols = next((size for size in (16, 32, 64, 96) if size * multiprocessors >= n), 128)
     tiles, fit = k // TILE, ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
     depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= max(1, fit // 4))
     if m == 1 and tiles <= min(fit, 24):
@@ -131,7 +135,16 @@ class Gemm(Sums):
         if hopper:
             blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
             maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
-            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants, CLUSTER=tiling.cluster)
+            self.launch(
+                "gemm/gemm_wgmma",
+                blocks,
+                *maps,
+                target,
+                *rest,
+                **constants,
+                CLUSTER=tiling.cluster,
+                BOXES=tiling.boxes(k),
+            )
         elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
             self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
         else:

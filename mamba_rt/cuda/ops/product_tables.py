@@ -92,6 +92,7 @@ class ProductTables(Eager):
         maps = Struct(tuple(map(Struct, triples)), room * MAPS_BYTES)
         blocks = min(jobs, multiprocessors // tiling.cluster) * tiling.cluster
         shape = {"ROW_TILES": tiling.rows, "COL_TILES": tiling.cols, "CLUSTER": tiling.cluster}
+        shape["BOXES"] = tiling.boxes(problems[0].k)
         self.launch("gemm/product_wgmma", blocks, maps, table, scales, jobs, **constants, **shape)
 
     def _product_tiled(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:

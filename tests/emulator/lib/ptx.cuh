@@ -45,6 +45,7 @@ template <class Layout> inline Layout& shared_memory() { return *reinterpret_cas
 template <bool FENCE = false> inline void wait_for_inputs() { has_waited = true; }
 template <class V> inline V __ldcg(const V* from) { return *from; }
 inline void prefetch(const void*) {}
+inline void store_once(void* to, const u32* words) { *(uint4*)to = {words[0], words[1], words[2], words[3]}; }
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float fast_root(float x) { return sqrtf(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
@@ -68,6 +69,7 @@ template <class V> inline V shuffle(V value, int lane) {
 
 template <int PENDING> inline void wait_copies() { finish_copies(PENDING); }
 template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { emulate_ldmatrix(out, row, TRANSPOSE); }
+template <bool TRANSPOSE> inline void load_matrices(u32* out, u32 row) { emulate_ldmatrix(out, dynamic_shared + row, TRANSPOSE); }
 template <class Half> inline void mma_16x8x16(float* c, const u32* a, const u32* b) { emulate_mma(c, a, b, is_same<Half, bf16>); }
 inline u32 to_tf32(float x) { return __float_as_uint(x) + 0x1000 & ~0x1fffu; }
 
