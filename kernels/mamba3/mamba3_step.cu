@@ -78,8 +78,9 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     repeat<MADE>([&](int i) { raw[i] = Key::from_stored(group + vector(i) * GROUPS * STATE); });
     repeat<TURNING>([&](int i) { angle[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f; });
     Channels x = Channels::from(inputs + X_AT + column), z = Channels::from(inputs + Z_AT + column);
-    if (!inputs) __builtin_unreachable();  // with no branch here, all these loads travel together
+    if (!inputs) __builtin_unreachable();
     Step step(inputs, head, bias, a_floor);
+    __syncwarp();  // with this, and with no branch above, all these loads travel together
 
     repeat<TURNING>([&](int i) {
         turn[i] = renormalize(position == 0 ? Pair{} : turn[i]) * rotation(turn_rate(angle[i]) * step.dt);
