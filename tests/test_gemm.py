@@ -101,7 +101,7 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
 @pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16", "cuda-f16"])
 def test_every_cut_of_few_rows_gives_the_same_bits(name, cut, monkeypatch):
     ops = backend(name, isolate=True)
-    (a, b), bias = operands(ops, 37, 72, 384), np.linspace(-3, 3, 72)
+    (a, b), bias = operands(ops, cut.tokens - 3, 72, 384), np.linspace(-3, 3, 72)
     monkeypatch.setattr(gemm, "choose_cut", lambda *_: cut)
     assert_same_bits(product(ops, a, b, "y", bias=bias), product(ops, a, b, "y", bias=bias, tiling=Tiling(1, 1)))
 

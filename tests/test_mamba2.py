@@ -38,8 +38,9 @@ def test_decode_and_prefill_however_cut_give_the_same_bits(case, name):
 
 
 @pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16"])
-def test_a_lone_tokens_joined_kernels_give_the_same_bits(name):
-    net, ids, where = network("mamba2", name, d_model=128, n_layer=2), tokens(1, 4), np.arange(4)[None]
+@pytest.mark.parametrize("case", ["mamba2", "mamba1"])
+def test_a_lone_tokens_joined_kernels_give_the_same_bits(case, name):
+    net, ids, where = network(case, name, d_model=128, n_layer=2), tokens(1, 4), np.arange(4)[None]
     state = serve(net, ids[:, :3], where[:, :3])[1]
     assert_same_bits(serve(net, ids[:, 3:], where[:, 3:], state)[0], serve(net, ids, where)[0][:, 3:])
 

@@ -1,4 +1,4 @@
-// x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes TOKENS rows of x and COLS of w,
+// x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w,
 // which the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
 //
 // An output is one chain over K. For eight tokens its links set the pace, and those of mma.sync are the shorter.

@@ -1,4 +1,4 @@
-// out = x w^T (+ bias). Constants: those of few.cuh, and Out.
+// out = x w^T (+ bias), for up to TOKENS tokens. Constants: those of few.cuh, and Out.
 // The CLUSTER blocks of a cluster sit side by side, and take turns to fetch x for all.
 #include "gemm/few.cuh"
 
@@ -11,11 +11,10 @@ extern "C" __global__ void __launch_bounds__(PRODUCER + 32, 2) __cluster_dims__(
 gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
          int m, int n, int k) {
     Memory& memory = shared_memory<Memory>();
-    int steps = k / (DEPTH * TILE), across = ceil_div(n, CLUSTER * COLS) * CLUSTER;
-    int top = blockIdx.x / across * TOKENS, left = blockIdx.x % across * COLS;
+    int steps = k / (DEPTH * TILE), left = blockIdx.x * COLS;
     auto fetch_x = [&](int step) {
         if (step % CLUSTER == blockIdx.x % CLUSTER)
-            x.load_tiles<false, CLUSTER>(memory.x + step % STAGES, top, step * DEPTH, memory.w.full[step % STAGES]);
+            x.load_tiles<false, CLUSTER>(memory.x + step % STAGES, 0, step * DEPTH, memory.w.full[step % STAGES]);
     };
     if (threadIdx.x == PRODUCER) x.prefetch(), memory.w.start(w, left, steps, sizeof(memory.x[0]));
     if constexpr (CLUSTER > 1) cluster_sync();
@@ -30,14 +29,14 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
         memory.w.multiply<TOKENS * TILE>(sums, steps, [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); });
 
         constexpr int RUN = TOKENS == 8 ? 1 : 2;  // of neighbours among the sums
-        int rows = smaller(TOKENS, m - top), cols = smaller(COLS, n - left);
+        int cols = smaller(COLS, n - left);
         UNROLL for (int i = 0; i < SUMS; i += RUN) {
             auto [row, col] = cell_of(i);
-            if (row >= rows || col >= cols) continue;
+            if (row >= m || col >= cols) continue;
             float run[RUN];
             UNROLL for (int j = 0; j < RUN; j++) run[j] = bias && col + j < cols ? sums[i + j] + bias[left + col + j] : sums[i + j];
-            if (col + RUN <= cols) store(out[top + row] + left + col, run);
-            else out[top + row][left + col] = narrow<Out>(run[0]);
+            if (col + RUN <= cols) store(out[row] + left + col, run);
+            else out[row][left + col] = narrow<Out>(run[0]);
         }
     }
     if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way

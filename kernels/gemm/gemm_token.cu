@@ -1,4 +1,4 @@
-// For one token: a norm, the product of gemm_few.cu and perhaps a convolution.
+// For one token: the product of gemm_few.cu, perhaps after a norm and before a convolution.
 #include "gemm/few.cuh"
 #include "layers/token.cuh"
 

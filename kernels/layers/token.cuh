@@ -5,14 +5,15 @@
 #include "layers/row.cuh"
 
 // gated_norm's if GATED, and `main` and `other` are then y and z; otherwise add_norm's, of the residual and the branch.
-// Every block works it out for itself, and the first also writes it.
+// Every block works it out for itself, and the first also writes it. Unless NORMED, `main` passes as it is.
 struct NormBefore {
     Row gain, shift;
 
-    NormBefore(Vector<float> weight, Vector<float> bias) : gain(Row::from(weight.data)), shift(Row::from(bias.data, CENTER)) {}
+    NormBefore(Vector<float> weight, Vector<float> bias) : gain(Row::from(weight.data, NORMED)), shift(Row::from(bias.data, CENTER)) {}
 
     Row apply(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, float eps) {
         Row x = Row::from(main.data), second = Row::from(other.data, bool(other));
+        if constexpr (!NORMED) return x;
         if constexpr (GATED) {
             gated_rms_norm<GATE_FIRST>(x, second, gain, eps);
         } else {

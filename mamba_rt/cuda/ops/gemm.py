@@ -71,13 +71,21 @@ class Cut:
 
 def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
-    tokens = next(size for size in (8, 16, 32, 64) if size >= m)
-    cols = next((size for size in (16, 32, 64, 96) if size * multiprocessors >= n), 128)
-    tiles, fit = k // TILE, ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
-    depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= max(1, fit // 4))
-    if m == 1 and tiles <= min(fit, 24):
-        depth = tiles
-    return Cut(tokens, cols, 1, depth, min(tiles, fit) // depth)
+    tokens, tiles = next(size for size in (8, 16, 32, 64) if size >= m), k // TILE
+    sizes = range(16, 128, 8) if tokens == 8 else (16, 32, 64, 96) if n <= 256 else (32, 64, 96)
+    cols = next((size for size in sizes if size * multiprocessors >= n), 128)
+    fit = ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
+    if m == 1:  # blocks of one product that share an SM slow each other, so each fills its half
+        room = (110 << 10) - 2 * min(k, 8192)
+        cols = max(cols, min(64, room // (2 * k) // 16 * 16))
+        fit = room // (2 * TILE * cols)
+        if tiles <= min(fit, 32):
+            return Cut(tokens, cols, 1, tiles, 1)
+    # L2 cannot serve a large x to every block as fast as the weights arrive.
+    cluster = 1 if tokens < 32 or k < 2048 or n < 2048 or cols == 128 else 4 if n <= 32 * 128 else 2
+    most = max(1, fit // (4 if cluster == 1 else 6))
+    depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= most)
+    return Cut(tokens, cols, cluster, depth, min(tiles, fit) // depth)
 
 
 class Gemm(Sums):
@@ -153,12 +161,12 @@ class Gemm(Sums):
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
-    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, cut: Cut | None = None) -> None:
+    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
-        cut = cut or choose_cut(m, n, k, self.device.multiprocessors)
+        cut = choose_cut(m, n, k, self.device.multiprocessors)
         shape = {name.upper(): size for name, size in vars(cut).items()}
         arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
-        blocks = ceil_div(m, cut.tokens) * round_up(ceil_div(n, cut.cols), cut.cluster)
+        blocks = round_up(ceil_div(n, cut.cols), cut.cluster)
         self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
