@@ -1,6 +1,6 @@
 # Induction heads in two layers of Mamba-1. examples/induction.py writes the data and tests the model.
 dtype: f32
-seed: 1  # how far beyond the training length a model stays right depends on the seed
+seed: 1  # some seeds never leave chance
 
 model:
   d_model: 64
@@ -13,7 +13,7 @@ data:
   val_fraction: 0
 
 train:
-  steps: 5000
+  steps: 12000
   batch_size: 8
   seq_len: 1024
   carry_state: true  # an example that a window cuts keeps its beginning

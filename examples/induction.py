@@ -21,7 +21,7 @@ def example(random: np.random.Generator, length: int) -> tuple[np.ndarray, int]:
     return tokens, int(tokens[place + 1])
 
 
-def write(path: str, count: int = 50_000, length: int = 256) -> None:
+def write(path: str, count: int = 200_000, length: int = 256) -> None:
     """As characters whose bytes are the token ids."""
     random = np.random.default_rng(0)
     with open(path, "w") as file:

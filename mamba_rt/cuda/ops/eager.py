@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 from mamba_rt.cuda.array import GpuArray
 from mamba_rt.cuda.device import Launch, SharedDevice
 from mamba_rt.cuda.dlpack import View
+from mamba_rt.cuda.fusion import fuse
 from mamba_rt.cuda.ops.moves import Moves
 from mamba_rt.cuda.planner import ALIGNMENT, plan
 from mamba_rt.cuda.pool import Pool
@@ -133,7 +134,7 @@ class Routine:
                 assert result.size == math.prod(form.shape), f"{result.shape} cannot become {form.shape}"
                 self.outputs.append(ops._owned(result, form.dtype, self.outputs))
 
-        self.launches = [work for work in ops._draft(record)[0] if isinstance(work, Launch) and work.blocks]
+        self.launches = [work for work in fuse(ops._draft(record)[0]) if isinstance(work, Launch) and work.blocks]
         self.kernels = tuple(launch.name for launch in self.launches)
         given = {*self.inputs, *self.outputs}
         own = [[each.buffer for each in launch.tensors() if each.buffer not in given] for launch in self.launches]

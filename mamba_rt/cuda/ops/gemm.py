@@ -72,15 +72,15 @@ class Cut:
 def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
     tokens, tiles = next(size for size in (8, 16, 32, 64) if size >= m), k // TILE
+    # A lone token's small product is best on a few SMs of its own, with all of its weights waiting there.
+    widest = min(16 if n <= 256 else 96, (168 << 10) // (2 * k) // 16 * 16)
+    if m == 1 and n <= widest * (multiprocessors // 3):
+        depth = max(size for size in range(1, 33) if tiles % size == 0)
+        return Cut(tokens, widest, 1, depth, tiles // depth)
+
     sizes = range(16, 128, 8) if tokens == 8 else (16, 32, 64, 96) if n <= 256 else (32, 64, 96)
     cols = next((size for size in sizes if size * multiprocessors >= n), 128)
     fit = ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
-    if m == 1:  # blocks of one product that share an SM slow each other, so each fills its half
-        room = (110 << 10) - 2 * min(k, 8192)
-        cols = max(cols, min(64, room // (2 * k) // 16 * 16))
-        fit = room // (2 * TILE * cols)
-        if tiles <= min(fit, 32):
-            return Cut(tokens, cols, 1, tiles, 1)
     # L2 cannot serve a large x to every block as fast as the weights arrive.
     cluster = 1 if tokens < 32 or k < 2048 or n < 2048 or cols == 128 else 4 if n <= 32 * 128 else 2
     most = max(1, fit // (4 if cluster == 1 else 6))

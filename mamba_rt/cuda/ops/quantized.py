@@ -14,9 +14,8 @@ from mamba_rt.ops.runtime import Parameter
 
 PANEL = 32
 LONE_WARPS = 8
-# A layer's two products fit together in an H100's shared memory, so that each loads while the other runs. The widening
-# one has more to unpack, and takes over half, so that no SM gets two of its blocks.
-WIDENING_ROOM, NARROWING_ROOM = 120 << 10, 92 << 10
+# Enough for a block's int4 weights of the 2.8b model to wait in shared memory before the token exists.
+WIDENING_ROOM, NARROWING_ROOM = 150 << 10, 104 << 10
 GEMM_ROOM = 80 << 10
 
 
