@@ -8,7 +8,7 @@ import pytest
 from backends import GPU, assert_close, assert_same_bits, backend
 from formulas import rms, sigmoid, silu, softplus
 from mamba_rt import MambaError, operators
-from mamba_rt.operators.call import wide
+from mamba_rt.ops.eager import wide
 from operands import assert_gradients, dtype_of, fetched, placed, run
 
 MAMBA1 = {"x": "BTE", "dt": "BTE", "A_log": "EN", "B": "BTN", "C": "BTN", "D": "E", "z": "BTE", "dt_bias": "E"}

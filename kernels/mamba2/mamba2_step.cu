@@ -29,8 +29,10 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
     int channels = strip_width(strip), own = threadIdx.x % CHUNK;
     float* open = open_chunks[sequence];
 
-    // All that earlier tokens left is in registers before this token's inputs exist.
+    // All that earlier tokens left is in registers before this token's inputs exist. No load waits for the tag.
     int position = __ldcg(positions[sequence]), t = open_before(position);
+    float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
+    float bias = dt_bias[head], rate = -expf(a_log[head]), through = skip[head];
     Left state[STATE_TILES], keys[STATE_TILES];
     bool mirrored = MIRRORED && __ldcg(open + TAGS_AT + strip) == TAG;
     if constexpr (MIRRORED) {
@@ -39,20 +41,18 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> open_chunks, Matrix
             words[0] = quad.x, words[1] = quad.y, words[2] = quad.z, words[3] = quad.w;
         });
     }
-    if (!mirrored) {
-        UNROLL for (int n = 0; n < STATE_TILES; n++) state[n] = read_left(carried(states, sequence, strip, n));
-    }
     UNROLL for (int n = 0; n < STATE_TILES; n++)
         keys[n] = read_left(Window<float>{open + OPEN_B + first_key + n * TILE, OPEN_WIDTH, t, tile_width(n)});
     Left inputs = read_left<true>(Window<float>{open + first_x, OPEN_WIDTH, t, channels});
-    float dt = own < t ? __ldcg(open + own * OPEN_WIDTH + OPEN_DT + head) : 0.f;
-    float bias = dt_bias[head], rate = -expf(a_log[head]);
+    if (!mirrored) {
+        UNROLL for (int n = 0; n < STATE_TILES; n++) state[n] = read_left(carried(states, sequence, strip, n));
+    }
     auto log_decay = [&](int token, float size) { return position - t + token == 0 ? 0.f : size * rate; };
     float terms[ADDENDS], open_sum = running_sum(log_decay(own, dt) * LOG2_E, 0, terms);
     UNROLL for (int i = 0; i < ADDENDS; i++)
         if (threadIdx.x == t) memory.terms[i] = terms[i];
     if (threadIdx.x < CHUNK) memory.decays.log2_sum[own] = open_sum, memory.decays.weight[own] = dt;
-    if (threadIdx.x == 0) memory.skip = skip[head];
+    if (threadIdx.x == 0) memory.skip = through;
     wait_for_inputs();
 
     T raw = raw_dt[sequence][head], input = own < channels ? x[sequence][first_x + own] : T{};

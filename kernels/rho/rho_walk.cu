@@ -4,15 +4,17 @@
 //     d_states[chunk] = d_rho;    d_rho = across d_rho + reads^T dy       from the last chunk back
 //
 // The first `walks` blocks go forward. A backward pass launches as many again, which go back at the same time.
-// The carried states may be absent, and `initial` and `final` may be the same tensor. Further constant: STAGES.
+// The carried states may be absent, and `initial` and `final` may be the same tensor.
 #include "rho/rho.cuh"
+
+constexpr int STAGES = sizeof(T) == 2 ? 4 : 2;
 
 struct Memory {
     Shared keys[STAGES], values[STAGES];
     Across across[STAGES];
 };
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 4 : 2)
+extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 3 : 2)
 rho_walk(Vector<T> states, Matrix<float> final, Matrix<float> initial, Vector<T> writes, Matrix<T> v,
          Vector<T> d_states, Matrix<float> d_initial, Matrix<float> d_final, Vector<T> reads, Matrix<T> dy,
          Vector<Across> all_across, Vector<int> positions, int length, int value_step, int walks) {

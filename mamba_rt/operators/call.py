@@ -23,11 +23,6 @@ WATCHED: ContextVar[list["Call"] | None] = ContextVar("watched", default=None)  
 Result = tuple[str | tuple[int, ...], np.dtype] | None
 
 
-def wide(dtype: np.dtype) -> np.dtype:
-    """The type of the states, and of the small parameters, that go with activations of this type."""
-    return F64 if dtype == F64 else F32
-
-
 def like(*arrays: Array) -> list[Result]:
     """A result with the shape and the type of each array that is present, as its gradient has."""
     return [None if each is None else (each.shape, each.dtype) for each in arrays]

@@ -8,9 +8,9 @@ import numpy as np
 from mamba_rt import devices, schema
 from mamba_rt.checkpoint.quantized import Parts, Scheme, open_foreign
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import BF16, F16, F32, FLOATS, I32, Call, wide
+from mamba_rt.operators.call import BF16, F16, F32, FLOATS, I32, Call
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.runtime import Parameter, Tensor
 
 Packing = Literal["gptq", "gptq_v2", "awq", "awq_gemv", "marlin"]

@@ -7,11 +7,11 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import I32, INDICES, Call, wide
+from mamba_rt.operators.call import I32, INDICES, Call
 from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
 from mamba_rt.ops.bags import Bagging, Mode
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.runtime import Tensor
 
 MOST_INDICES = 2**30 - 1

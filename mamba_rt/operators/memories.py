@@ -5,9 +5,9 @@ from typing import Any
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import Call, Result, wide
+from mamba_rt.operators.call import Call, Result
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.memories import Memory, Wiring
 from mamba_rt.ops.runtime import Tensor
 

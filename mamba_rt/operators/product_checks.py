@@ -9,9 +9,9 @@ import numpy as np
 
 from mamba_rt import devices, schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import BF16, F16, F32, F64, FLOATS, Call, wide
+from mamba_rt.operators.call import BF16, F16, F32, F64, FLOATS, Call
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.products import FP8, I8, I32, PER_BYTE, U8, Activation, Packing, Product, Recipe
 
 OPERANDS = (*FLOATS, *FP8, I8, U8)

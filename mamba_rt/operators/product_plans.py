@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from mamba_rt import devices, schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import F32, F64, MOST_AXES, Call, wide
+from mamba_rt.operators.call import F32, F64, MOST_AXES, Call
 from mamba_rt.operators.product_checks import (
     Checked,
     Options,
@@ -18,7 +18,7 @@ from mamba_rt.operators.product_checks import (
     multiply,
 )
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.products import FP8, U8, Activation, Packing, Product
 
 

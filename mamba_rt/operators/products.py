@@ -6,11 +6,11 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import F32, FLOATS, Call, Result, like, wide
+from mamba_rt.operators.call import F32, FLOATS, Call, Result, like
 from mamba_rt.operators.product_checks import Options, check, check_apart, is_group, members, multiply
 from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.products import I8, PER_BYTE, U8, UNPACKED, Activation, Packing, Product, Recipe, Storage
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from mamba_rt import schema
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import Call, wide
+from mamba_rt.operators.call import Call
 from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.projections import INT8_TOKENS, LARGEST_CODE, Coded, CodeFormat, Coding, Projection, Relu
 from mamba_rt.ops.runtime import Parameter, Tensor
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import I32, Call, like, wide
+from mamba_rt.operators.call import I32, Call, like
 from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
 from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.schema import NotNegative, Rule, convert

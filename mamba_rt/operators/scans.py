@@ -13,10 +13,10 @@ import numpy as np
 from mamba_rt import schema
 from mamba_rt.config import Limits
 from mamba_rt.errors import MambaError
-from mamba_rt.operators.call import Call, Result, wide
+from mamba_rt.operators.call import Call, Result
 from mamba_rt.operators.replay import replayed
 from mamba_rt.operators.scan_passes import ConvPass, Mamba1Pass, Mamba2Pass, Mamba3Pass, Pass
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.mamba2 import ScanShape
 from mamba_rt.ops.mamba3 import Mamba3Shape
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from mamba_rt.operators.call import Call, like, wide
+from mamba_rt.operators.call import Call, like
 from mamba_rt.operators.replay import replayed
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
+from mamba_rt.ops.eager import Array, wide
 from mamba_rt.ops.runtime import Tensor
 from mamba_rt.ops.scores import Scored
 

@@ -28,6 +28,11 @@ class Form(NamedTuple):
     dtype: np.dtype
 
 
+def wide(dtype: np.dtype) -> np.dtype:
+    """The type of the states, and of the small parameters, that go with activations of this type."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
 class Routine(Protocol):
     kernels: tuple[str, ...]  # in the order of their launches
     workspace: int  # bytes

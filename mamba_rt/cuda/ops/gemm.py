@@ -16,6 +16,7 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
+SHORT_K = 256  # up to which a product's time goes to writing its results
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Tiling:
         return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
 
     def boxes(self, k: int) -> int:
-        """For each warp's results on their way out. A short K is bound by those, and can spare a stage for more."""
-        return 4 if k <= 256 else 2
+        """For each warp's results on their way out. A short K can spare a stage for more."""
+        return 4 if k <= SHORT_K else 2
 
     def job_cycles(self, k: int, slowness: int = 1) -> float:
         """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
@@ -73,7 +74,7 @@ def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
     tokens, tiles = next(size for size in (8, 16, 32, 64) if size >= m), k // TILE
     # A lone token's small product is best on a few SMs of its own, with all of its weights waiting there.
-    widest = min(16 if n <= 256 else 96, (168 << 10) // (2 * k) // 16 * 16)
+    widest = min(16 if n <= 256 else 128, (192 << 10) // (2 * k) // 16 * 16)
     if m == 1 and n <= widest * (multiprocessors // 3):
         depth = max(size for size in range(1, 33) if tiles % size == 0)
         return Cut(tokens, widest, 1, depth, tiles // depth)

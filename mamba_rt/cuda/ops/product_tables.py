@@ -15,7 +15,7 @@ from mamba_rt.config import round_up
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.device import Struct
 from mamba_rt.cuda.ops.eager import Eager, Strided
-from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, Tiling
+from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, SHORT_K, Tiling
 from mamba_rt.cuda.ops.slots import (
     in_aligned_rows,
     pointers,
@@ -26,6 +26,7 @@ from mamba_rt.cuda.ops.slots import (
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor
 from mamba_rt.errors import MambaError
+from mamba_rt.ops.eager import wide
 from mamba_rt.ops.products import FP8, PER_BYTE, UNPACKED, Activation, Packing, Recipe
 from mamba_rt.ops.runtime import DTYPES
 
@@ -33,6 +34,7 @@ ACTIVATIONS = None, *typing.get_args(Activation)  # in the order of activations.
 TABLE_SIZES = 1, 8, 64  # a kernel's parameters hold 32 KB
 PROBLEM_BYTES, OPERANDS_BYTES, MAPS_BYTES = 88, 48, 384
 QUAD = 4
+SHORT_SHAPES: tuple[tuple[int, ...], ...] = (2, 2, 2), *HOPPER_SHAPES[3:]  # whose boxes hold two jobs' results
 
 
 class Problem(NamedTuple):
@@ -62,7 +64,7 @@ class ProductTables(Eager):
         lengths = [each.k // 4 if recipe.packing == "binary" else each.k for each in problems]
         problems = [p._replace(a=a, b=b, k=k) for p, a, b, k in zip(problems, lefts, rights, lengths, strict=True)]
 
-        real, out = real_for(dtype), dtype if recipe.nibbles else recipe.dtype
+        real, out = wide(dtype), dtype if recipe.nibbles else recipe.dtype
         endings = [each for problem in problems for each in (problem.out, problem.c) if each]
         added = next((each.c.dtype for each in problems if each.c and not recipe.nibbles), out)
         whole = all(in_aligned_rows(each, 16 // each.dtype.itemsize) for each in endings) and not recipe.nibbles
@@ -85,7 +87,8 @@ class ProductTables(Eager):
 
     def _product_wgmma(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:
         size, whole, multiprocessors = problems[0].a.dtype.itemsize, constants["WHOLE"], self.device.multiprocessors
-        shapes = [shape for shape in HOPPER_SHAPES if size == 2 or shape[1] % 2 == 0]
+        shapes = SHORT_SHAPES if problems[0].k <= SHORT_K else HOPPER_SHAPES
+        shapes = tuple(shape for shape in shapes if size == 2 or shape[1] % 2 == 0)
         tiling = _fastest(problems, shapes, multiprocessors, 1)
         table, jobs = _table(problems, room, tiling)
         triples = [(tensor_map(p.a), tensor_map(p.b), tensor_map(p.out, 16) if whole else bytes(128)) for p in problems]
@@ -135,10 +138,6 @@ class ProductTables(Eager):
         arguments = out, batch.tensor((1,)), strides, slots, rows, cols, down
         self.launch("gemm/product_operand", blocks, *arguments, **types, **form)
         return with_axes(Strided((slots, rows, cols), (rows * stride, stride, 1), dtype, 0, out.buffer), 3)
-
-
-def real_for(dtype: np.dtype) -> np.dtype:
-    return DTYPES["f64" if dtype == np.float64 else "f32"]
 
 
 def _bits(dtype: np.dtype) -> np.dtype:

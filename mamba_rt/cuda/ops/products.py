@@ -11,7 +11,7 @@ from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.array import GpuArray
 from mamba_rt.cuda.compiler import Constant
 from mamba_rt.cuda.ops.eager import Strided
-from mamba_rt.cuda.ops.product_tables import ACTIVATIONS, Problem, ProductTables, real_for
+from mamba_rt.cuda.ops.product_tables import ACTIVATIONS, Problem, ProductTables
 from mamba_rt.cuda.ops.slots import (
     batches,
     permuted,
@@ -22,7 +22,7 @@ from mamba_rt.cuda.ops.slots import (
 from mamba_rt.cuda.pool import Lease
 from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Buffer, Tensor
-from mamba_rt.ops.eager import Stream
+from mamba_rt.ops.eager import Stream, wide
 from mamba_rt.ops.products import PER_BYTE, U8, UNPACKED, Product, Recipe, Storage
 
 STRIPE = 64  # rows that a thread of product_slopes.cu sums
@@ -50,8 +50,8 @@ class Products(ProductTables):
         return results
 
     def products_backward(self, d_outs: Sequence[Strided], group: Sequence[Product], recipe: Recipe) -> list[Tensor]:
-        dtype, wide = group[0].a.dtype, real_for(group[0].a.dtype)
-        before = replace(recipe, dtype=wide, activation=None)
+        dtype = group[0].a.dtype
+        before = replace(recipe, dtype=wide(dtype), activation=None)
         zs: Sequence[Tensor | None] = self.products(group, before) if recipe.activation else [None] * len(group)
         triples = zip(d_outs, zs, group, strict=True)
         dzs, others = zip(*(self._through_ending(d, z, each, recipe) for d, z, each in triples), strict=True)
@@ -84,7 +84,7 @@ class Products(ProductTables):
         self, d_out: Strided, z: Tensor | None, product: Product, recipe: Recipe
     ) -> tuple[Strided, list[Tensor]]:
         """The gradient before the activation, in the operands' type, and those of c and the bias."""
-        dtype, real, shape = product.a.dtype, real_for(product.a.dtype), (math.prod(d_out.shape[:-1]), d_out.shape[-1])
+        dtype, real, shape = product.a.dtype, wide(product.a.dtype), (math.prod(d_out.shape[:-1]), d_out.shape[-1])
 
         def dense(rows: int, dtype: np.dtype) -> Tensor:
             return self.unpadded((rows, shape[1]), dtype)

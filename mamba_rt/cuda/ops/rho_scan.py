@@ -81,8 +81,7 @@ class RhoScan:
         back = d_states, d_state.initial, d_state.final, dy and self.reads, dy
         walks = self.batch.sequences * self.heads * self.tiles * self.strips
         blocks = walks * (2 if dy else 1)
-        stages = 2 if self.dtype.itemsize == 4 else 4 if blocks <= 3 * self.ops.device.multiprocessors else 3
-        self._launch("rho_walk", blocks, (*forth, *back, self.across), self.value_step, walks, STAGES=stages)
+        self._launch("rho_walk", blocks, (*forth, *back, self.across), self.value_step, walks)
         return states, d_states
 
     def _read(self, out: Tensor, readers: Tensor, states: Tensor | None, values: Tensor, value_step: int) -> None:
