@@ -16,7 +16,7 @@ struct Term {
     Wide weight;
 };
 
-extern "C" __global__ void __launch_bounds__(256, 2)
+extern "C" __global__ void __launch_bounds__(256, 3)
 add_entries(Matrix<Out> d_table, Matrix<Wide> slots, Matrix<T> d_out, Matrix<int> winners, Vector<Wide> weights,
             Vector<Entry> entries, Vector<int> marks, Vector<int> firsts, int rows, int windows, int width) {
     Cell own = vector_of_thread<VEC>(width);
@@ -26,7 +26,7 @@ add_entries(Matrix<Out> d_table, Matrix<Wide> slots, Matrix<T> d_out, Matrix<int
     int first = firsts[own.row];
     Entry previous = MAX && first > 0 ? entries[first - 1] : Entry{-1, -1};
     Wide sum[VEC] = {};
-    walk<MAX || ADD ? 4 : 8>(
+    walk<MAX || ADD ? 2 : 4>(
         first, firsts[own.row + 1],
         [&](int place) { return Key{entries[place], marks[place]}; },
         [&](Key key) {

@@ -11,7 +11,7 @@ add_runs(Matrix<T> d_table, Matrix<Wide> slots, Vector<Entry> entries, Vector<in
     T* target = d_table[entries[own.row * RUN + RUN - 1].row] + own.col;
     Packed<T, VEC> before = load<VEC>(target);
     Wide sum[VEC] = {};
-    walk<16>(
+    walk<128 / sizeof(Wide)>(
         0, run_counts[own.row],
         [&](int run) { return slot_of(own.row, run); },
         [&](int slot) { return load<VEC>(slots[slot] + own.col); },

@@ -14,7 +14,7 @@ from mamba_rt.errors import MambaError
 from mamba_rt.ops.bags import RUN, Bagging
 
 LOOKUPS = 4  # for each thread
-WINDOW = 16  # entries whose runs a thread adds up
+WINDOW = 64  # entries whose runs a thread adds up
 DIGIT_BITS, SORT_WARPS, SORT_STEP = 9, 16, 128  # of kernels/bags/digits.cuh; a step is the entries that a warp loads
 ENTRY = np.dtype(np.int64)  # has the size of one
 
@@ -25,11 +25,11 @@ class Bags(Eager):
         out = self.unpadded((bags, width), self.dtype)
         if not bagging.offsets:
             arguments, shares = (out, rows, bagging.indices, *_limits(bagging)), (ceil_div(bags, LOOKUPS), width)
-            self._by_columns("lookup", self.dtype, shares, *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
+            self._by_columns("lookup", shares, *arguments, Id=bagging.indices.dtype, SHARE=LOOKUPS)
             return out, None
         best = self.unpadded((bags, width), np.int32) if winners else None
         inputs = rows, bagging.indices, bagging.offsets, *_limits(bagging)
-        self._by_columns("pool_bags", self.dtype, out.shape, out, best, *inputs, **_types(bagging), **_mode(bagging))
+        self._by_columns("pool_bags", out.shape, out, best, *inputs, **_types(bagging), **_mode(bagging))
         return out, best
 
     def pool_bags_backward(
@@ -50,20 +50,18 @@ class Bags(Eager):
         slots = self.empty((2 * (stretches + 1), width), self._sum_type)
         terms = d, winners, weights, entries, marks, firsts, bagging.rows
         constants = {"Out": d_table.dtype, "ADD": bool(into), **_mode(bagging)}
-        self._by_columns("add_entries", self.dtype, (windows, width), d_table, slots, *terms, **constants, RUN=RUN)
+        self._by_columns("add_entries", (windows, width), d_table, slots, *terms, **constants, RUN=RUN)
         runs = d_table, slots, entries, run_counts
-        self._by_columns("add_runs", slots.dtype, (stretches, width), *runs, T=d_table.dtype, RUN=RUN)
+        self.elementwise("bags/add_runs", (stretches, width), *runs, most=2, Wide=slots.dtype, T=d_table.dtype, RUN=RUN)
         return None if into else d_table
 
     @property
     def _sum_type(self) -> np.dtype:
         return self.dtype if self.dtype == np.float64 else self.wide
 
-    def _by_columns(
-        self, name: str, read: np.dtype, shape: tuple[int, ...], *arguments: Argument, **constants: Constant
-    ) -> None:
-        """For a kernel of kernels/bags/rows.cuh, whose threads each take up to 16 bytes of rows of the type `read`."""
-        most = 16 // read.itemsize
+    def _by_columns(self, name: str, shape: tuple[int, ...], *arguments: Argument, **constants: Constant) -> None:
+        """For a kernel of kernels/bags/rows.cuh, whose threads each take up to 16 bytes of a row."""
+        most = 16 // self.dtype.itemsize
         self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=self._sum_type, **constants)
 
     def _mean_weights(self, bagging: Bagging) -> Tensor:
