@@ -106,6 +106,17 @@ def test_every_cut_of_few_rows_gives_the_same_bits(name, cut, monkeypatch):
     assert_same_bits(product(ops, a, b, "y", bias=bias), product(ops, a, b, "y", bias=bias, tiling=Tiling(1, 1)))
 
 
+@pytest.mark.parametrize("shape", [(3352, 768), (768, 1536), (10576, 2560), (2560, 5120), (192, 5120), (200, 2368)])
+@pytest.mark.parametrize("name", ["cuda-bf16", "cuda-f16"])
+def test_few_rows_of_real_layers_have_the_same_bits_as_many(name, shape):
+    ops = backend(name)
+    a, b = operands(ops, 65, *shape)
+    whole = product(ops, a, b, "y")
+    assert_product(whole, a, b, 0)
+    for rows in (1, 8, 9, 32, 64):
+        assert_same_bits(product(ops, a[:rows], b, "y"), whole[:rows], f"{rows} rows")
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", ["emulator-tf32", "cuda-tf32"])
 def test_tf32_rounds_its_inputs_and_nothing_else(name, layout):

@@ -1,5 +1,5 @@
-// x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w,
-// which the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
+// x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w, which
+// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
 //
 // An output is one chain over K. For eight tokens its links set the pace, and those of mma.sync are the shorter.
 // More tokens go to wgmma, which always takes 64 rows of x: any beyond the tokens are whatever follows, and are dropped.

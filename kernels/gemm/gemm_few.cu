@@ -26,7 +26,8 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
         memory.w.go_on(w, left, steps, sizeof(memory.x[0]), fetch_x);
     } else if (threadIdx.x < PRODUCER) {
         Sums sums = {};
-        memory.w.multiply<TOKENS * TILE>(sums, steps, [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); });
+        auto x_at = [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); };
+        memory.w.multiply<TOKENS * TILE>(sums, steps, x_at);
 
         constexpr int RUN = TOKENS == 8 ? 1 : 2;  // of neighbours among the sums
         int cols = smaller(COLS, n - left);

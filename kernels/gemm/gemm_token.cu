@@ -16,8 +16,9 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     Memory& memory = shared_memory<Memory>();
     if (threadIdx.x == PRODUCER) memory.w.start(w, blockIdx.x * COLS, STEPS, 0);
     NormBefore norm(norm_weight, norm_bias);
-    int own = lane_id() % 4;  // four lanes hold the same sums, as the token fills all eight places, so each hands on another
-    OutputAfter output(own < 2 * PANELS && threadIdx.x < PRODUCER ? cell_of(2 * own).col : COLS, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
+    // The token fills all eight places of the product, so four lanes hold the same sums. Each hands on another of them.
+    int own = lane_id() % 4, own_col = own < 2 * PANELS && threadIdx.x < PRODUCER ? cell_of(2 * own).col : COLS;
+    OutputAfter output(own_col, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
     wait_for_inputs();
 
     norm.apply(normed, total, main, other, eps).to(memory.x);

@@ -9,7 +9,8 @@
 struct NormBefore {
     Row gain, shift;
 
-    NormBefore(Vector<float> weight, Vector<float> bias) : gain(Row::from(weight.data, NORMED)), shift(Row::from(bias.data, CENTER)) {}
+    NormBefore(Vector<float> weight, Vector<float> bias)
+        : gain(Row::from(weight.data, NORMED)), shift(Row::from(bias.data, CENTER)) {}
 
     Row apply(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, float eps) {
         Row x = Row::from(main.data), second = Row::from(other.data, bool(other));

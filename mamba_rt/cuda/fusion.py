@@ -11,7 +11,7 @@ from mamba_rt.cuda.compiler import Kernel
 from mamba_rt.cuda.device import Launch, Work
 from mamba_rt.cuda.tensor import Tensor
 
-WIDEST = 8192  # of a norm that a block can hold in registers
+WIDEST = 8192  # of a token that a block can hold in registers
 JOINED = {"gemm_few": "gemm/gemm_token", "quantized_lone": "quantized/quantized_token"}  # for each product
 
 
