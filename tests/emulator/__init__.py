@@ -25,10 +25,10 @@ from mamba_rt.cuda.compiler import Target
 from mamba_rt.resources import cache_folder, shipped
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-march=native"]
+MACHINE_FLAGS = ["-O3", "-fno-semantic-interposition"]
 KERNEL_FLAGS = [
     "-O1",
-    "-march=native",
     "-fno-gnu-unique",
     "-Wl,-Bsymbolic",
     "-fsanitize=alignment",
@@ -71,7 +71,7 @@ def build(name, source, flags):
 
 @functools.cache
 def machine():
-    return ctypes.CDLL(build("machine", '#include "machine.cpp"', ["-O2"]), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(build("machine", '#include "machine.cpp"', MACHINE_FLAGS), ctypes.RTLD_GLOBAL)
 
 
 def encode_map(view):

@@ -209,7 +209,7 @@ void machine::start_wgmma(void* c, int cols, Operand a, Operand b, bool whole, b
     } mine = {c, a.places ? *a.places : 0};
     if (a.registers) memcpy(mine.words, a.registers, sizeof mine.words);
     const Parcel* all = exchange(&mine, sizeof mine);
-    if (current % 32 != (backwards ? 31 : 0)) return;  // the first lane to go on works for the warp
+    if (!is_first_to_go_on()) return;  // that lane works for the warp
     if (!has_begun[current / 32]) fail("a wgmma before wgmma_begin");
 
     int depth = 32 / a.size;
@@ -228,7 +228,7 @@ void machine::start_wgmma(void* c, int cols, Operand a, Operand b, bool whole, b
 
 void wgmma_commit() {
     exchange(nullptr, 0);
-    if (current % 32 == (backwards ? 31 : 0)) products[current / 32].groups++;
+    if (is_first_to_go_on()) products[current / 32].groups++;
 }
 
 // When one warp has its sums, all four have read their operands: one thread may then give a stage back.

@@ -3,7 +3,6 @@
 // order. Shared memory starts as NaN, and an asynchronous copy leaves NaN until it is waited for.
 #include "machine.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -35,8 +34,10 @@ struct Copy {
     int bytes, group;
 };
 
+using Place = void* [5];  // for the compiler's own setjmp, which is several times quicker than the library's
+
 struct Thread {
-    jmp_buf place;
+    Place place;
     bool started;
     State state;
     bool (*holds)(const void*);
@@ -49,7 +50,7 @@ constexpr int STACK = 256 << 10, SHARED = 256 << 10, MOST_BLOCKS = 4, MOST_THREA
 Thread threads[MOST_THREADS];  // of the cluster, block after block
 alignas(1024) unsigned char shared_bytes[MOST_BLOCKS][SHARED];
 alignas(32) Parcel parcels[MOST_THREADS / 32][2][32];
-jmp_buf scheduler;
+Place scheduler;
 void (*kernel)(void**);
 void** arguments;
 int current, rank, first_block, cluster_size, shared_size;
@@ -60,9 +61,12 @@ bool backwards;
 void begin_cluster(), end_cluster(), apply_fence();
 bool land_a_load();
 
-void pause(State state) {
+// The optimiser must assume nothing about these three: other fibres run before they return.
+[[gnu::noipa]] void jump(Place& to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noipa]] void pause(State state) {
     threads[current].state = state;
-    if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(threads[current].place)) jump(scheduler);
 }
 
 void live() {
@@ -74,14 +78,14 @@ void select(int index) {
     blockIdx.x = first_block + rank, dynamic_shared = shared_bytes[rank];
 }
 
-void resume(int index) {
+[[gnu::noipa]] void resume(int index) {
     select(index);
-    if (_setjmp(scheduler)) return;
-    if (threads[index].started) _longjmp(threads[index].place, 1);
+    if (__builtin_setjmp(scheduler)) return;
+    if (threads[index].started) jump(threads[index].place);
     threads[index].started = true;
     ucontext_t* context = new ucontext_t;
     getcontext(context);
-    context->uc_stack.ss_sp = malloc(STACK), context->uc_stack.ss_size = STACK;
+    context->uc_stack.ss_sp = malloc(STACK), context->uc_stack.ss_size = STACK - index % 32 * 640;  // in different cache sets
     makecontext(context, live, 0);
     setcontext(context);
 }
@@ -138,6 +142,32 @@ void check_for_deadlock(int size) {
 float widen(unsigned word, int half, bool bfloat) {
     uint16_t bits = word >> 16 * half;
     return bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+}
+
+bool is_first_to_go_on() { return current % 32 == (backwards ? 31 : 0); }
+
+// c (16 x 8) += a b. Each lane holds some of both, and `at(word, k)` takes a value from its word.
+// As on the hardware, the products and the accumulator are summed exactly enough for their order not to matter.
+template <int DEPTH, class Value> void mma(float* c, const unsigned* a, const unsigned* b, Value at) {
+    static double sums[MOST_THREADS / 32][16][8];
+    unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+    const Parcel* all = exchange(mine, sizeof mine);
+    auto& sum = sums[current / 32];
+    if (is_first_to_go_on()) {
+        double total[16][8] = {};
+        for (int k = 0; k < DEPTH; k++) {
+            int owner = k / (DEPTH / 8) % 4, late = k / (DEPTH / 2);
+            auto value = [&](int line, int word) { return at(((const unsigned*)all[line * 4 + owner])[word], k); };
+            double right[8];
+            for (int col = 0; col < 8; col++) right[col] = value(col, 4 + late);
+            for (int row = 0; row < 16; row++) {
+                double left = value(row % 8, row / 8 + 2 * late);
+                for (int col = 0; col < 8; col++) total[row][col] += left * right[col];
+            }
+        }
+        memcpy(sum, total, sizeof total);
+    }
+    for (int i = 0, lane = current % 32; i < 4; i++) c[i] = float(sum[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2] + c[i]);
 }
 
 // The column of a sparse row's value i, from the words of all lanes.
@@ -199,20 +229,8 @@ void emulate_ldmatrix(unsigned* out, const void* row, bool transpose) {
     }
 }
 
-// As on the hardware, the 16 products and the accumulator are summed exactly enough for their order not to matter.
 void emulate_mma(float* c, const unsigned* a, const unsigned* b, bool bfloat) {
-    unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-    const Parcel* all = exchange(mine, sizeof mine);
-    int lane = threadIdx.x % 32;
-    for (int i = 0; i < 4; i++) {
-        int col = lane % 4 * 2 + i % 2;
-        double sum = 0;
-        for (int k = 0; k < 16; k++) {
-            auto left = (const unsigned*)all[lane / 4 * 4 + k % 8 / 2], right = (const unsigned*)all[col * 4 + k % 8 / 2];
-            sum += double(widen(left[i / 2 + k / 8 * 2], k % 2, bfloat)) * widen(right[4 + k / 8], k % 2, bfloat);
-        }
-        c[i] = float(sum + c[i]);
-    }
+    mma<16>(c, a, b, [&](unsigned word, int k) { return widen(word, k % 2, bfloat); });
 }
 
 void machine::sparse_mma(float* c, const unsigned* a, unsigned word, const unsigned* b, bool bfloat) {
@@ -233,17 +251,7 @@ void machine::sparse_mma(float* c, const unsigned* a, unsigned word, const unsig
 }
 
 void mma_tf32_16x8x8(float* c, const unsigned* a, const unsigned* b) {
-    unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-    const Parcel* all = exchange(mine, sizeof mine);
-    int lane = threadIdx.x % 32;
-    for (int i = 0; i < 4; i++) {
-        double sum = 0;
-        for (int k = 0; k < 8; k++) {
-            auto left = (const float*)all[lane / 4 * 4 + k % 4], right = (const float*)all[(lane % 4 * 2 + i % 2) * 4 + k % 4];
-            sum += double(left[i / 2 + k / 4 * 2]) * right[4 + k / 4];
-        }
-        c[i] = float(sum + c[i]);
-    }
+    mma<8>(c, a, b, [](unsigned word, int) { return __builtin_bit_cast(float, word); });
 }
 
 extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int block_size, int shared, int cluster) {

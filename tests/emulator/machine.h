@@ -8,8 +8,6 @@ struct Index {
 using Parcel = char[32];
 
 extern "C" {
-extern Index threadIdx, blockIdx, blockDim, gridDim;
-extern unsigned char* dynamic_shared;
 extern bool has_waited;
 
 void sync_warpgroup(), __syncthreads(), cluster_sync();

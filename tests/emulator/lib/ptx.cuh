@@ -14,6 +14,10 @@
     extern "C" { int launch_shape[2] = {threads, shared_bytes}; }
 
 extern "C" {
+// The machine changes these only while a thread is paused, and puts them back.
+extern const Index threadIdx, blockIdx, blockDim, gridDim;
+extern unsigned char* const dynamic_shared;
+
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float), floorf(float), rintf(float);
 float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float), powf(float, float);
 float sqrtf(float), sinf(float), cosf(float), tanhf(float);
