@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 from backends import GPU, assert_close
 from checkpoints import CASES, GOLDEN, opened
+from families import paired
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.loss import LossProgram
 from mamba_rt.model import Model
@@ -17,7 +18,10 @@ REAL_IDS = 61
 # Gradients that miss f16's tolerance, at 0.02: one passes through a norm of two values, and one is a sum that cancels.
 TOUCHY = {"falcon-mamba-hf": "1.mixer.x_proj.weight", "mamba3-mimo-official": "0.mixer.dt_bias"}
 
-pytestmark = pytest.mark.parametrize("case", CASES)
+each_case = pytest.mark.parametrize("case", CASES)
+# CI emulates one case of each family.
+EMULATED = ["mamba1-hf", "mamba2-hf", "mamba3-siso-official"]
+FURTHER = [pytest.param(case, "emulator-f32", marks=pytest.mark.thorough) for case in CASES if case not in EMULATED]
 
 
 @functools.cache
@@ -25,7 +29,9 @@ def expected_of(case):
     return load_file(GOLDEN / f"{case}.expected.safetensors")
 
 
-@pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", *GPU])
+@pytest.mark.parametrize(
+    ("case", "name"), paired(CASES, ["cpu-f32", *GPU]) + paired(EMULATED, ["emulator-f32"]) + FURTHER
+)
 def test_logits_and_gradients(case, name):
     model, expected, source = Model(opened(GOLDEN / case, name)), expected_of(case), Checkpoint(GOLDEN / case)
     inputs, targets = expected["tokens"][:, :-1], expected["tokens"][:, 1:]
@@ -45,6 +51,7 @@ def test_logits_and_gradients(case, name):
         pytest.xfail(str(error))
 
 
+@each_case
 @pytest.mark.parametrize("name", ["cpu-f32", "cuda-f32"])
 def test_greedy_tokens(case, name):
     net, expected = opened(GOLDEN / case, name), expected_of(case)["greedy"]
@@ -58,6 +65,7 @@ def test_greedy_tokens(case, name):
         assert ids[:, 0].tolist() == wanted.tolist()
 
 
+@each_case
 @pytest.mark.parametrize("name", ["cpu-f32", *GPU])
 def test_adamw_losses(case, name):
     net, expected = opened(GOLDEN / case, name, training=True), expected_of(case)

@@ -5,6 +5,7 @@ import pytest
 
 import oracle
 from backends import ALL, EMULATED, GPU, assert_close, assert_same_bits, tensor
+from families import paired
 from mamba_rt.errors import MambaError
 from mamba_rt.generate import Engine, Request, Sampling
 from mamba_rt.loss import LossProgram
@@ -67,8 +68,7 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
     assert_same_bits(pieces, specimen.forward(ids)[0])
 
 
-@pytest.mark.parametrize("name", EMULATED + GPU)
-@pytest.mark.parametrize("case", ["mamba3", CASE])
+@pytest.mark.parametrize(("case", "name"), paired(["mamba3", CASE], EMULATED + GPU, further="emulator-f32"))
 def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
     """The second prompt starts its document in a burst, and the other slots only pad."""
 

@@ -11,7 +11,9 @@ from families import MAIN, SMALL, WIDE, config_of, paired
 from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
 
 EVERY_CASE = paired(SMALL, ALL) + paired(WIDE, GPU)
-each_family_and_backend = pytest.mark.parametrize(("case", "name"), paired(MAIN, ALL))
+# CI emulates each of these tests in one type: f32 where a tolerance decides, and bf16 where bits do.
+close_for_each_family = pytest.mark.parametrize(("case", "name"), paired(MAIN, ALL, further="emulator-bf16"))
+equal_for_each_family = pytest.mark.parametrize(("case", "name"), paired(MAIN, ALL, further="emulator-f32"))
 
 
 @functools.cache
@@ -88,7 +90,7 @@ def test_training_pass_matches_the_reference(case, name):
         assert_close(outcome.grads[key], grad, name, key)
 
 
-@each_family_and_backend
+@close_for_each_family
 def test_a_state_carries_over_any_cut(case, name):
     specimen, ids = model(case, name), tokens(2, 75)
     pieces, state = [], None
@@ -98,7 +100,7 @@ def test_a_state_carries_over_any_cut(case, name):
     assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
 
 
-@each_family_and_backend
+@close_for_each_family
 def test_one_token_has_gradients(case, name):
     inputs, targets = tokens(3, 1), tokens(3, 1, seed=1)
     pair = model(case, name), model(case, "cpu-f64")
@@ -108,7 +110,7 @@ def test_one_token_has_gradients(case, name):
     assert_close(*(np.concatenate([grad.ravel() for grad in each.values()]) for each in (grads, expected)), name)
 
 
-@each_family_and_backend
+@close_for_each_family
 def test_packed_documents_never_meet(case, name):
     net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
     edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
@@ -124,7 +126,7 @@ def test_packed_documents_never_meet(case, name):
         assert_close(grad, parts[0].grads[key] + parts[1].grads[key], name, key)
 
 
-@each_family_and_backend
+@equal_for_each_family
 def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
     inputs, _ = reference_pass(case)
     first = train_pass(network(case, name, dropout=0.1), *inputs, seed=3)
@@ -135,7 +137,7 @@ def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
             assert_same_bits(again.grads[key], grad, key)
 
 
-@each_family_and_backend
+@equal_for_each_family
 def test_each_prompt_of_a_ragged_batch_gets_its_solo_output(case, name):
     specimen = model(case, name)
     prompts = [tokens(length, seed=length).tolist() for length in (70, 1, 3)]

@@ -20,14 +20,13 @@ MAIN = [next(iter(module.SMALL)) for module in MODULES.values()]
 STACKED = [case for case in MAIN if case != "dragon"]  # with weights for each layer
 
 
-def paired(cases, names):
-    """Each case on each backend. Emulating takes long, so CI does that for one Dragon in one type."""
+def paired(cases, names, further=None):
+    """Each case on each backend. Emulating takes long, so CI leaves out `further`, and has one Dragon in one type."""
 
     def marks(case, name):
-        further = (
-            case.startswith("dragon") and name.startswith("emulator") and (case, name) != ("dragon", "emulator-bf16")
-        )
-        return [pytest.mark.thorough] if further else []
+        emulated_dragon = case.startswith("dragon") and name.startswith("emulator")
+        left_out = (case, name) != ("dragon", "emulator-bf16") if emulated_dragon else name == further
+        return [pytest.mark.thorough] if left_out else []
 
     return [pytest.param(case, name, marks=marks(case, name)) for case in cases for name in names]
 
