@@ -33,6 +33,9 @@ KERNEL_FLAGS = [
     "-Wl,-Bsymbolic",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",
+    "-nodefaultlibs",  # linking them is a third of a build, and the machine has loaded them
+    "-lm",
+    "-lgcc",
 ]
 HOPPER_FLAGS = ["-D__CUDA_ARCH__=900", "-D__CUDA_ARCH_FEAT_SM90_ALL"]
 
@@ -62,7 +65,7 @@ def build(name, source, flags):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as private:
             draft = Path(private) / path.name
-            command = ["g++", *FLAGS, *flags, f"-I{HERE}", f"-I{shipped('kernels')}", "-xc++", "-", "-o", draft]
+            command = ["g++", f"-I{HERE}", f"-I{shipped('kernels')}", "-xc++", "-", "-o", draft, *FLAGS, *flags]
             done = subprocess.run(command, input=source, capture_output=True, text=True)
             assert done.returncode == 0, f"{source}\n{done.stderr}"
             draft.replace(path)
