@@ -9,6 +9,7 @@ import numpy as np
 
 from mamba_rt.cpu.eager import Eager
 from mamba_rt.cpu.maths import silu, silu_slope
+from mamba_rt.ops.eager import wide
 from mamba_rt.ops.products import FP8, I8, I32, PER_BYTE, U8, UNPACKED, Product, Recipe, Storage
 
 NIBBLE_RANGE = {"int4": (-8, 7), "uint4": (0, 15)}
@@ -78,7 +79,7 @@ def _sums(product: Product, recipe: Recipe) -> np.ndarray:
     if packing := recipe.packing:
         a, b = _unpacked(a, packing), _unpacked(b, packing) if product.packed_along_n else _unpacked(b.mT, packing).mT
     if a.dtype.kind not in "iu":
-        a, b = (each.astype(np.float64 if each.dtype == np.float64 else np.float32, copy=False) for each in (a, b))
+        a, b = (each.astype(wide(each.dtype), copy=False) for each in (a, b))
         return _tf32(a) @ _tf32(b) if recipe.tf32 else a @ b
     a, b = a.astype(np.float64), b.astype(np.float64)
     sums = a @ (1 - b) + (1 - a) @ b if packing == "binary" else a @ b
