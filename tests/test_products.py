@@ -162,7 +162,7 @@ def test_random_products(name, kind, seed):
 @pytest.mark.parametrize("short", [False, True])
 def test_every_tiling_gives_the_same_bits(short, name, kind, forms, monkeypatch):
     ops, results = eager_backend(gpu_of(name.split("-")[0]), F32), []
-    sizes = [(2328, 1360, 784), (8, 16, 4112)] if name in GPUS else [(264, 272, 144), (8, 16, 784)]
+    sizes = [(2328, 1360, 784), (8, 16, 4112)] if name in GPUS else [(264, 272, 272), (8, 16, 784)]
     sizes = [(m, n, 144 if short else k) for m, n, k in sizes]
     ending = {} if kind == "binary" else {"c": "N", "bias": F32, "activation": "relu"}
     given = group_of([problem(kind, *size, forms, ((2,), ()), **ending) for size in sizes])

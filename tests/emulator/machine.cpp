@@ -34,7 +34,7 @@ struct Copy {
     int bytes, group;
 };
 
-using Place = void* [5];  // for the compiler's own setjmp, which is several times quicker than the library's
+using Place = void* [5];  // for the compiler's own setjmp, which saves less than the library's
 
 struct Thread {
     Place place;
