@@ -16,7 +16,7 @@ from mamba_rt.cuda.compiler import Target
 from mamba_rt.errors import MambaError
 from mamba_rt.ops import Backend
 from mamba_rt.ops.collectives import Collectives
-from mamba_rt.ops.eager import Stream
+from mamba_rt.ops.eager import Stream, wide
 from mamba_rt.ops.runtime import DTYPES
 from mamba_rt.team import Team
 
@@ -95,7 +95,7 @@ def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], lis
 @functools.cache
 def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
     """For the operator library. The CPU computes in f32 unless given f64."""
-    return CudaBackend(gpu, dtype) if gpu else CpuBackend(dtype if dtype == np.float64 else np.float32)
+    return CudaBackend(gpu, dtype) if gpu else CpuBackend(wide(dtype))
 
 
 def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from mamba_rt.errors import MambaError
+from mamba_rt.ops.eager import dense_strides
 from mamba_rt.ops.runtime import DTYPES
 
 _STORAGES = {"DoubleStorage": "f64", "FloatStorage": "f32", "BFloat16Storage": "bf16", "HalfStorage": "f16"}
@@ -107,9 +108,8 @@ def write(path: Path, sources: Mapping[str, str], values_of: Callable[[str], np.
 def _pickled_tensor(key: str, values: np.ndarray) -> bytes:
     """By hand, because `pickle` only writes names that it can import."""
     storage = _pickled(("storage", _named("torch", STORAGES[values.dtype]), key, "cpu", values.size)) + pickle.BINPERSID
-    strides = tuple(int(np.prod(values.shape[axis + 1 :])) for axis in range(values.ndim))
     hooks = _named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = storage, 0, values.shape, strides, pickle.NEWFALSE, hooks
+    arguments = storage, 0, values.shape, dense_strides(values.shape), pickle.NEWFALSE, hooks
     return _named("torch._utils", "_rebuild_tensor_v2") + _pickled(arguments) + pickle.REDUCE
 
 

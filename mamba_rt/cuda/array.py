@@ -11,7 +11,7 @@ from mamba_rt.cuda.device import SharedDevice
 from mamba_rt.cuda.dlpack import DEFAULT_STREAM, NO_STREAM, View
 from mamba_rt.cuda.pool import Lease
 from mamba_rt.errors import MambaError
-from mamba_rt.ops.eager import Stream
+from mamba_rt.ops.eager import Stream, dense_strides
 
 
 class _Claim:
@@ -47,7 +47,7 @@ class GpuArray:
     def _of(
         cls, device: SharedDevice, spare: deque[Lease], lease: Lease, shape: tuple[int, ...], dtype: np.dtype
     ) -> "GpuArray":
-        return cls(device, lease, shape, dtype, dlpack.dense(shape), 0, _Claim(lease, spare))
+        return cls(device, lease, shape, dtype, dense_strides(shape), 0, _Claim(lease, spare))
 
     def __repr__(self) -> str:
         return f"<GpuArray of {self.dtype} {self.shape}>"

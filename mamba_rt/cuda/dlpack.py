@@ -6,7 +6,6 @@ capsules that we lend are NumPy's, over memory that NumPy never touches.
 
 import ctypes
 import functools
-import math
 import struct
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from mamba_rt.errors import MambaError
+from mamba_rt.ops.eager import dense_strides
 
 CODES: dict[np.dtype, int] = {
     **{np.dtype(f"{kind}{size}"): code for code, kind in enumerate("iu") for size in (1, 2, 4, 8)},
@@ -72,7 +72,7 @@ def view_of(array: Any, stream: int, name: str = "an array") -> View:
     if (dtype := TYPES.get((described.code, described.bits, described.lanes))) is None:
         raise MambaError(f"{name} of {getattr(array, 'dtype', 'this type')} cannot be read")
     shape = tuple(described.shape[: described.ndim])
-    strides = tuple(described.strides[: described.ndim]) if described.strides else dense(shape)
+    strides = tuple(described.strides[: described.ndim]) if described.strides else dense_strides(shape)
     return View((described.data or 0) + described.byte_offset, shape, strides, dtype, capsule)
 
 
@@ -118,9 +118,3 @@ def capsule_of(view: View, device: tuple[int, int]) -> Any:
     described = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
     described.device[:], described.code = device, CODES[view.dtype]
     return capsule
-
-
-@functools.lru_cache(1024)
-def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The strides of an array with no gaps."""
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

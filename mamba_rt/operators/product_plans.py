@@ -18,7 +18,7 @@ from mamba_rt.operators.product_checks import (
     multiply,
 )
 from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
+from mamba_rt.ops.eager import Array, dense_strides, wide
 from mamba_rt.ops.products import FP8, U8, Activation, Packing, Product
 
 
@@ -154,8 +154,9 @@ def _placeholder(given: Any) -> Any:
     shape = schema.convert(tuple[schema.Natural, ...], given.shape, "shape")
     if math.prod(shape) >= 2**48 or len(shape) > MOST_AXES:
         raise MambaError(f"'shape' must have at most {MOST_AXES} axes and under 2**48 elements, not {shape}")
-    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    strides = schema.convert(tuple[int, ...], dense if given.strides is None else given.strides, "strides")
+    strides = schema.convert(
+        tuple[int, ...], dense_strides(shape) if given.strides is None else given.strides, "strides"
+    )
     if len(strides) != len(shape) or not all(abs(each) < 2**56 for each in strides):
         raise MambaError(f"'strides' must have {len(shape)} values below 2**56, not {strides}")
     gpu = devices.open_gpu() if schema.convert(Literal["cuda", "cpu"], given.device, "device") == "cuda" else None

@@ -1,5 +1,7 @@
 """Running ops at once on a caller's arrays, as the operator library does."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -26,6 +28,12 @@ class Form(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: np.dtype
+
+
+@functools.lru_cache(1024)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those of an array with no gaps, in elements."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def wide(dtype: np.dtype) -> np.dtype:

@@ -12,6 +12,7 @@ from mamba_rt.cuda.runtime import ceil_div
 from mamba_rt.cuda.tensor import Tensor
 from mamba_rt.errors import MambaError
 from mamba_rt.ops.bags import RUN, Bagging
+from mamba_rt.ops.eager import wide
 
 LOOKUPS = 4  # for each thread
 WINDOW = 64  # entries whose runs a thread adds up
@@ -47,7 +48,7 @@ class Bags(Eager):
 
         weights = self._mean_weights(bagging) if bagging.mode == "mean" else None
         d_table = cast(Tensor, self.matrix(into)) if into else self.blank((bagging.rows, width), self.dtype)
-        slots = self.empty((2 * (stretches + 1), width), self._sum_type)
+        slots = self.empty((2 * (stretches + 1), width), wide(self.dtype))
         terms = d, winners, weights, entries, marks, firsts, bagging.rows
         constants = {"Out": d_table.dtype, "ADD": bool(into), **_mode(bagging)}
         self._by_columns("add_entries", (windows, width), d_table, slots, *terms, **constants, RUN=RUN)
@@ -55,17 +56,13 @@ class Bags(Eager):
         self.elementwise("bags/add_runs", (stretches, width), *runs, most=2, Wide=slots.dtype, T=d_table.dtype, RUN=RUN)
         return None if into else d_table
 
-    @property
-    def _sum_type(self) -> np.dtype:
-        return self.dtype if self.dtype == np.float64 else self.wide
-
     def _by_columns(self, name: str, shape: tuple[int, ...], *arguments: Argument, **constants: Constant) -> None:
         """For a kernel of kernels/bags/rows.cuh, whose threads each take up to 16 bytes of a row."""
         most = 16 // self.dtype.itemsize
-        self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=self._sum_type, **constants)
+        self.elementwise(f"bags/{name}", shape, *arguments, most=most, Wide=wide(self.dtype), **constants)
 
     def _mean_weights(self, bagging: Bagging) -> Tensor:
-        weights = self.empty((bagging.bags,), self._sum_type)
+        weights = self.empty((bagging.bags,), wide(self.dtype))
         arguments = weights, bagging.indices, bagging.offsets, *_limits(bagging), bagging.bags
         self.launch("bags/weigh_bags", ceil_div(bagging.bags, 8), *arguments, T=weights.dtype, **_types(bagging))
         return weights

@@ -7,17 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from mamba_rt.config import round_up
-from mamba_rt.cuda import dlpack
 from mamba_rt.cuda.device import Struct
 from mamba_rt.cuda.ops.eager import Strided
 from mamba_rt.cuda.tensor import Tensor, TensorMap
+from mamba_rt.ops.eager import dense_strides
 
 
 def strided(array: Strided | Tensor, shape: tuple[int, ...] | None = None) -> Strided:
     """A tensor as an array. Only a contiguous one can be given a new shape."""
     if isinstance(array, Strided):
         return array
-    strides = dlpack.dense(shape) if shape else (array.stride, 1)[-len(array.shape) :]
+    strides = dense_strides(shape) if shape else (array.stride, 1)[-len(array.shape) :]
     return Strided(shape or array.shape, strides, array.dtype, array.offset, array.buffer)
 
 
