@@ -1,4 +1,4 @@
-// out = x w^T (+ bias), for up to TOKENS tokens. Constants: those of few.cuh, and Out.
+// out = x w^T (+ bias). A block takes TOKENS rows of x. Constants: those of few.cuh, and Out.
 // The CLUSTER blocks of a cluster sit side by side, and take turns to fetch x for all.
 #include "gemm/few.cuh"
 
@@ -11,10 +11,11 @@ extern "C" __global__ void __launch_bounds__(PRODUCER + 32, 2) __cluster_dims__(
 gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
          int m, int n, int k) {
     Memory& memory = shared_memory<Memory>();
-    int steps = k / (DEPTH * TILE), left = blockIdx.x * COLS;
+    int steps = k / (DEPTH * TILE), across = ceil_div(n, COLS * CLUSTER) * CLUSTER;
+    int top = blockIdx.x / across * TOKENS, left = blockIdx.x % across * COLS;
     auto fetch_x = [&](int step) {
         if (step % CLUSTER == blockIdx.x % CLUSTER)
-            x.load_tiles<false, CLUSTER>(memory.x + step % STAGES, 0, step * DEPTH, memory.w.full[step % STAGES]);
+            x.load_tiles<false, CLUSTER>(memory.x + step % STAGES, top, step * DEPTH, memory.w.full[step % STAGES]);
     };
     if (threadIdx.x == PRODUCER) x.prefetch(), memory.w.start(w, left, steps, sizeof(memory.x[0]));
     if constexpr (CLUSTER > 1) cluster_sync();
@@ -33,11 +34,11 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
         int cols = smaller(COLS, n - left);
         UNROLL for (int i = 0; i < SUMS; i += RUN) {
             auto [row, col] = cell_of(i);
-            if (row >= m || col >= cols) continue;
+            if (top + row >= m || col >= cols) continue;
             float run[RUN];
             UNROLL for (int j = 0; j < RUN; j++) run[j] = bias && col + j < cols ? sums[i + j] + bias[left + col + j] : sums[i + j];
-            if (col + RUN <= cols) store(out[row] + left + col, run);
-            else out[row][left + col] = narrow<Out>(run[0]);
+            if (col + RUN <= cols) store(out[top + row] + left + col, run);
+            else out[top + row][left + col] = narrow<Out>(run[0]);
         }
     }
     if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way

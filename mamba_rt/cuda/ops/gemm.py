@@ -167,7 +167,7 @@ class Gemm(Sums):
         cut = choose_cut(m, n, k, self.device.multiprocessors)
         shape = {name.upper(): size for name, size in vars(cut).items()}
         arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
-        blocks = round_up(ceil_div(n, cut.cols), cut.cluster)
+        blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
         self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
