@@ -115,7 +115,7 @@ def test_a_lone_token_is_fused_and_has_the_bits_of_a_batch(name):
     assert model.generate(prompts[:1], 6, seed=0)[0] == model.generate(prompts, 6, seed=0)[0]
     names = [launch.name for launch in Engine(made, slots=1, capacity=64).step.launches]
     if made.ops.dtype.itemsize == 2:
-        assert names.count("quantized_token") == 2 * made.config.n_layer and "conv" not in names
+        assert names.count("quantized_token") == 2 * made.config.n_layer and "conv_step" not in names
 
 
 @pytest.mark.parametrize("case", CASES)

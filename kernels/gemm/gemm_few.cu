@@ -31,10 +31,10 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
         memory.w.multiply<TOKENS * TILE>(sums, steps, x_at);
 
         constexpr int RUN = TOKENS == 8 ? 1 : 2;  // of neighbours among the sums
-        int cols = smaller(COLS, n - left);
+        int rows = smaller(TOKENS, m - top), cols = smaller(COLS, n - left);
         UNROLL for (int i = 0; i < SUMS; i += RUN) {
             auto [row, col] = cell_of(i);
-            if (top + row >= m || col >= cols) continue;
+            if (row >= rows || col >= cols) continue;
             float run[RUN];
             UNROLL for (int j = 0; j < RUN; j++) run[j] = bias && col + j < cols ? sums[i + j] + bias[left + col + j] : sums[i + j];
             if (col + RUN <= cols) store(out[top + row] + left + col, run);

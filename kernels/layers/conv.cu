@@ -1,6 +1,7 @@
 // out = silu(conv(x) + bias). `initial` and `final` may be the same tensor, and either may be absent.
-// A thread has AHEAD tokens in flight, which is 1 for sequences of one token only.
 #include "layers/conv.cuh"
+
+constexpr int AHEAD = 8;  // tokens that a thread has in flight
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 conv(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<float> weight, Vector<float> bias,
@@ -19,7 +20,7 @@ conv(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Mat
     Reader<int, 1, AHEAD> places(positions + own.start, 1, count);
     if (final && own.start == 0) {
         float last[TAPS][VEC];
-        int end = AHEAD == 1 ? positions[0] >= 0 : unpadded(positions, length);
+        int end = unpadded(positions, length);
         UNROLL for (int k = 0; k < PAST; k++) own.input(last[k], end - PAST + k, x, initial, width);
         UNROLL for (int k = 0; k < PAST; k++) store(final[own.sequence] + k * width + own.col, last[k]);
     }

@@ -14,6 +14,17 @@ template <int LENGTH, int N> struct Filter {
         UNROLL for (int i = 0; i < N; i++) bias[i] = values[i];
     }
 
+    // A state holds the last inputs, oldest first and `width` apart. `recall` may come before wait_for_inputs.
+    void recall(const float* state, int width) {
+        UNROLL for (int k = 1; k < LENGTH; k++) {
+            UNROLL for (int i = 0; i < N; i++) window[k][i] = __ldcg(state + (k - 1) * width + i);
+        }
+    }
+
+    void keep(float* state, int width) const {
+        UNROLL for (int k = 1; k < LENGTH; k++) store(state + (k - 1) * width, window[k]);
+    }
+
     static bool sees(int k, int position) { return LENGTH - 1 - k <= position; }
 
     // Takes the next input and gives the output before its activation.

@@ -43,7 +43,7 @@ struct OutputAfter {
         if (!convolves) return;
         filter.read(conv_weight, conv_bias, channel);
         position = __ldcg(positions.data);
-        UNROLL for (int k = 1; k < TAPS; k++) filter.window[k][0] = __ldcg(state + ((k - 1) * width + channel));
+        filter.recall(state + channel, width);
     }
 
     void write(float sum, Vector<Out> out, Vector<T> convolved, Vector<float> state, int width) {
@@ -52,7 +52,6 @@ struct OutputAfter {
         float result[1];
         filter.step(result, Packed<T, 1>{narrow<T>(sum + offset)}, position);
         convolved[channel] = narrow<T>(SILU ? silu(result[0]) : result[0]);
-        UNROLL for (int k = 1; k < TAPS; k++)
-            if (position >= 0) state[(k - 1) * width + channel] = filter.window[k][0];
+        if (position >= 0) filter.keep(state + channel, width);
     }
 };

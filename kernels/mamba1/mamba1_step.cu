@@ -1,7 +1,19 @@
 // One token of the scan, dt_proj included, for a strip of SHARE sequences. `initial` and `final` may be the same tensor.
 // A warp takes 16 channels and lays them out as mma.sync lays out rows: a lane has two, eight apart.
-// Further constants: RANK, and SHARE (at most 8).
+// The sequences come in rounds of four. The four lanes of a channel each prepare and finish one of a round's, and all
+// update a quad of its state.
+// Further constants: RANK, and SHARE (1, or a multiple of 4).
 #include "mamba1/scan.cuh"
+
+constexpr int HELD = smaller(SHARE, 4), ROUNDS = SHARE / HELD;
+
+// A block's sequences. Whatever lies beyond the last repeats it, and is not stored.
+struct Sequences {
+    int first, count;
+
+    int operator[](int s) const { return first + smaller(s, count - 1); }
+    int own(int round) const { return (*this)[4 * round + lane_id() % 4]; }
+};
 
 // dt_proj r for a thread's two channels. It absorbs r in the order of the GEMM kernels, and so has their bits.
 template <class Half> struct Projection {
@@ -21,18 +33,17 @@ template <class Half> struct Projection {
             weights[i / 4][i % 4] = pair(weight[smaller(channel + i % 2 * 8, CHANNELS - 1)], i / 2 * 8);
     }
 
-    void apply(float (&raw_dt)[SHARE][2], Matrix<Half> r, int first, int count) const {
-        const Half* input = r[first + smaller(lane_id() / 4, count - 1)];  // a sequence for each column of the product
-        float sums[4] = {};
-        UNROLL for (int group = 0; group < GROUPS; group++) {
-            u32 inputs[2] = {pair(input, 16 * group), pair(input, 16 * group + 8)};
-            mma_16x8x16<Half>(sums, weights[group], inputs);
-        }
-        UNROLL for (int s = 0; s < SHARE; s++) {
-            UNROLL for (int k = 0; k < 2; k++) {
-                float sum = SHARE == 1 ? sums[2 * k] : shuffle(sums[2 * k + s % 2], lane_id() / 4 * 4 + s / 2);
-                raw_dt[s][k] = widen(narrow<Half>(sum));
+    void apply(float (&raw_dt)[ROUNDS][2], Matrix<Half> r, Sequences sequences) const {
+        UNROLL for (int round = 0; round < ROUNDS; round += 2) {
+            int column = lane_id() / 4;  // of the product, in which two rounds alternate
+            const Half* input = r[sequences[4 * (round + column % 2) + column / 2]];
+            float sums[4] = {};
+            UNROLL for (int group = 0; group < GROUPS; group++) {
+                u32 inputs[2] = {pair(input, 16 * group), pair(input, 16 * group + 8)};
+                mma_16x8x16<Half>(sums, weights[group], inputs);
             }
+            UNROLL for (int i = 0; i < 4; i++)
+                if (round + i % 2 < ROUNDS) raw_dt[round + i % 2][i / 2] = widen(narrow<Half>(sums[i]));
         }
     }
 };
@@ -41,10 +52,9 @@ template <> struct Projection<float> {
     Matrix<float> weight;
     int channel;
 
-    void apply(float (&raw_dt)[SHARE][2], Matrix<float> r, int first, int count) const {
-        UNROLL for (int i = 0; i < 2 * SHARE; i++) {
-            const float* row = weight[smaller(channel + i % 2 * 8, CHANNELS - 1)];
-            const float* input = r[first + smaller(i / 2, count - 1)];
+    void apply(float (&raw_dt)[ROUNDS][2], Matrix<float> r, Sequences sequences) const {
+        UNROLL for (int i = 0; i < 2 * ROUNDS; i++) {
+            const float *row = weight[smaller(channel + i % 2 * 8, CHANNELS - 1)], *input = r[sequences.own(i / 2)];
             float sum = 0.f;
             for (int k = 0; k < RANK; k++) sum = fmaf(input[k], row[k], sum);
             raw_dt[i / 2][i % 2] = sum;
@@ -56,12 +66,10 @@ template <> struct Projection<float> {
 extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : 4)
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
-            Matrix<int> positions, int sequences) {
+            Matrix<int> positions, int batch) {
     int first = blockIdx.x / STRIPS * SHARE, quad = lane_id() % 4;
-    int count = SHARE == 1 ? 1 : smaller(SHARE, sequences - first);
+    Sequences sequences{first, SHARE == 1 ? 1 : smaller(SHARE, batch - first)};
     int channel = blockIdx.x % STRIPS * STRIP + warp_id() * 16 + lane_id() / 4;
-    // Whatever lies beyond an edge repeats the last sequence or channel, and is not stored.
-    auto sequence = [&](int s) { return first + smaller(s, count - 1); };
     auto column = [&](int k) { return smaller(channel + 8 * k, CHANNELS - 1); };
 
     Projection<T> projection{dt_proj, channel};
@@ -69,53 +77,59 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
     UNROLL for (int k = 0; k < 2; k++) {
         bias[k] = dt_bias[column(k)], through[k] = skip[column(k)];
         load_rates(rates[k], a_log, column(k), 4 * quad);
-        UNROLL for (int s = 0; s < SHARE; s++) prefetch(initial[sequence(s)] + column(k) * STATE + quad * STATE / 4);
+        UNROLL for (int s = 0; s < SHARE; s++) prefetch(initial[sequences[s]] + column(k) * STATE + quad * STATE / 4);
     }
     wait_for_inputs();
 
-    int position[SHARE];
-    float input[SHARE][2], gate[SHARE][2], raw_dt[SHARE][2], y[SHARE][2];
-    Quad<float> old[SHARE][2];
-    Quad<T> key[SHARE], query[SHARE];
-    auto load_slice = [&](int col) {
-        UNROLL for (int s = 0; s < SHARE; s++) {
-            key[s] = load_quad<STATE>(b[sequence(s)], col), query[s] = load_quad<STATE>(c[sequence(s)], col);
-            UNROLL for (int k = 0; k < 2; k++) old[s][k] = load_state(initial[sequence(s)], channel + 8 * k, col);
+    int position[HELD], own_position[ROUNDS];
+    Quad<float> old[HELD][2];
+    Quad<T> key[HELD], query[HELD];
+    auto load_round = [&](int round, int col) {
+        UNROLL for (int s = 0; s < HELD; s++) {
+            int sequence = sequences[4 * round + s];
+            position[s] = positions[sequence][0];
+            key[s] = load_quad<STATE>(b[sequence], col), query[s] = load_quad<STATE>(c[sequence], col);
+            UNROLL for (int k = 0; k < 2; k++) old[s][k] = load_state(initial[sequence], channel + 8 * k, col);
         }
     };
-    load_slice(4 * quad);
-    UNROLL for (int s = 0; s < SHARE; s++) {
-        position[s] = positions[sequence(s)][0];
-        UNROLL for (int k = 0; k < 2; k++)
-            input[s][k] = widen(x[sequence(s)][column(k)]), gate[s][k] = widen(z[sequence(s)][column(k)]);
+    if (ROUNDS == 1) load_round(0, 4 * quad);
+    float input[ROUNDS][2], gate[ROUNDS][2], raw_dt[ROUNDS][2], y[ROUNDS][2];
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        int own = sequences.own(round);
+        own_position[round] = positions[own][0];
+        UNROLL for (int k = 0; k < 2; k++) input[round][k] = widen(x[own][column(k)]), gate[round][k] = widen(z[own][column(k)]);
     }
-    projection.apply(raw_dt, r, first, count);
+    projection.apply(raw_dt, r, sequences);
 
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
         int col = slice * SLICE + 4 * quad;
-        if (slice > 0) {
-            load_slice(col);
-            UNROLL for (int k = 0; k < 2; k++) load_rates(rates[k], a_log, column(k), col);
-        }
-        UNROLL for (int s = 0; s < SHARE; s++) {
+        UNROLL for (int k = 0; k < 2; k++)
+            if (slice > 0) load_rates(rates[k], a_log, column(k), col);
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+            if (ROUNDS > 1 || slice > 0) load_round(round, col);
             UNROLL for (int k = 0; k < 2; k++) {
-                float state[4];
-                u32 kept = (position[s] | -position[s]) >> 31;  // no bits at position 0; a choice would become a branch
-                each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(old[s][k][i]) & kept); });
-                float dt = softplus(with_bias(raw_dt[s][k], bias[k], position[s]));
-                Step{dt, dt * input[s][k]}.advance(state, rates[k], key[s]);
-                store_state(final[sequence(s)], channel + 8 * k, col, state, s < count);
-                float sum = warp_sum<4>(dot(state, query[s]));
-                y[s][k] = slice == 0 ? sum : sum + y[s][k];
+                float dt = softplus(with_bias(raw_dt[round][k], bias[k], own_position[round])), terms[4];
+                UNROLL for (int s = 0; s < HELD; s++) {
+                    auto owners = [&](float value) { return HELD == 1 ? value : shuffle(value, lane_id() - quad + s); };
+                    float state[4];
+                    u32 kept = (position[s] | -position[s]) >> 31;  // no bits at position 0; a choice would become a branch
+                    each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(old[s][k][i]) & kept); });
+                    Step{owners(dt), owners(dt * input[round][k])}.advance(state, rates[k], key[s]);
+                    store_state(final[sequences[4 * round + s]], channel + 8 * k, col, state, 4 * round + s < sequences.count);
+                    terms[s] = dot(state, query[s]);
+                }
+                float sum = HELD == 1 ? warp_sum<4>(terms[0]) : sum_over_slice<1>(terms);
+                y[round][k] = slice == 0 ? sum : sum + y[round][k];
             }
         }
     }
 
-    UNROLL for (int s = 0; s < SHARE; s++) {
-        int k = quad % 2;  // the first two lanes of the four finish a channel each
-        auto own = [&](const float (&both)[2]) { return k ? both[1] : both[0]; };
-        float result = gated_output(own(y[s]), own(through), own(input[s]), own(gate[s]));
-        if (quad < 2 && s < count && channel + 8 * k < CHANNELS) out[first + s][channel + 8 * k] = narrow<T>(result);
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+        UNROLL for (int k = 0; k < 2; k++) {
+            float result = gated_output(y[round][k], through[k], input[round][k], gate[round][k]);
+            if (4 * round + quad < sequences.count && channel + 8 * k < CHANNELS)
+                out[sequences.own(round)][channel + 8 * k] = narrow<T>(result);
+        }
     }
 }
 

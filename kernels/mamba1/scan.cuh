@@ -145,9 +145,10 @@ template <int GAP> inline float trade(float low, float high) {
     return (upper ? high : low) + shuffle(upper ? low : high, lane_id() ^ GAP);
 }
 
-// Sums four tokens' values over the lanes of a slice, in the order of warp_sum<4>. A lane gets token state_quad().
-inline float sum_over_slice(const float (&values)[4]) {
-    return trade<2>(trade<4>(values[0], values[2]), trade<4>(values[1], values[3]));
+// Sums four tokens' values over the lanes of a slice, which lie GAP apart, in the order of warp_sum<4>. The lane with
+// quad i of the state gets token i.
+template <int GAP = 2> inline float sum_over_slice(const float (&values)[4]) {
+    return trade<GAP>(trade<2 * GAP>(values[0], values[2]), trade<2 * GAP>(values[1], values[3]));
 }
 
 // A sum over the state for each token and channel of a tile.

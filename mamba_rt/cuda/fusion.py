@@ -45,10 +45,10 @@ def _feeds(norm: Launch, product: Launch) -> bool:
 
 
 def _follows(product: Launch, conv: Launch) -> bool:
-    if conv.name != "conv":
+    if conv.name != "conv_step":
         return False
     _, final, initial, x = conv.arguments[:4]
-    return final is initial is not None and isinstance(x, Tensor) and x.buffer is product.tensors()[0].buffer
+    return final is initial and isinstance(x, Tensor) and x.buffer is product.tensors()[0].buffer
 
 
 def _joined(norm: Launch | None, product: Launch, conv: Launch | None) -> Launch:
@@ -60,7 +60,7 @@ def _joined(norm: Launch | None, product: Launch, conv: Launch | None) -> Launch
     (out, _, w, bias), n = product.arguments[:4], product.tensors()[0].shape[1]
     last: tuple[Any, ...] = None, None, None, None, None, 0, 0
     if conv:
-        convolved, state, _, _, conv_weight, conv_bias, positions, _, _, width = conv.arguments
+        convolved, state, _, _, conv_weight, conv_bias, positions, _, width = conv.arguments
         column = (conv.tensors()[3].offset - product.tensors()[0].offset) // x.dtype.itemsize
         last = convolved, state, conv_weight, conv_bias, positions, column, width
 

@@ -77,6 +77,10 @@ class Batch:
     def length(self) -> int:
         return self.positions.shape[1]
 
+    def decodes(self, state: Carry) -> bool:
+        """Whether the pass only takes a state on by one token."""
+        return self.length == 1 and state.initial is not None and state.final is not None and not self.backward
+
 
 class Runtime(Protocol):
     description: str  # the device, for people

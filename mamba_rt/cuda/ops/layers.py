@@ -62,8 +62,11 @@ class Layers(Gemm):
     ) -> Tensor:
         out = self.empty(x.shape, self.dtype)
         blocks, _, constants = self._conv_shape(weight, batch, silu, x, state.initial, state.final)
-        inputs = state.initial, x, weight.value, value_of(bias), batch.positions, *batch.positions.shape, x.shape[1]
-        self.launch("layers/conv", blocks, out, state.final, *inputs, **constants, AHEAD=8 if batch.length > 1 else 1)
+        arguments = out, state.final, state.initial, x, weight.value, value_of(bias), batch.positions, batch.sequences
+        if batch.decodes(state):
+            self.launch("layers/conv_step", blocks, *arguments, x.shape[1], **constants)
+        else:
+            self.launch("layers/conv", blocks, *arguments, batch.length, x.shape[1], **constants)
         return out
 
     def conv_backward(

@@ -25,8 +25,8 @@ class Mamba1(Layers):
             self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
         r, b, c = split(selected, *scan.widths)
 
-        if batch.length == 1 and state.initial and state.final and not batch.backward:
-            out, share = self.empty(x.shape, self.dtype), 1 if batch.sequences <= 8 else 4
+        if batch.decodes(state):
+            out, share = self.empty(x.shape, self.dtype), step_share(batch.sequences, scan.channels)
             blocks = ceil_div(batch.sequences, share) * ceil_div(scan.channels, STRIP)
             weights = scan.dt_proj.value, scan.dt_bias.value, scan.a_log.value, scan.skip.value
             arguments = out, state.final, state.initial, x, z, r, b, c, *weights, batch.positions, batch.sequences
@@ -101,6 +101,10 @@ class Mamba1(Layers):
         (m, n), aligned = out.shape, all(each.aligned() for each in (out, a, b))
         blocks = ceil_div(m, TILE) * ceil_div(n, TILE)
         self.launch("mamba1/mamba1_add_product", blocks, out, a, b, m, n, a.shape[1], ALIGNED=aligned)
+
+
+def step_share(sequences: int, channels: int) -> int:
+    return 1 if sequences <= 8 else 4
 
 
 def _constants(scan: BareScan, z: Tensor | None, *tensors: Tensor | None) -> dict[str, Constant]:

@@ -25,7 +25,7 @@ MOST_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag b
 class Mamba3(Sums):
     def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
-        if batch.length == 1 and state.initial and state.final and not batch.backward:
+        if batch.decodes(state):
             return self._mamba3_step(kernels, batch, *states), None
         chunked = ChunkedPass(kernels, batch)
         return chunked.forward(*states), chunked

@@ -1,0 +1,26 @@
+// conv.cu for one token of each sequence. A thread takes VEC channels. `initial` and `final` may be the same tensor.
+#include "layers/filter.cuh"
+
+constexpr int THREADS = 128;
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+conv_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<float> weight, Vector<float> bias,
+          Matrix<int> positions, int sequences, int width) {
+    auto [sequence, col] = vector_of_thread<VEC>(width);
+    Filter<TAPS, VEC> filter;
+    filter.read(weight, bias, col);
+    int position = __ldcg(positions[smaller(sequence, sequences - 1)]);
+    filter.recall(initial[smaller(sequence, sequences - 1)] + col, width);
+    wait_for_inputs();
+    if (sequence >= sequences) return;
+
+    float result[VEC];
+    Filter<TAPS, VEC> before = filter;
+    filter.step(result, load<VEC>(x[sequence] + col), position);
+    UNROLL for (int i = 0; i < VEC; i++) result[i] = SILU ? silu(result[i]) : result[i];
+    store(out[sequence] + col, result);
+    if (position < 0) filter = before;
+    filter.keep(final[sequence] + col, width);
+}
+
+LAUNCH(THREADS, 0)
