@@ -13,6 +13,10 @@ constexpr int TILE = 64, PRODUCER = 128;  // the thread that fetches; the 128 be
 constexpr int PANELS = ceil_div(COLS, 64), SUMS = TOKENS == 8 ? 4 * PANELS : COLS / 2;
 using Sums = float[SUMS];
 
+// The warps that have any sums. Through a shuffle, so that the compiler knows that whole warps multiply.
+constexpr int WARPS = TOKENS == 8 ? smaller(4, ceil_div(COLS, 16)) : 4;
+inline bool multiplies() { return shuffle(warp_id(), 0) < WARPS; }
+
 // Where a thread's sum lies in the block's part of the product.
 inline Cell cell_of(int i) {
     int down = 16 * warp_id() + lane_id() / 4 + i / 2 % 2 * 8, across = lane_id() % 4 * 2 + i % 2;
@@ -23,6 +27,27 @@ template <int ROWS> struct Stage {
     T items[DEPTH][ROWS * TILE];
 
     const T* at(int row, int k) const { return items[0] + row * TILE + (k ^ row % 8 * 8); }
+};
+
+// A step along K, and the stage that holds it.
+struct Place {
+    int step = 0, stage = 0, parity = 0;
+
+    void advance() {
+        step++;
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// A warp's operands of mma.sync for one tile along K.
+struct Fragments {
+    u32 x[8], w[4][PANELS][4];
+
+    void add_to(Sums& sums) const {
+        UNROLL for (int k = 0; k < 4; k++) {
+            UNROLL for (int p = 0; p < PANELS; p++) mma_16x8x16<T>(sums + 4 * p, w[k][p], x + 2 * k);
+        }
+    }
 };
 
 // A stage is free once all the blocks of a cluster have left it.
@@ -38,7 +63,7 @@ struct alignas(1024) Weights {
     }
 
     void start(const TensorMap& w, int left, int steps, int extra) {
-        for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(4 * CLUSTER);
+        for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(WARPS * CLUSTER);
         fence_shared();
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, left, step, extra);
     }
@@ -51,46 +76,62 @@ struct alignas(1024) Weights {
         }
     }
 
-    // x_at(step, token, k) is where eight values of a step's first tile of x lie. The next tile is X_TILE further.
+    // x_at(place, token, k) is where eight values of a step's first tile of x lie. The next tile is X_TILE further.
     template <int X_TILE, class Where> void multiply(Sums& sums, int steps, Where x_at) {
         pin(sums);
-        NO_UNROLL for (int step = 0; step < steps; step++) {
-            full[step % STAGES].wait(step / STAGES % 2);
-            if constexpr (TOKENS > 8) by_warpgroup(sums, stages[step % STAGES], x_at(step, 0, 0));
-            else by_warp<X_TILE>(sums, stages[step % STAGES], [&](int token, int k) { return x_at(step, token, k); });
-            int done = TOKENS > 8 ? step - 1 : step;
-            if (done >= 0 && done + STAGES < steps) release(done % STAGES);
-        }
-        if constexpr (TOKENS > 8) wgmma_wait<0>();
+        if constexpr (TOKENS > 8) by_warpgroup(sums, steps, x_at);
+        else by_warp<X_TILE>(sums, steps, x_at);
         pin(sums);
     }
 
-    // Addresses are worked out first, because any arithmetic between the links would lengthen them.
-    template <int X_TILE, class Where> static void by_warp(Sums& sums, const Stage<COLS>& w, Where x_at) {
-        if (16 * warp_id() >= COLS) return;
-        u32 x_places[2], w_places[4][PANELS], x[4], panel[4];
-        UNROLL for (int k = 0; k < 4; k++) {
-            if (k % 2 == 0) x_places[k / 2] = shared_address(x_at(lane_id() % 8, 16 * k + lane_id() / 8 * 8));
-            UNROLL for (int p = 0; p < PANELS; p++)
-                w_places[k][p] = shared_address(w.at((64 * p + 16 * warp_id() + lane_id() % 16) % COLS, 16 * k + lane_id() / 16 * 8));
-        }
-        UNROLL for (int k = 0; k < 4 * DEPTH; k++) {
-            if (k % 2 == 0) load_matrices<false>(x, x_places[k / 2 % 2] + k / 4 * X_TILE * 2);
-            UNROLL for (int p = 0; p < PANELS; p++) {
-                load_matrices<false>(panel, w_places[k % 4][p] + k / 4 * COLS * TILE * 2);
-                mma_16x8x16<T>(sums + 4 * p, panel, x + k % 2 * 2);
+    // Each tile is loaded while the one before is multiplied, since anything between two links lengthens the chain.
+    template <int X_TILE, class Where> void by_warp(Sums& sums, int steps, Where x_at) {
+        auto load_tile = [&](Place place, int tile) {
+            Fragments loaded;
+            UNROLL for (int k = 0; k < 4; k++) {
+                u32 x = shared_address(x_at(place, lane_id() % 8, 16 * k + lane_id() / 8 * 8));
+                if (k % 2 == 0) load_matrices<false>(loaded.x + 2 * k, x + tile * X_TILE * 2);
+                UNROLL for (int p = 0; p < PANELS; p++) {
+                    int row = (64 * p + 16 * warp_id() + lane_id() % 16) % COLS;
+                    u32 w = shared_address(stages[place.stage].at(row, 16 * k + lane_id() / 16 * 8));
+                    load_matrices<false>(loaded.w[k][p], w + tile * COLS * TILE * 2);
+                }
             }
+            return loaded;
+        };
+        Place place;
+        full[0].wait(0);
+        Fragments now = load_tile(place, 0);
+        NO_UNROLL while (place.step < steps) {
+            UNROLL for (int tile = 1; tile < DEPTH; tile++) {
+                Fragments next = load_tile(place, tile);
+                now.add_to(sums), now = next;
+            }
+            int done = place.stage;
+            place.advance();
+            if (place.step == steps) break;
+            full[place.stage].wait(place.parity);
+            Fragments next = load_tile(place, 0);
+            now.add_to(sums), now = next;
+            release(done);
         }
+        now.add_to(sums);
     }
 
-    // This step runs on, and the one before has ended.
-    static void by_warpgroup(Sums& sums, const Stage<COLS>& w, const T* x) {
-        u64 a = describe<true>(x, 0), b = describe<true>(&w, 0);
-        wgmma_begin();
-        UNROLL for (int k = 0; k < 4 * DEPTH; k++)  // descriptors count in 16 bytes
-            wgmma<T, true, true>(sums, a + k / 4 * TOKENS * 8 + k % 4 * 2, b + k / 4 * COLS * 8 + k % 4 * 2);
-        wgmma_commit();
-        wgmma_wait<1>();
+    // A step runs on while the one before gives its stage back.
+    template <class Where> void by_warpgroup(Sums& sums, int steps, Where x_at) {
+        int previous = 0;
+        NO_UNROLL for (Place place; place.step < steps; previous = place.stage, place.advance()) {
+            u64 a = describe<true>(x_at(place, 0, 0), 0), b = describe<true>(stages + place.stage, 0);
+            full[place.stage].wait(place.parity);
+            wgmma_begin();
+            UNROLL for (int k = 0; k < 4 * DEPTH; k++)  // descriptors count in 16 bytes
+                wgmma<T, true, true>(sums, a + k / 4 * TOKENS * 8 + k % 4 * 2, b + k / 4 * COLS * 8 + k % 4 * 2);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (place.step > 0) release(previous);
+        }
+        wgmma_wait<0>();
     }
 
     void release(int stage) {

@@ -22,12 +22,9 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
     else __syncthreads();
     wait_for_inputs();
 
-    if (threadIdx.x == PRODUCER) {
-        for (int step = 0; step < smaller(steps, STAGES); step++) fetch_x(step);
-        memory.w.go_on(w, left, steps, sizeof(memory.x[0]), fetch_x);
-    } else if (threadIdx.x < PRODUCER) {
+    if (multiplies()) {
         Sums sums = {};
-        auto x_at = [&](int step, int token, int at) { return memory.x[step % STAGES].at(token, at); };
+        auto x_at = [&](Place place, int token, int at) { return memory.x[place.stage].at(token, at); };
         memory.w.multiply<TOKENS * TILE>(sums, steps, x_at);
 
         constexpr int RUN = TOKENS == 8 ? 1 : 2;  // of neighbours among the sums
@@ -40,6 +37,9 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
             if (col + RUN <= cols) store(out[top + row] + left + col, run);
             else out[top + row][left + col] = narrow<Out>(run[0]);
         }
+    } else if (threadIdx.x == PRODUCER) {
+        for (int step = 0; step < smaller(steps, STAGES); step++) fetch_x(step);
+        memory.w.go_on(w, left, steps, sizeof(memory.x[0]), fetch_x);
     }
     if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way
 }

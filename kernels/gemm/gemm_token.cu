@@ -23,11 +23,13 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
 
     norm.apply(normed, total, main, other, eps).to(memory.x);
     __syncthreads();
-    if (threadIdx.x == PRODUCER) memory.w.go_on(w, blockIdx.x * COLS, STEPS, 0, [](int) {});
-    if (threadIdx.x >= PRODUCER) return;
+    if (!multiplies()) {
+        if (threadIdx.x == PRODUCER) memory.w.go_on(w, blockIdx.x * COLS, STEPS, 0, [](int) {});
+        return;
+    }
 
     Sums sums = {};
-    memory.w.multiply<TILE>(sums, STEPS, [&](int step, int, int k) { return memory.x + step * DEPTH * TILE + k; });
+    memory.w.multiply<TILE>(sums, STEPS, [&](Place place, int, int k) { return memory.x + place.step * DEPTH * TILE + k; });
     float sum = 0.f;
     UNROLL for (int i = 0; i < 2 * PANELS; i++) sum = i == own ? sums[2 * i] : sum;
     output.write(sum, out, convolved, state, width);
