@@ -39,12 +39,14 @@ struct Place {
     }
 };
 
-// A warp's operands of mma.sync for one tile along K.
+// A warp's operands of mma.sync for the next few links.
+constexpr int LINKS = 2;
+
 struct Fragments {
-    u32 x[8], w[4][PANELS][4];
+    u32 x[2 * LINKS], w[LINKS][PANELS][4];
 
     void add_to(Sums& sums) const {
-        UNROLL for (int k = 0; k < 4; k++) {
+        UNROLL for (int k = 0; k < LINKS; k++) {
             UNROLL for (int p = 0; p < PANELS; p++) mma_16x8x16<T>(sums + 4 * p, w[k][p], x + 2 * k);
         }
     }
@@ -84,34 +86,35 @@ struct alignas(1024) Weights {
         pin(sums);
     }
 
-    // Each tile is loaded while the one before is multiplied, since anything between two links lengthens the chain.
+    // Links are loaded while those before are multiplied, since anything between two links lengthens the chain.
     template <int X_TILE, class Where> void by_warp(Sums& sums, int steps, Where x_at) {
-        auto load_tile = [&](Place place, int tile) {
+        auto load_from = [&](Place place, int link) {
             Fragments loaded;
-            UNROLL for (int k = 0; k < 4; k++) {
-                u32 x = shared_address(x_at(place, lane_id() % 8, 16 * k + lane_id() / 8 * 8));
-                if (k % 2 == 0) load_matrices<false>(loaded.x + 2 * k, x + tile * X_TILE * 2);
+            UNROLL for (int i = 0; i < LINKS; i++) {
+                int tile = link / 4, k = 16 * (link % 4 + i);
+                u32 x = shared_address(x_at(place, lane_id() % 8, k + lane_id() / 8 * 8));
+                if (i % 2 == 0) load_matrices<false>(loaded.x + 2 * i, x + tile * X_TILE * 2);
                 UNROLL for (int p = 0; p < PANELS; p++) {
                     int row = (64 * p + 16 * warp_id() + lane_id() % 16) % COLS;
-                    u32 w = shared_address(stages[place.stage].at(row, 16 * k + lane_id() / 16 * 8));
-                    load_matrices<false>(loaded.w[k][p], w + tile * COLS * TILE * 2);
+                    u32 w = shared_address(stages[place.stage].at(row, k + lane_id() / 16 * 8));
+                    load_matrices<false>(loaded.w[i][p], w + tile * COLS * TILE * 2);
                 }
             }
             return loaded;
         };
         Place place;
         full[0].wait(0);
-        Fragments now = load_tile(place, 0);
+        Fragments now = load_from(place, 0);
         NO_UNROLL while (place.step < steps) {
-            UNROLL for (int tile = 1; tile < DEPTH; tile++) {
-                Fragments next = load_tile(place, tile);
+            UNROLL for (int link = LINKS; link < 4 * DEPTH; link += LINKS) {
+                Fragments next = load_from(place, link);
                 now.add_to(sums), now = next;
             }
             int done = place.stage;
             place.advance();
             if (place.step == steps) break;
             full[place.stage].wait(place.parity);
-            Fragments next = load_tile(place, 0);
+            Fragments next = load_from(place, 0);
             now.add_to(sums), now = next;
             release(done);
         }
