@@ -64,10 +64,27 @@ struct alignas(1024) Weights {
         w.load_tiles<true>(stages + step % STAGES, left, step * DEPTH, full[step % STAGES]);
     }
 
-    void start(const TensorMap& w, int left, int steps, int extra) {
+    void init() {
         for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(WARPS * CLUSTER);
         fence_shared();
+    }
+
+    void start(const TensorMap& w, int left, int steps, int extra) {
+        init();
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, left, step, extra);
+    }
+
+    // `start` for a block that is a whole layer early, and whose x does not use the barriers. If all stages were asked for
+    // at once, the small kernels that run meanwhile would queue behind them. So they come one by one, and as many
+    // further steps come as far as L2.
+    void start_gently(const TensorMap& w, int left, int steps) {
+        if (steps <= STAGES) return start(w, left, steps, 0);
+        init();
+        for (int step = 0; step < STAGES; step++) {
+            if (STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
+            fetch(w, left, step, 0);
+            full[step].wait(0);
+        }
     }
 
     // Fetches the steps that `start` left, each with its share of x, as their stages come free.

@@ -151,6 +151,12 @@ struct alignas(64) TensorMap {
                          "l"(policy) : "memory");
     }
 
+    // The same box, only as far as L2.
+    void prefetch_tiles(int row, int first_tile) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(this), "r"(0), "r"(row),
+                     "r"(first_tile) : "memory");
+    }
+
     void store(const void* shared, int row, int col) const {
         asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
                      "cp.async.bulk.commit_group;" ::"l"(this), "r"(col), "r"(row), "r"(shared_address(shared))

@@ -1,11 +1,12 @@
 // One token of the scan, dt_proj included, for a strip of SHARE sequences. `initial` and `final` may be the same tensor.
 // A warp takes 16 channels and lays them out as mma.sync lays out rows: a lane has two, eight apart.
-// The sequences come in rounds of four. The four lanes of a channel each prepare and finish one of a round's, and all
-// update a quad of its state.
-// Further constants: RANK, and SHARE (1, or a multiple of 4).
+// The sequences come in rounds of four. A channel's four lanes each prepare and finish one sequence of a round, and
+// update a quad of the state of all four.
+// Further constants: RANK, and SHARE (1, 4 or 16).
 #include "mamba1/scan.cuh"
 
 constexpr int HELD = smaller(SHARE, 4), ROUNDS = SHARE / HELD;
+constexpr int AHEAD = smaller(ROUNDS, 2);  // rounds whose states are on their way
 
 // A block's sequences. Whatever lies beyond the last repeats it, and is not stored.
 struct Sequences {
@@ -62,8 +63,38 @@ template <> struct Projection<float> {
     }
 };
 
+// A thread's quads of a round's states, which may be read before wait_for_inputs.
+struct States {
+    float of[HELD][2][4];
+
+    void read(Matrix<float> states, Sequences sequences, int round, int channel, int col) {
+        UNROLL for (int i = 0; i < 2 * HELD; i++) {
+            const float* row = states[sequences[4 * round + i / 2]] + smaller(channel + i % 2 * 8, CHANNELS - 1) * STATE;
+            float* to = of[i / 2][i % 2];
+            if constexpr (ALIGNED) {
+                uint4 quad = within<STATE>(col) ? __ldcg(reinterpret_cast<const uint4*>(row + col)) : uint4{};
+                to[0] = __uint_as_float(quad.x), to[1] = __uint_as_float(quad.y);
+                to[2] = __uint_as_float(quad.z), to[3] = __uint_as_float(quad.w);
+            } else {
+                each_of_four([&](int j) { to[j] = col + j < STATE ? __ldcg(row + col + j) : 0.f; });
+            }
+        }
+    }
+};
+
+struct Keys {
+    Quad<T> b[HELD], c[HELD];
+
+    void read(Matrix<T> all_b, Matrix<T> all_c, Sequences sequences, int round, int col) {
+        UNROLL for (int s = 0; s < HELD; s++) {
+            int sequence = sequences[4 * round + s];
+            b[s] = load_quad<STATE>(all_b[sequence], col), c[s] = load_quad<STATE>(all_c[sequence], col);
+        }
+    }
+};
+
 // With registers to spare, the compiler starts all loads before it uses any.
-extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : 4)
+extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : ROUNDS == 1 ? 4 : 3)
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, int batch) {
@@ -77,50 +108,50 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
     UNROLL for (int k = 0; k < 2; k++) {
         bias[k] = dt_bias[column(k)], through[k] = skip[column(k)];
         load_rates(rates[k], a_log, column(k), 4 * quad);
-        UNROLL for (int s = 0; s < SHARE; s++) prefetch(initial[sequences[s]] + column(k) * STATE + quad * STATE / 4);
     }
+    States old[AHEAD];
+    UNROLL for (int round = 0; round < AHEAD; round++) old[round].read(initial, sequences, round, channel, 4 * quad);
     wait_for_inputs();
 
-    int position[HELD], own_position[ROUNDS];
-    Quad<float> old[HELD][2];
-    Quad<T> key[HELD], query[HELD];
-    auto load_round = [&](int round, int col) {
-        UNROLL for (int s = 0; s < HELD; s++) {
-            int sequence = sequences[4 * round + s];
-            position[s] = positions[sequence][0];
-            key[s] = load_quad<STATE>(b[sequence], col), query[s] = load_quad<STATE>(c[sequence], col);
-            UNROLL for (int k = 0; k < 2; k++) old[s][k] = load_state(initial[sequence], channel + 8 * k, col);
-        }
-    };
-    if (ROUNDS == 1) load_round(0, 4 * quad);
+    int position[ROUNDS];
     float input[ROUNDS][2], gate[ROUNDS][2], raw_dt[ROUNDS][2], y[ROUNDS][2];
     UNROLL for (int round = 0; round < ROUNDS; round++) {
         int own = sequences.own(round);
-        own_position[round] = positions[own][0];
+        position[round] = positions[own][0];
         UNROLL for (int k = 0; k < 2; k++) input[round][k] = widen(x[own][column(k)]), gate[round][k] = widen(z[own][column(k)]);
     }
+    Keys coming;
+    if (ROUNDS == 1) coming.read(b, c, sequences, 0, 4 * quad);
     projection.apply(raw_dt, r, sequences);
+    if (ROUNDS > 1) coming.read(b, c, sequences, 0, 4 * quad);
 
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
         int col = slice * SLICE + 4 * quad;
         UNROLL for (int k = 0; k < 2; k++)
             if (slice > 0) load_rates(rates[k], a_log, column(k), col);
         UNROLL for (int round = 0; round < ROUNDS; round++) {
-            if (ROUNDS > 1 || slice > 0) load_round(round, col);
+            // Has `what` read the round that comes so many later, which may be of the next slice.
+            auto request = [&](int later, auto read) {
+                int wraps = (round + later) / ROUNDS;
+                if (slice + wraps < SLICES) read((round + later) % ROUNDS, col + wraps * SLICE);
+            };
+            Keys keys = coming;
+            request(1, [&](int next, int at) { coming.read(b, c, sequences, next, at); });
             UNROLL for (int k = 0; k < 2; k++) {
-                float dt = softplus(with_bias(raw_dt[round][k], bias[k], own_position[round])), terms[4];
+                float dt = softplus(with_bias(raw_dt[round][k], bias[k], position[round])), terms[4];
                 UNROLL for (int s = 0; s < HELD; s++) {
-                    auto owners = [&](float value) { return HELD == 1 ? value : shuffle(value, lane_id() - quad + s); };
-                    float state[4];
-                    u32 kept = (position[s] | -position[s]) >> 31;  // no bits at position 0; a choice would become a branch
-                    each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(old[s][k][i]) & kept); });
-                    Step{owners(dt), owners(dt * input[round][k])}.advance(state, rates[k], key[s]);
+                    auto owners = [&](auto value) { return HELD == 1 ? value : shuffle(value, lane_id() - quad + s); };
+                    float(&state)[4] = old[round % AHEAD].of[s][k];
+                    u32 kept = owners((position[round] | -position[round]) >> 31);  // no bits at 0; a choice would become a branch
+                    each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(state[i]) & kept); });
+                    Step{owners(dt), owners(dt * input[round][k])}.advance(state, rates[k], keys.b[s]);
                     store_state(final[sequences[4 * round + s]], channel + 8 * k, col, state, 4 * round + s < sequences.count);
-                    terms[s] = dot(state, query[s]);
+                    terms[s] = dot(state, keys.c[s]);
                 }
                 float sum = HELD == 1 ? warp_sum<4>(terms[0]) : sum_over_slice<1>(terms);
                 y[round][k] = slice == 0 ? sum : sum + y[round][k];
             }
+            request(AHEAD, [&](int next, int at) { old[round % AHEAD].read(initial, sequences, next, channel, at); });
         }
     }
 

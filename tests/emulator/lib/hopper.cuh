@@ -48,6 +48,7 @@ struct alignas(8) Barrier : machine::BarrierState {
 
 struct alignas(64) TensorMap : machine::Geometry {
     void prefetch() const {}
+    void prefetch_tiles(int, int) const {}
 
     template <int BLOCKS = 1> void load(void* shared, int row, int col, Barrier& landed) const {
         int at[] = {col, row};
