@@ -2,7 +2,7 @@
 // A warp takes 16 channels and lays them out as mma.sync lays out rows: a lane has two, eight apart.
 // The sequences come in rounds of four. A channel's four lanes each prepare and finish one sequence of a round, and
 // update a quad of the state of all four.
-// Further constants: RANK, and SHARE (1, 4 or 16).
+// Further constants: RANK, and SHARE (1, 4, 8 or 16).
 #include "mamba1/scan.cuh"
 
 constexpr int HELD = smaller(SHARE, 4), ROUNDS = SHARE / HELD;

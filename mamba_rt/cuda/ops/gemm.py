@@ -168,7 +168,8 @@ class Gemm(Sums):
         shape = {name.upper(): size for name, size in vars(cut).items()}
         arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
         blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
-        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape)
+        one_wave = blocks <= self.device.multiprocessors
+        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape, ONE_WAVE=one_wave)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]

@@ -14,7 +14,7 @@ from mamba_rt.ops.runtime import Batch, Carry, split
 CHUNK = 16  # tokens from one checkpoint to the next
 SLICE = 16  # values of a channel's state that are worked on at a time
 STRIP = 64  # channels for each block
-RESIDENT = 3  # blocks of the backward pass that fit on a multiprocessor
+RESIDENT = 3  # blocks of the backward pass, or of a step, that fit on a multiprocessor
 
 
 class Mamba1(Layers):
@@ -26,8 +26,9 @@ class Mamba1(Layers):
         r, b, c = split(selected, *scan.widths)
 
         if batch.decodes(state):
-            out, share = self.empty(x.shape, self.dtype), step_share(batch.sequences, scan.channels)
-            blocks = ceil_div(batch.sequences, share) * ceil_div(scan.channels, STRIP)
+            out, strips = self.empty(x.shape, self.dtype), ceil_div(scan.channels, STRIP)
+            share = step_share(batch.sequences, strips, self.device.multiprocessors)
+            blocks = ceil_div(batch.sequences, share) * strips
             weights = scan.dt_proj.value, scan.dt_bias.value, scan.a_log.value, scan.skip.value
             arguments = out, state.final, state.initial, x, z, r, b, c, *weights, batch.positions, batch.sequences
             constants = _constants(scan.bare, z, x, b, c, state.initial, state.final)  # b is aligned only if r is whole
@@ -103,8 +104,9 @@ class Mamba1(Layers):
         self.launch("mamba1/mamba1_add_product", blocks, out, a, b, m, n, a.shape[1], ALIGNED=aligned)
 
 
-def step_share(sequences: int, channels: int) -> int:
-    return 1 if sequences <= 8 else 4
+def step_share(sequences: int, strips: int, multiprocessors: int) -> int:
+    """Sequences for each block of a step: the fewest with which all blocks run at once, as each must load dt_proj."""
+    return next((size for size in (1, 4, 8) if ceil_div(sequences, size) * strips <= RESIDENT * multiprocessors), 16)
 
 
 def _constants(scan: BareScan, z: Tensor | None, *tensors: Tensor | None) -> dict[str, Constant]:
