@@ -96,12 +96,21 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
 
 
 @pytest.mark.parametrize(
-    "cut", [Cut(8, 96, 1, 1, 2), Cut(8, 16, 1, 6, 1), Cut(32, 32, 2, 2, 2), Cut(64, 16, 4, 1, 3)], ids=str
+    ("rows", "cut"),
+    [
+        (1, Cut(8, 24, 1, 1, 4)),
+        (5, Cut(8, 96, 1, 1, 2)),
+        (5, Cut(8, 16, 1, 6, 1)),
+        (29, Cut(32, 32, 2, 2, 2)),
+        (61, Cut(64, 16, 4, 1, 3)),
+        (37, Cut(16, 32, 2, 2, 2)),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16", "cuda-f16"])
-def test_every_cut_of_few_rows_gives_the_same_bits(name, cut, monkeypatch):
+def test_every_cut_of_few_rows_gives_the_same_bits(name, rows, cut, monkeypatch):
     ops = backend(name, isolate=True)
-    (a, b), bias = operands(ops, cut.tokens - 3, 72, 384), np.linspace(-3, 3, 72)
+    (a, b), bias = operands(ops, rows, 72, 384), np.linspace(-3, 3, 72)
     monkeypatch.setattr(gemm, "choose_cut", lambda *_: cut)
     assert_same_bits(product(ops, a, b, "y", bias=bias), product(ops, a, b, "y", bias=bias, tiling=Tiling(1, 1)))
 

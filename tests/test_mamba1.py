@@ -5,6 +5,7 @@ import pytest
 
 from backends import ALL, GPU, KERNELS, assert_close, assert_same_bits
 from families.mamba1 import SMALL, WIDE
+from mamba_rt.cuda.ops import mamba1 as launches
 from specimens import model, network, positions, tokens, train_pass
 
 CASES = [(case, name) for case in SMALL for name in KERNELS] + [(case, name) for case in WIDE for name in GPU]
@@ -27,9 +28,12 @@ def test_decode_and_prefill_give_the_same_bits_however_they_are_cut(case, name):
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
-def test_a_batch_decodes_to_the_bits_of_its_prefill(case, name):
-    specimen, ids = model(case, name), tokens(10, 3)
-    assert_same_bits(logits_in_pieces(specimen, ids, [1, 2]), specimen.forward(ids)[0])
+def test_a_batch_decodes_to_the_bits_of_its_prefill_however_blocks_share_it(case, name, monkeypatch):
+    ids = tokens(19, 3)
+    whole, _ = model(case, name).forward(ids)
+    for share in (4, 8, 16):
+        monkeypatch.setattr(launches, "step_share", lambda *_, share=share: share)
+        assert_same_bits(logits_in_pieces(model(case, name), ids, [1, 2]), whole, f"{share} sequences a block")
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -39,20 +39,16 @@ struct Place {
     }
 };
 
-// A warp's operands of mma.sync for the next few links.
-constexpr int LINKS = 2;
-
+// A warp's operands of mma.sync for two links.
 struct Fragments {
-    u32 x[2 * LINKS], w[LINKS][PANELS][4];
+    u32 x[4], w[2 * PANELS][4];
 
     void add_to(Sums& sums) const {
-        UNROLL for (int k = 0; k < LINKS; k++) {
-            UNROLL for (int p = 0; p < PANELS; p++) mma_16x8x16<T>(sums + 4 * p, w[k][p], x + 2 * k);
-        }
+        UNROLL for (int i = 0; i < 2 * PANELS; i++) mma_16x8x16<T>(sums + i % PANELS * 4, w[i], x + i / PANELS * 2);
     }
 };
 
-// A stage is free once all the blocks of a cluster have left it.
+// A stage is free once all the blocks of a cluster have reached the next, so a single stage must hold all of K.
 struct alignas(1024) Weights {
     Stage<COLS> stages[STAGES];
     u8 slack[larger(16, 8192 - sizeof stages)];  // wgmma reads 8 KB from x, which lies just before
@@ -76,7 +72,7 @@ struct alignas(1024) Weights {
 
     // `start` for a block that is a whole layer early, and whose x does not use the barriers. If all stages were asked for
     // at once, the small kernels that run meanwhile would queue behind them. So they come one by one, and as many
-    // further steps come as far as L2.
+    // further steps come as far as L2. Only a grid of ONE_WAVE is ever that early.
     void start_gently(const TensorMap& w, int left, int steps) {
         if (!ONE_WAVE || steps <= STAGES) return start(w, left, steps, 0);
         init();
@@ -107,15 +103,12 @@ struct alignas(1024) Weights {
     template <int X_TILE, class Where> void by_warp(Sums& sums, int steps, Where x_at) {
         auto load_from = [&](Place place, int link) {
             Fragments loaded;
-            UNROLL for (int i = 0; i < LINKS; i++) {
-                int tile = link / 4, k = 16 * (link % 4 + i);
-                u32 x = shared_address(x_at(place, lane_id() % 8, k + lane_id() / 8 * 8));
-                if (i % 2 == 0) load_matrices<false>(loaded.x + 2 * i, x + tile * X_TILE * 2);
-                UNROLL for (int p = 0; p < PANELS; p++) {
-                    int row = (64 * p + 16 * warp_id() + lane_id() % 16) % COLS;
-                    u32 w = shared_address(stages[place.stage].at(row, k + lane_id() / 16 * 8));
-                    load_matrices<false>(loaded.w[i][p], w + tile * COLS * TILE * 2);
-                }
+            int tile = link / 4, k = link % 4 * 16;
+            load_matrices<false>(loaded.x, shared_address(x_at(place, lane_id() % 8, k + lane_id() / 8 * 8)) + tile * X_TILE * 2);
+            UNROLL for (int i = 0; i < 2 * PANELS; i++) {
+                int row = (i % PANELS * 64 + 16 * warp_id() + lane_id() % 16) % COLS;
+                const T* w = stages[place.stage].at(row, k + i / PANELS * 16 + lane_id() / 16 * 8);
+                load_matrices<false>(loaded.w[i], shared_address(w) + tile * COLS * TILE * 2);
             }
             return loaded;
         };
@@ -123,7 +116,7 @@ struct alignas(1024) Weights {
         full[0].wait(0);
         Fragments now = load_from(place, 0);
         NO_UNROLL while (place.step < steps) {
-            UNROLL for (int link = LINKS; link < 4 * DEPTH; link += LINKS) {
+            UNROLL for (int link = 2; link < 4 * DEPTH; link += 2) {
                 Fragments next = load_from(place, link);
                 now.add_to(sums), now = next;
             }

@@ -78,6 +78,9 @@ def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     if m == 1 and n <= widest * (multiprocessors // 3):
         depth = max(size for size in range(1, 33) if tiles % size == 0)
         return Cut(tokens, widest, 1, depth, tiles // depth)
+    # A narrow product has few blocks, which would each take long to read a large x, so they share out its rows.
+    if tokens >= 32 and n <= 256 and k >= 4096 and tiles % 8 == 0:
+        return Cut(16, 16, 1, 8, 6)
 
     sizes = range(16, 128, 8) if tokens == 8 else (16, 32, 64, 96) if n <= 256 else (32, 64, 96)
     cols = next((size for size in sizes if size * multiprocessors >= n), 128)
