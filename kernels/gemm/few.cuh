@@ -70,11 +70,11 @@ struct alignas(1024) Weights {
         for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, left, step, extra);
     }
 
-    // `start` for a block that is a whole layer early, and whose x does not use the barriers. If all stages were asked for
+    // `start` for a block whose x does not use the barriers. If it is EARLY by a whole layer and asked for all stages
     // at once, the small kernels that run meanwhile would queue behind them. So they come one by one, and as many
-    // further steps come as far as L2. Only a grid of ONE_WAVE is ever that early.
+    // further steps come as far as L2.
     void start_gently(const TensorMap& w, int left, int steps) {
-        if (!ONE_WAVE || steps <= STAGES) return start(w, left, steps, 0);
+        if (!EARLY || steps <= STAGES) return start(w, left, steps, 0);
         init();
         for (int step = 0; step < STAGES; step++) {
             if (STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);

@@ -16,6 +16,7 @@ from mamba_rt.ops.runtime import Parameter
 
 TILE = 64
 FEW_ROWS = 64
+EARLY_WEIGHTS = 32 << 20  # a lone token's product with more gains nothing from starting gently
 SHORT_K = 256  # up to which a product's time goes to writing its results
 
 
@@ -125,11 +126,11 @@ class Gemm(Sums):
             return self._cublas(out, a, b, (transpose_a, transpose_b), bias, accumulate)
         (m, n), k = out.shape, a.shape[0 if transpose_a else 1]
         aligned = a.aligned() and b.aligned() and out.aligned()
-        fast, exact = aligned and self.dtype.itemsize == 2, self.dtype.itemsize == 4 and not self.tf32
-        if fast and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling):
-            return (self._few if self.device.target.hopper and k % TILE == 0 else self._skinny)(out, a, b, bias)
+        hopper = aligned and self.dtype.itemsize == 2 and self.device.target.hopper
+        exact = self.dtype.itemsize == 4 and not self.tf32
+        if aligned and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling or self.tf32):
+            return (self._few if hopper and k % TILE == 0 else self._skinny)(out, a, b, bias)
 
-        hopper = fast and self.device.target.hopper
         tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
         slice_rows, target = round_up(m, TILE), out
         if tiling.slices > 1:
@@ -171,15 +172,16 @@ class Gemm(Sums):
         shape = {name.upper(): size for name, size in vars(cut).items()}
         arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
         blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
-        one_wave = blocks <= self.device.multiprocessors
-        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape, ONE_WAVE=one_wave)
+        early = blocks <= self.device.multiprocessors and n * k < EARLY_WEIGHTS
+        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape, EARLY=early)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
         tokens = next(size for size in (8, 16, 32, 64) if size >= m)
         rows = next((size for size in (64, 32) if n // size >= 2 * self.device.multiprocessors), 16)
-        depth = 256 if rows + tokens <= 32 else 128
-        stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // (2 * (rows + tokens) * (depth + 8))))
+        line = 512 if rows + tokens <= 32 else 256  # bytes
+        depth = line // self.dtype.itemsize
+        stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // ((rows + tokens) * (line + 16))))
         shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
         self.launch("gemm/gemm_skinny", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
 
