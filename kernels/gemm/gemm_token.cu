@@ -7,8 +7,8 @@ struct Memory {
     T x[WIDTH];
 };
 
-// Two blocks share an SM, and leave a third of its registers to the small kernels between them.
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+// Two EARLY blocks share an SM, and must leave a third of its registers to the small kernels between them.
+extern "C" __global__ void __launch_bounds__(THREADS, EARLY ? 3 : 2)
 gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
            Vector<float> norm_bias, float eps, Vector<Out> out, const __grid_constant__ TensorMap w, Vector<float> bias, int n,
            Vector<T> convolved, Vector<float> state, Matrix<float> conv_weight, Vector<float> conv_bias, Vector<int> positions,

@@ -9,8 +9,8 @@ conv_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x
     auto [sequence, col] = vector_of_thread<VEC>(width);
     Filter<TAPS, VEC> filter;
     filter.read(weight, bias, col);
-    int position = __ldcg(positions[smaller(sequence, sequences - 1)]);
-    filter.recall(initial[smaller(sequence, sequences - 1)] + col, width);
+    int nearest = smaller(sequence, sequences - 1), position = __ldcg(positions[nearest]);
+    filter.recall(initial[nearest] + col, width);
     wait_for_inputs();
     if (sequence >= sequences) return;
 
@@ -19,7 +19,7 @@ conv_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x
     filter.step(result, load<VEC>(x[sequence] + col), position);
     UNROLL for (int i = 0; i < VEC; i++) result[i] = SILU ? silu(result[i]) : result[i];
     store(out[sequence] + col, result);
-    if (position < 0) filter = before;
+    if (position < 0) filter = before;  // padding leaves the state as it was
     filter.keep(final[sequence] + col, width);
 }
 

@@ -130,7 +130,7 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
         UNROLL for (int k = 0; k < 2; k++)
             if (slice > 0) load_rates(rates[k], a_log, column(k), col);
         UNROLL for (int round = 0; round < ROUNDS; round++) {
-            // Has `what` read the round that comes so many later, which may be of the next slice.
+            // Calls read(round, column) for the round that comes so many later, which may be of the next slice.
             auto request = [&](int later, auto read) {
                 int wraps = (round + later) / ROUNDS;
                 if (slice + wraps < SLICES) read((round + later) % ROUNDS, col + wraps * SLICE);
