@@ -33,7 +33,8 @@ template <class E> inline void multiply(float (&sums)[OCTETS][4], const Line* w,
     if constexpr (sizeof(E) == 4) {
         UNROLL for (int inner = 0; inner < DEPTH; inner += 4) {
             UNROLL for (int i = 0; i < 4 * OCTETS; i++) {
-                auto weights = load<4>(w[lane / 4 + i / 2 % 2 * 8] + inner), inputs = load<4>(x[i / 4 * 8 + lane % 4 * 2 + i % 2] + inner);
+                auto weights = load<4>(w[lane / 4 + i / 2 % 2 * 8] + inner);
+                auto inputs = load<4>(x[i / 4 * 8 + lane % 4 * 2 + i % 2] + inner);
                 UNROLL for (int j = 0; j < 4; j++) sums[i / 4][i % 4] = fmaf(inputs[j], weights[j], sums[i / 4][i % 4]);
             }
         }

@@ -142,7 +142,8 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
                 UNROLL for (int s = 0; s < HELD; s++) {
                     auto owners = [&](auto value) { return HELD == 1 ? value : shuffle(value, lane_id() - quad + s); };
                     float(&state)[4] = old[round % AHEAD].of[s][k];
-                    u32 kept = owners((position[round] | -position[round]) >> 31);  // no bits at 0; a choice would become a branch
+                    // No bits at position 0. A choice would become a branch.
+                    u32 kept = owners((position[round] | -position[round]) >> 31);
                     each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(state[i]) & kept); });
                     Step{owners(dt), owners(dt * input[round][k])}.advance(state, rates[k], keys.b[s]);
                     store_state(final[sequences[4 * round + s]], channel + 8 * k, col, state, 4 * round + s < sequences.count);
