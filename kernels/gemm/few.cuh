@@ -74,9 +74,9 @@ struct alignas(1024) Weights {
     // at once, the small kernels that run meanwhile would queue behind them. So they come one by one, and as many
     // further steps come as far as L2.
     void start_gently(const TensorMap& w, int left, int steps) {
-        if (!EARLY || steps <= STAGES) return start(w, left, steps, 0);
+        if (!EARLY || STAGES == 1) return start(w, left, steps, 0);
         init();
-        for (int step = 0; step < STAGES; step++) {
+        for (int step = 0; step < smaller(steps, STAGES); step++) {
             if (STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
             fetch(w, left, step, 0);
             full[step].wait(0);
