@@ -60,26 +60,15 @@ struct alignas(1024) Weights {
         w.load_tiles<true>(stages + step % STAGES, left, step * DEPTH, full[step % STAGES]);
     }
 
-    void init() {
+    // If a block that is a whole layer early asked for all stages at once, the small kernels that run meanwhile would queue
+    // behind them. So GENTLY they come one by one, and as many further steps come as far as L2. That allows no `extra`.
+    template <bool GENTLY = false> void start(const TensorMap& w, int left, int steps, int extra) {
         for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(WARPS * CLUSTER);
         fence_shared();
-    }
-
-    void start(const TensorMap& w, int left, int steps, int extra) {
-        init();
-        for (int step = 0; step < smaller(steps, STAGES); step++) fetch(w, left, step, extra);
-    }
-
-    // `start` for a block whose x does not use the barriers. If it is EARLY by a whole layer and asked for all stages
-    // at once, the small kernels that run meanwhile would queue behind them. So they come one by one, and as many
-    // further steps come as far as L2.
-    void start_gently(const TensorMap& w, int left, int steps) {
-        if (!EARLY || STAGES == 1) return start(w, left, steps, 0);
-        init();
         for (int step = 0; step < smaller(steps, STAGES); step++) {
-            if (STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
-            fetch(w, left, step, 0);
-            full[step].wait(0);
+            if (GENTLY && STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
+            fetch(w, left, step, extra);
+            if (GENTLY) full[step].wait(0);
         }
     }
 

@@ -15,7 +15,7 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
            int first, int width) {
     constexpr int STEPS = WIDTH / (DEPTH * TILE);
     Memory& memory = shared_memory<Memory>();
-    if (threadIdx.x == PRODUCER) memory.w.start_gently(w, blockIdx.x * COLS, STEPS);
+    if (threadIdx.x == PRODUCER) memory.w.start<EARLY && STAGES != 1>(w, blockIdx.x * COLS, STEPS, 0);
     __syncwarp();  // or the other lanes' wait for the inputs would hold up this one too
     NormBefore norm(norm_weight, norm_bias);
     // The token fills all eight places of the product, so four lanes hold the same sums. Each hands on another of them.
