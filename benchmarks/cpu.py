@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import transformers
 
-from mamba_rt.devices import open_backend
-from mamba_rt.model import Model
-from mamba_rt.models.lm import LanguageModel
+from mamba_rt.api.model import Model
+from mamba_rt.backends import open_backend
+from mamba_rt.nn.lm import LanguageModel
 from timing import model_config, seconds
 from workloads import train
 

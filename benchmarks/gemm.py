@@ -8,11 +8,11 @@ import statistics
 
 import numpy as np
 
+from mamba_rt.backends import open_backend
+from mamba_rt.backends.cuda import CudaBackend
+from mamba_rt.backends.cuda.launch.gemm import HOPPER_SHAPES, Tiling, choose_tiling
+from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.cli import plain_errors
-from mamba_rt.cuda import CudaBackend
-from mamba_rt.cuda.ops.gemm import HOPPER_SHAPES, Tiling, choose_tiling
-from mamba_rt.cuda.tensor import Tensor
-from mamba_rt.devices import open_backend
 from timing import seconds
 
 LAYERS = [(768, 3072), (768, 3352), (1536, 768), (768, 50288), (2048, 8512), (4096, 2048)]  # (K, N)

@@ -12,13 +12,13 @@ import time
 import numpy as np
 
 import mamba_rt
+from mamba_rt.api.model import Model
+from mamba_rt.backends import open_backend
 from mamba_rt.cli import plain_errors, prompts
-from mamba_rt.devices import open_backend
-from mamba_rt.generate import Engine
-from mamba_rt.model import Model
-from mamba_rt.models.lm import LanguageModel
-from mamba_rt.profiling import table
-from mamba_rt.quantization import QuantizedParameters, layouts_for, quantize
+from mamba_rt.cli.profiling import table
+from mamba_rt.engine.scheduler import Engine
+from mamba_rt.nn.lm import LanguageModel
+from mamba_rt.nn.quantization import QuantizedParameters, layouts_for, quantize
 from timing import model_config, seconds
 
 FORMATS = "none", "int4", "int8", "fp8"

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.config import ModelConfig
-from mamba_rt.ops import Backend
+from mamba_rt.backends.interface import Backend
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.utils import schema
 
 SIZES = {"tiny": (128, 3), "130m": (768, 24), "370m": (1024, 48), "1.4b": (2048, 48), "2.8b": (2560, 64)}
 FAMILIES = {

@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from mamba_rt.api.model import Model
+from mamba_rt.backends import open_backend
+from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.cli import plain_errors
-from mamba_rt.devices import open_backend
-from mamba_rt.generate import Engine
-from mamba_rt.loss import LossProgram
-from mamba_rt.model import Model
-from mamba_rt.models.lm import LanguageModel
-from mamba_rt.models.stack import Recompute
-from mamba_rt.ops.runtime import DTYPES
-from mamba_rt.optim import AdamW, OptimConfig
-from mamba_rt.profiling import table
+from mamba_rt.cli.profiling import table
+from mamba_rt.engine.scheduler import Engine
+from mamba_rt.nn.lm import LanguageModel
+from mamba_rt.nn.stack import Recompute
+from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.training.passes import LossProgram
 from timing import model_config, seconds
 
 ROWS = [

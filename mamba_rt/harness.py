@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors
-from mamba_rt.errors import MambaError
-from mamba_rt.model import Model, load, progress_bar
-from mamba_rt.serving.meter import Meter
-from mamba_rt.serving.server import BATCH_SIZE
+from mamba_rt.engine.engine import BATCH_SIZE
+from mamba_rt.engine.meter import Meter
+from mamba_rt.utils.errors import MambaError
 
 try:
     import lm_eval.models  # noqa: F401  (lists the harness's own models, which it does only while it knows none)

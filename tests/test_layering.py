@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import mamba_rt
-from mamba_rt.cpu import CpuBackend
-from mamba_rt.cuda import CudaBackend
+from mamba_rt.backends.cuda import CudaBackend
+from mamba_rt.backends.reference import CpuBackend
 
 BASE = {"errors", "resources", "schema", "config", "ops"}
 MAY_IMPORT = {

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from mamba_rt import operators
-from mamba_rt.ops.rho import THETA, alibi_decay
+from mamba_rt.backends.interface.extras.rho import THETA, alibi_decay
 
 TARGET, HEADS = 3.0, 4
 

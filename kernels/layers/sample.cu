@@ -1,4 +1,4 @@
-// Picks each row's next token and advances its position; mamba_rt/ops/sampling.py has the rules.
+// Picks each row's next token and advances its position; mamba_rt/backends/interface/sampling.py has the rules.
 // A block takes a row. Cuts are found by counting in integers and the draw is a race with
 // exponential times, so no result depends on the order of threads.
 #include "lib/common.cuh"

@@ -1,4 +1,4 @@
-// tests/emulator/lib/angles.cuh is this file's twin for the CPU.
+// tests/support/emulator/lib/angles.cuh is this file's twin for the CPU.
 #pragma once
 
 // Of a complex number, from -pi to pi.

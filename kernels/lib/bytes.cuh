@@ -1,4 +1,4 @@
-// Instructions for 8-bit values. tests/emulator/lib/bytes.cuh is this file's twin for the CPU.
+// Instructions for 8-bit values. tests/support/emulator/lib/bytes.cuh is this file's twin for the CPU.
 #pragma once
 #include "lib/ptx.cuh"
 

@@ -1,4 +1,4 @@
-// For kernels that also work in f64. tests/emulator/lib/doubles.cuh is this file's twin for the CPU.
+// For kernels that also work in f64. tests/support/emulator/lib/doubles.cuh is this file's twin for the CPU.
 #pragma once
 #include "lib/ptx.cuh"
 

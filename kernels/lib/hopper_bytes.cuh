@@ -1,5 +1,5 @@
 // wgmma on 8-bit values. Tiles are 64 rows of 128 bytes along K, which describe<true> takes in four steps.
-// tests/emulator/lib/hopper_bytes.cuh is this file's twin for the CPU.
+// tests/support/emulator/lib/hopper_bytes.cuh is this file's twin for the CPU.
 #pragma once
 #include "lib/hopper.cuh"
 

@@ -1,4 +1,4 @@
-// The copy engine on a batch of matrices. tests/emulator/lib/hopper_slots.cuh is this file's twin for the CPU.
+// The copy engine on a batch of matrices. tests/support/emulator/lib/hopper_slots.cuh is this file's twin for the CPU.
 #pragma once
 #include "lib/hopper.cuh"
 

@@ -1,4 +1,4 @@
-// Arithmetic on two 16-bit floats in a word. tests/emulator/lib/pairs.cuh is this file's twin for the CPU.
+// Arithmetic on two 16-bit floats in a word. tests/support/emulator/lib/pairs.cuh is this file's twin for the CPU.
 #pragma once
 #include "lib/ptx.cuh"
 

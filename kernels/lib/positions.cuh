@@ -1,4 +1,4 @@
-// Positions give each token's place in its document; mamba_rt/ops/runtime.py has the rules.
+// Positions give each token's place in its document; mamba_rt/backends/interface/runtime.py has the rules.
 #pragma once
 
 // The tokens of a row that come before its padding.

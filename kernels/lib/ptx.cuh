@@ -1,5 +1,5 @@
 // The machine instructions that portable kernels use, for sm_80 and later.
-// tests/emulator/lib/ptx.cuh is this file's twin for the CPU: keep the two in step.
+// tests/support/emulator/lib/ptx.cuh is this file's twin for the CPU: keep the two in step.
 #pragma once
 #include "lib/types.cuh"
 

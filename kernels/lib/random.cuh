@@ -1,4 +1,4 @@
-// Random bits as a pure function of a key and a counter: SplitMix64, as in mamba_rt/cpu/random.py.
+// Random bits as a pure function of a key and a counter: SplitMix64, as in mamba_rt/backends/reference/random.py.
 #pragma once
 #include "lib/types.cuh"
 

@@ -1,4 +1,4 @@
-// Mamba-3; mamba_rt/ops/mamba3.py has the formulas. To the chunked scan a token is ROWS rows: one for each rank, then
+// Mamba-3; mamba_rt/backends/interface/mamba3.py has the formulas. To the chunked scan a token is ROWS rows: one for each rank, then
 // zeros. Its input counts with the weight `own` for the token itself, and with `weight` for all later ones.
 //
 // Constants: T, HEADS, HEAD_DIM, GROUPS, STATE, RANK, ROWS, ANGLES, MIMO, HEAVY_TAIL.

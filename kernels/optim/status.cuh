@@ -1,4 +1,4 @@
-// The optimizer's scalars, which stay on the device; mamba_rt/ops/core.py describes them.
+// The optimizer's scalars, which stay on the device; mamba_rt/backends/interface/core.py describes them.
 #pragma once
 #include "lib/common.cuh"
 

@@ -6,11 +6,11 @@ reading the written keys back, so no option can be dropped unnoticed.
 
 import dataclasses
 
-from mamba_rt import schema
-from mamba_rt.checkpoint import ssm_keys, transformers_keys
+from mamba_rt.checkpoint.families import mamba_hf, mamba_ssm
 from mamba_rt.checkpoint.keys import Keys, refuse_others, require, section_of
-from mamba_rt.config import ModelConfig
-from mamba_rt.errors import MambaError
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 OWN_KEY = "mamba_rt"
 FORMAT_VERSION = 1  # of what lies under that key
@@ -22,16 +22,14 @@ def read(keys: Keys) -> ModelConfig:
     keys = {key: value for key, value in keys.items() if key != OWN_KEY}
     if keys.get("model_type") == DRAGON:
         return _read_dragon(keys, own_fields)
-    if keys.get("model_type") not in (None, *transformers_keys.CLASSES):
-        raise MambaError(
-            f"'model_type' is {keys['model_type']!r:.60}, not one of {', '.join(transformers_keys.CLASSES)}"
-        )
+    if keys.get("model_type") not in (None, *mamba_hf.CLASSES):
+        raise MambaError(f"'model_type' is {keys['model_type']!r:.60}, not one of {', '.join(mamba_hf.CLASSES)}")
     if "hidden_size" in keys:  # before the others, as converted files keep mamba-ssm's keys too
-        fields = transformers_keys.read(keys)
+        fields = mamba_hf.read(keys)
     elif "dim" in keys:
-        fields = ssm_keys.read_mistral(keys)
+        fields = mamba_ssm.read_mistral(keys)
     elif "d_model" in keys:
-        fields = ssm_keys.read(keys)
+        fields = mamba_ssm.read(keys)
     else:
         raise MambaError("no key gives the model's width: 'd_model', 'hidden_size' or 'dim'")
     plain = schema.build(ModelConfig, fields)
@@ -45,15 +43,15 @@ def read(keys: Keys) -> ModelConfig:
 
 
 def _read_dragon(keys: Keys, fields: Keys) -> ModelConfig:
-    refuse_others(keys, ssm_keys.IDLE)
+    refuse_others(keys, mamba_ssm.IDLE)
     config = schema.build(ModelConfig, fields, f"{OWN_KEY}.model")
     if not config.is_dragon:
         raise MambaError(f"'model_type' is {DRAGON!r}, but '{OWN_KEY}.model.layers' is not 'dragon'")
     # The weights confirm none of these.
     require(fields, "ternary", prefix=f"{OWN_KEY}.model.")
     require(section_of(fields, "dragon"), "heads", "position", "threshold", prefix=f"{OWN_KEY}.model.dragon.")
-    if config.n_layer > ssm_keys.MOST_LAYERS:
-        raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {ssm_keys.MOST_LAYERS}, not {config.n_layer}")
+    if config.n_layer > mamba_ssm.MOST_LAYERS:
+        raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {mamba_ssm.MOST_LAYERS}, not {config.n_layer}")
     return config
 
 
@@ -89,7 +87,7 @@ def with_own(keys: Keys, fields: Keys) -> Keys:
 
 def _essentials(config: ModelConfig) -> Keys:
     """The fields that decide what a trained model computes, each spelt in one way."""
-    fields: Keys = dataclasses.asdict(config) | {"layers": ssm_keys.shortest_pattern(list(config.layer_kinds))}
+    fields: Keys = dataclasses.asdict(config) | {"layers": mamba_ssm.shortest_pattern(list(config.layer_kinds))}
     fields["attention"]["num_heads"] = config.attention.sizes(config.d_model)[0]
     del fields["dropout"]
     return {name: value for name, value in fields.items() if name in config.layers or not isinstance(value, dict)}

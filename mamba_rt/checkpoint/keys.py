@@ -4,8 +4,8 @@ import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 Keys = dict[str, Any]
 

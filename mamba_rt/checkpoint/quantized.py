@@ -10,11 +10,11 @@ from typing import Literal
 
 import numpy as np
 
-from mamba_rt import schema
+from mamba_rt.backends.interface.quantized import GROUP_SIZES, Format, Layout, Quantized
 from mamba_rt.checkpoint.keys import Keys, insist, refuse_others, require
 from mamba_rt.checkpoint.weights import Stored
-from mamba_rt.errors import MambaError
-from mamba_rt.ops.quantized import GROUP_SIZES, Format, Layout, Quantized
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 KEY = "quantization_config"
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # where older tools keep that key's value

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt import quantization, schema
+from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.checkpoint import configs, quantized, safetensors_file, weights
+from mamba_rt.checkpoint.hub import open_folder
 from mamba_rt.checkpoint.keys import Keys, section_of, translate
 from mamba_rt.checkpoint.quantized import Packed
+from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer, tokenizer_in
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD, Stored
-from mamba_rt.config import Mamba3Config
-from mamba_rt.errors import MambaError
-from mamba_rt.folders import blame, open_folder, read_json
-from mamba_rt.ops.quantized import Layout
-from mamba_rt.parameters import Parameters, Shape
-from mamba_rt.tokenizer import Tokenizer, open_tokenizer, tokenizer_in
+from mamba_rt.nn import quantization
+from mamba_rt.nn.config import Mamba3Config
+from mamba_rt.nn.parameters import Parameters, Shape
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import blame, read_json
 
 # The official checkpoints ship no tokenizer, but the size of the vocabulary tells which one they were trained with.
 OFFICIAL_TOKENIZERS = dict.fromkeys((50277, 50280, 50288), "EleutherAI/gpt-neox-20b")

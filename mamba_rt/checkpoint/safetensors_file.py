@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from mamba_rt.errors import MambaError
-from mamba_rt.folders import parse_json
-from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import parse_json
 
 TYPES = {name.upper(): DTYPES[name] for name in ("f64", "f32", "bf16", "f16")}
 TYPES |= {"I32": np.dtype(np.int32), "U8": np.dtype(np.uint8)}  # for quantised weights

@@ -11,9 +11,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from mamba_rt.errors import MambaError
-from mamba_rt.ops.eager import dense_strides
-from mamba_rt.ops.runtime import DTYPES
+from mamba_rt.backends.interface.eager import dense_strides
+from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.utils.errors import MambaError
 
 _STORAGES = {"DoubleStorage": "f64", "FloatStorage": "f32", "BFloat16Storage": "bf16", "HalfStorage": "f16"}
 TYPES = {storage: DTYPES[name] for storage, name in _STORAGES.items()}

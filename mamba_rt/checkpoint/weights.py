@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.checkpoint import safetensors_file, torch_file
-from mamba_rt.errors import MambaError
-from mamba_rt.folders import Folder, blame, read_json
+from mamba_rt.checkpoint.hub import Folder
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import blame, read_json
 
 EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
 TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"

@@ -11,16 +11,17 @@ from typing import Literal
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.checkpoint import configs, quantized, safetensors_file, ssm_keys, torch_file, transformers_keys, weights
+from mamba_rt.checkpoint import configs, quantized, safetensors_file, torch_file, weights
+from mamba_rt.checkpoint.families import mamba_hf, mamba_ssm
 from mamba_rt.checkpoint.keys import Keys
+from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD
-from mamba_rt.config import ModelConfig
-from mamba_rt.errors import MambaError
-from mamba_rt.folders import blame, write_json
-from mamba_rt.parameters import Parameters, Shape
-from mamba_rt.quantization import QuantizedParameters
-from mamba_rt.tokenizer import Tokenizer
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.parameters import Parameters, Shape
+from mamba_rt.nn.quantization import QuantizedParameters
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import blame, write_json
 
 Dialect = Literal["mamba-ssm", "mamba-ssm-bin", "transformers"]
 STAGING_PREFIX = ".saving-"
@@ -68,7 +69,7 @@ def _config_keys(config: ModelConfig, dialect: str) -> Keys:
         if dialect != "mamba-ssm":
             raise MambaError(f"the dialect {dialect!r} cannot express 'dragon' layers; the default one can")
         return configs.write_dragon(config)
-    keys = (transformers_keys if dialect == "transformers" else ssm_keys).write(config)
+    keys = (mamba_hf if dialect == "transformers" else mamba_ssm).write(config)
     left_out = configs.left_out(config, keys)
     if dialect == "transformers" and config.vocab_size == config.padded_vocab_size:
         left_out.pop("pad_vocab_size_multiple", None)

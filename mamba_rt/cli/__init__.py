@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from mamba_rt.errors import MambaError
+from mamba_rt.utils.errors import MambaError
 
 
 @contextlib.contextmanager

@@ -13,17 +13,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mamba_rt import schema
+from mamba_rt.api.arguments import KINDS
+from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors, prompts
-from mamba_rt.errors import MambaError
-from mamba_rt.generate import Request, Sampling
-from mamba_rt.model import Model, load, progress_bar
-from mamba_rt.serving.arguments import KINDS
-from mamba_rt.serving.meter import Meter
-from mamba_rt.serving.prefill import Passage
-from mamba_rt.serving.reply import Piece
-from mamba_rt.serving.server import BATCH_SIZE
-from mamba_rt.serving.state import Memory, State
+from mamba_rt.engine.engine import BATCH_SIZE
+from mamba_rt.engine.meter import Meter
+from mamba_rt.engine.output import Piece
+from mamba_rt.engine.request import Request, Sampling
+from mamba_rt.engine.runner import Passage
+from mamba_rt.engine.state import Memory, State
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 LONG_READ = 20_000  # tokens that get a progress bar
 ESCAPES = {ord(each): repr(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}  # all that may end a line

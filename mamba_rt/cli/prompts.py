@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
-from mamba_rt.generate import Sampling
-from mamba_rt.serving.arguments import KINDS
+from mamba_rt.api.arguments import KINDS
+from mamba_rt.engine.request import Sampling
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 SETTINGS = {"max_tokens": "max_new_tokens"} | {name: name for name in KINDS}  # a record's key -> the setting
 KEYS = ["prompt", "id", *SETTINGS]

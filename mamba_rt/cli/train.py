@@ -4,10 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mamba_rt import launcher
-from mamba_rt.cli import plain_errors
-from mamba_rt.training import commands
-from mamba_rt.training.reading import read_settings
+from mamba_rt.cli import commands, plain_errors
+from mamba_rt.distributed import mpi
+from mamba_rt.training.config_file import read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -23,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
     given = parser.parse_intermixed_args(arguments)
     signal = 0
-    with plain_errors(), launcher.joined() as team:
+    with plain_errors(), mpi.joined() as team:
         settings = read_settings(given.config, given.overrides)
         if not (given.dry_run or given.profile):
             signal = commands.train(settings, given.config, given.resume, team)

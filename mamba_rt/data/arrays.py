@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mamba_rt.data.batches import Windows
-from mamba_rt.errors import MambaError
-from mamba_rt.models.head import HeadConfig
+from mamba_rt.nn.float_model import HeadConfig
+from mamba_rt.utils.errors import MambaError
 
 NAMES = "x", "y", "lengths"
 BLOCK = 1 << 22  # values that are checked at a time

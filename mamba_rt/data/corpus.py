@@ -14,12 +14,12 @@ from typing import BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from mamba_rt import disk
+from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.data import sources
 from mamba_rt.data.sources import Passage
-from mamba_rt.errors import MambaError
-from mamba_rt.resources import cache_folder
-from mamba_rt.tokenizer import Tokenizer
+from mamba_rt.utils import disk
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.resources import cache_folder
 
 # The cache holds a code for each token: its id, shifted above two flags.
 FIRST, UNSCORED, FLAG_BITS = 1, 2, 2

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from mamba_rt.errors import MambaError
+from mamba_rt.utils.errors import MambaError
 
 STDLIB = "stdlib:"  # starts a path inside Python's standard library
 BLOCK = 1 << 16  # bytes read at a time, and roughly the characters in a passage

@@ -1,6 +1,7 @@
 """The kernels as functions, on NumPy arrays or on GPU arrays. See docs/operators/. The submodules are private."""
 
-from mamba_rt.devices import GpuArray
+from mamba_rt.backends import GpuArray
+from mamba_rt.backends.interface.extras.memories import Wiring
 from mamba_rt.operators.block_codes import dequantize_blocks, quantize_blocks
 from mamba_rt.operators.call import to_gpu
 from mamba_rt.operators.compressed import (
@@ -15,9 +16,9 @@ from mamba_rt.operators.compressed import (
     sparse_weight,
 )
 from mamba_rt.operators.embeddings import embedding, embedding_backward, embedding_bag, embedding_bag_backward
+from mamba_rt.operators.matmul_plans import ArraySpec, MatmulPlan
+from mamba_rt.operators.matmuls import matmul, matmul_backward, pack_values, unpack_values
 from mamba_rt.operators.memories import memory_step, memory_step_backward
-from mamba_rt.operators.product_plans import ArraySpec, MatmulPlan
-from mamba_rt.operators.products import matmul, matmul_backward, pack_values, unpack_values
 from mamba_rt.operators.projections import (
     bit_linear,
     bit_linear_backward,
@@ -38,7 +39,6 @@ from mamba_rt.operators.scans import (
 )
 from mamba_rt.operators.scores import l1_attention, l1_attention_backward, l1_scores, l1_scores_backward
 from mamba_rt.operators.wiring import graph_wiring, grid_wiring, pyramid_wiring
-from mamba_rt.ops.memories import Wiring
 
 __all__ = [
     "ArraySpec",

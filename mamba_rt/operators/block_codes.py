@@ -3,14 +3,14 @@
 import math
 from typing import Any, Literal
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array
+from mamba_rt.backends.interface.extras.block_codes import code_type, stored_sizes
+from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import F32, MOST_AXES, Call
 from mamba_rt.operators.replay import replayed
-from mamba_rt.ops import Backend
-from mamba_rt.ops.block_codes import code_type, stored_sizes
-from mamba_rt.ops.eager import Array
-from mamba_rt.ops.runtime import Tensor
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 Format = Literal["int8", "ternary", "binary"]
 BITS = {"int8": 8, "ternary": 2, "binary": 1}

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt import devices
-from mamba_rt.errors import MambaError
-from mamba_rt.ops.eager import Array, Form, Routine, Stream
-from mamba_rt.ops.runtime import DTYPES
+from mamba_rt import backends
+from mamba_rt.backends.interface.eager import Array, Form, Routine, Stream
+from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.utils.errors import MambaError
 
 F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf16", "f16"))
 I32 = np.dtype(np.int32)
@@ -57,7 +57,7 @@ class Call:
         original = given
         if getattr(given, "requires_grad", False):  # PyTorch shares such a tensor only once it is detached
             given = given.detach()
-        gpu, array = devices.locate(given, name, self.stream)
+        gpu, array = backends.locate(given, name, self.stream)
         if array is None:
             array = _on_host(given, name, types)
         if self._first and gpu is not self.gpu:
@@ -104,7 +104,7 @@ class Call:
         if self.gpu and dtype == F64 and not gpu_f64:
             raise MambaError(f"this operator takes float64 only on the host, and {self._first!r} is on the GPU")
         forms = [Form(self.shape(result[0]), result[1]) for result in results if result]
-        return devices.eager_backend(self.gpu, dtype).routine(function, arguments, forms)
+        return backends.eager_backend(self.gpu, dtype).routine(function, arguments, forms)
 
     def shape(self, axes: str | tuple[int, ...]) -> tuple[int, ...]:
         if not isinstance(axes, str):
@@ -115,7 +115,7 @@ class Call:
 
 def to_gpu(values: Any) -> Any:
     """A dense copy of a NumPy array on the GPU."""
-    return devices.to_gpu(_on_host(values, "values", ()))
+    return backends.to_gpu(_on_host(values, "values", ()))
 
 
 @functools.lru_cache(4096)

@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mamba_rt import devices, schema
+from mamba_rt import backends
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.checkpoint.quantized import Parts, Scheme, open_foreign
-from mamba_rt.errors import MambaError
 from mamba_rt.operators.call import BF16, F16, F32, FLOATS, I32, Call
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.runtime import Parameter, Tensor
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 Packing = Literal["gptq", "gptq_v2", "awq", "awq_gemv", "marlin"]
 U16 = np.dtype(np.uint16)
@@ -58,7 +59,7 @@ def sparse_weight(values: Any, meta: Any, *, stream: Any = None) -> SparseWeight
         if (clash := (places ^ places >> 2) & 3 == 0).any():
             row, group = np.unravel_index(clash.argmax(), clash.shape)
             raise MambaError(f"'meta' gives two values the same place, in group {group} of row {row}")
-    form = devices.eager_backend(call.gpu, values.dtype).sparse_form(shape)
+    form = backends.eager_backend(call.gpu, values.dtype).sparse_form(shape)
     return SparseWeight(shape, values.dtype, *call.run(_arrange, values.dtype, (values, meta), [form]))
 
 
@@ -117,8 +118,8 @@ def int4_weight(
     packed = open_foreign(parts, scheme)
     if arrays:
         raise MambaError(f"the packing {packing!r} has no {min(arrays)!r}")
-    arranged = devices.eager_backend(call.gpu, F32).int4_arrange(packed.read())
-    placed = tuple(devices.to_gpu(part, call.gpu) if call.gpu else part for part in arranged)
+    arranged = backends.eager_backend(call.gpu, F32).int4_arrange(packed.read())
+    placed = tuple(backends.to_gpu(part, call.gpu) if call.gpu else part for part in arranged)
     return Int4Weight(packed.shape, placed, packed.layout.in_order)
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.extras.bags import Bagging, Mode
+from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import I32, INDICES, Call
 from mamba_rt.operators.replay import replayed
-from mamba_rt.ops import Backend
-from mamba_rt.ops.bags import Bagging, Mode
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.runtime import Tensor
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 MOST_INDICES = 2**30 - 1
 

@@ -3,13 +3,13 @@
 import numbers
 from typing import Any
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.extras.memories import Memory, Wiring
+from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, Result
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.memories import Memory, Wiring
-from mamba_rt.ops.runtime import Tensor
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 STATE = "B slots H L E"
 

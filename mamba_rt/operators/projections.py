@@ -5,14 +5,22 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.extras.projections import (
+    INT8_TOKENS,
+    LARGEST_CODE,
+    Coded,
+    CodeFormat,
+    Coding,
+    Projection,
+    Relu,
+)
+from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.operators.call import Call
 from mamba_rt.operators.replay import replayed
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.projections import INT8_TOKENS, LARGEST_CODE, Coded, CodeFormat, Coding, Projection, Relu
-from mamba_rt.ops.runtime import Parameter, Tensor
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 WeightFormat = Literal["binary", "ternary", "int8"]
 ActivationFormat = Literal["int8", "int4", "uint8"]

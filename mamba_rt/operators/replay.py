@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from mamba_rt import devices
-from mamba_rt.errors import MambaError
+from mamba_rt import backends
 from mamba_rt.operators.call import WATCHED, Call, as_stream
+from mamba_rt.utils.errors import MambaError
 
 Given = ParamSpec("Given")
 Made = TypeVar("Made")
@@ -34,7 +34,7 @@ def replayed(operator: Callable[Given, Made]) -> Callable[Given, Made]:
             stream = as_stream(named.get("stream"))
             arrays: list[Any] = []
             settings = _settings((given, *(each for each in named.items() if each[0] != "stream")), arrays, {})
-            gpu, layouts, addresses, _owners = devices.glance(arrays, stream)
+            gpu, layouts, addresses, _owners = backends.glance(arrays, stream)
         except (TypeError, ValueError, RuntimeError, BufferError, MambaError):
             gpu = None  # the operator will say what is wrong, if anything
         if gpu is None:

@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.extras.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
+from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.operators.call import I32, Call, like
 from mamba_rt.operators.replay import replayed
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
-from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor
-from mamba_rt.schema import NotNegative, Rule, convert
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.schema import NotNegative, Rule, convert
 
 Position = Literal["alibi", "rope", "pope"]
 Theta = Annotated[float, Rule("at least 1 and finite", lambda value: 1 <= value < math.inf)]

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array
-from mamba_rt.ops.mamba1 import BareGradients, BareInputs, BareScan
-from mamba_rt.ops.mamba2 import Mamba2Scan, ScanInputs, ScanShape
-from mamba_rt.ops.mamba3 import Mamba3Scan, Mamba3Shape
-from mamba_rt.ops.runtime import Batch, Carry, Parameter, Tensor, split
-from mamba_rt.ops.scans import PlainState
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array
+from mamba_rt.backends.interface.extras.scans import PlainState
+from mamba_rt.backends.interface.mamba1 import BareGradients, BareInputs, BareScan
+from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs, ScanShape
+from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
+from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor, split
 
 GOING_ON = 8  # the position of a first token that follows a state: far enough for any filter to see all of that
 Named = tuple[tuple[str, Array], ...]

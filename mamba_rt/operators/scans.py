@@ -10,15 +10,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.config import Limits
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.mamba2 import ScanShape
+from mamba_rt.backends.interface.mamba3 import Mamba3Shape
+from mamba_rt.nn.config import Limits
 from mamba_rt.operators.call import Call, Result
 from mamba_rt.operators.replay import replayed
 from mamba_rt.operators.scan_passes import ConvPass, Mamba1Pass, Mamba2Pass, Mamba3Pass, Pass
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.mamba2 import ScanShape
-from mamba_rt.ops.mamba3 import Mamba3Shape
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 Activation = Literal["silu"] | None
 RateActivation = Literal["heavy_tail", "softplus"]

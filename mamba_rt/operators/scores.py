@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.extras.scores import Scored
+from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, like
 from mamba_rt.operators.replay import replayed
-from mamba_rt.ops import Backend
-from mamba_rt.ops.eager import Array, wide
-from mamba_rt.ops.runtime import Tensor
-from mamba_rt.ops.scores import Scored
 
 
 @replayed

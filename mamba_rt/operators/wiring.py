@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
+from mamba_rt.backends.interface.extras.memories import HUB_READ, Edges, Wiring
 from mamba_rt.operators.call import Call
-from mamba_rt.ops.memories import HUB_READ, Edges, Wiring
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 MOST_EDGES = 2**30  # and cells, and slots, so that a table of them has 32-bit indices
 LOCAL_READ, COARSE_READ, PYRAMID_READS = 0, 2, 3

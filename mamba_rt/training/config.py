@@ -4,14 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from mamba_rt.config import ModelConfig
-from mamba_rt.devices import Device, Dtype, GemmMode
-from mamba_rt.errors import MambaError
-from mamba_rt.models.finetune import EVERYTHING, FinetuneConfig
-from mamba_rt.models.head import HeadConfig
-from mamba_rt.models.stack import Recompute
-from mamba_rt.optim import OptimConfig
-from mamba_rt.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
+from mamba_rt.backends import Device, Dtype, GemmMode
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
+from mamba_rt.nn.float_model import HeadConfig
+from mamba_rt.nn.stack import Recompute
+from mamba_rt.optim.adamw import OptimConfig
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
 
 Name = Annotated[str, Rule("a name or a path", lambda value: value != "" and "\0" not in value)]
 

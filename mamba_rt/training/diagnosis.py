@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from mamba_rt.backends.interface.runtime import Batch
 from mamba_rt.data.batches import Windows
-from mamba_rt.ops.runtime import Batch
-from mamba_rt.training.learner import Learner, Loss
+from mamba_rt.training.step import Learner, Loss
 
 
 def first_fault(learner: Learner, step: int, windows: Windows) -> str:

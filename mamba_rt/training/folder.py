@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mamba_rt import disk
-from mamba_rt.errors import MambaError
 from mamba_rt.training import snapshot
 from mamba_rt.training.head_recipe import BACKBONE
-from mamba_rt.training.learner import Learner
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
+from mamba_rt.training.step import Learner
+from mamba_rt.utils import disk
+from mamba_rt.utils.errors import MambaError
 
 LOCK = ".lock"
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mamba_rt.models.head import HeadModel
-from mamba_rt.models.stack import Pass, Recompute
-from mamba_rt.ops.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.nn.float_model import HeadModel
+from mamba_rt.nn.stack import Pass, Recompute
 
 SCALARS = 4  # int32 words ahead of the positions: the dropout seed and the loss's weight
 

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mamba_rt import schema
-from mamba_rt.backbone import file
-from mamba_rt.backbone.network import Settings as BackboneSettings
-from mamba_rt.config import ModelConfig
+from mamba_rt.checkpoint import backbone
+from mamba_rt.checkpoint.backbone import Settings as BackboneSettings
 from mamba_rt.data.arrays import Arrays, Examples
-from mamba_rt.errors import MambaError
-from mamba_rt.folders import blame
-from mamba_rt.models.head import HeadConfig
-from mamba_rt.parameters import Parameters
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.float_model import HeadConfig
+from mamba_rt.nn.parameters import Parameters
 from mamba_rt.training.config import DataConfig, plain
-from mamba_rt.training.reading import Settings, merged
+from mamba_rt.training.config_file import Settings, merged
 from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import blame
 
 BACKBONE = "backbone.safetensors"
 ENDS = "input.", "output."
@@ -29,7 +29,7 @@ class BackboneFile:
         path = Path(source).expanduser()
         self.path = path / BACKBONE if path.is_dir() else path
         with blame(self.path):
-            self.settings, self.tensors = file.read(self.path)
+            self.settings, self.tensors = backbone.read(self.path)
         self.config: ModelConfig = self.settings.model
 
     def load_into(self, parameters: Parameters, without: tuple[str, ...] = ()) -> None:
@@ -102,4 +102,4 @@ class HeadRecipe(Recipe):
         settings = BackboneSettings(
             config.model, config.head.inputs, config.head.outputs, None, config.optim, config.seed
         )
-        file.write(folder / BACKBONE, settings, weights | {"counts": np.zeros(2)})
+        backbone.write(folder / BACKBONE, settings, weights | {"counts": np.zeros(2)})

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mamba_rt import checkpoint, schema
+from mamba_rt import checkpoint
 from mamba_rt.checkpoint import Checkpoint
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
 from mamba_rt.data import batches, sources
 from mamba_rt.data.arrays import Examples
 from mamba_rt.data.batches import Split, Windows
 from mamba_rt.data.corpus import Corpus, is_binary
-from mamba_rt.errors import MambaError
-from mamba_rt.parameters import Parameters
-from mamba_rt.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
+from mamba_rt.nn.parameters import Parameters
 from mamba_rt.training.config import Name, RunConfig, TrainConfig, dotted, plain
-from mamba_rt.training.reading import Settings, merged
+from mamba_rt.training.config_file import Settings, merged
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from mamba_rt import disk
-from mamba_rt.errors import MambaError
 from mamba_rt.training.config import TrainConfig
 from mamba_rt.training.folder import RunFolder
+from mamba_rt.utils import disk
+from mamba_rt.utils.errors import MambaError
 
 EXTRAS = {"plot": "matplotlib", "tensorboard": "tensorboardX"}
 PLOT_SECONDS = 300  # between redrawings

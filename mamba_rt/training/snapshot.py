@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import yaml
 
-from mamba_rt import schema
-from mamba_rt.errors import MambaError
-from mamba_rt.ops.runtime import Tensor
-from mamba_rt.parameters import Entry, Parameters
+from mamba_rt.backends.interface.runtime import Tensor
+from mamba_rt.nn.parameters import Entry, Parameters
 from mamba_rt.training.config import RunConfig, dotted, plain
-from mamba_rt.training.learner import Learner
-from mamba_rt.training.reading import parse
+from mamba_rt.training.config_file import parse
 from mamba_rt.training.recipe import Recipe
+from mamba_rt.training.step import Learner
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
 
 VERSION = 1
 PROGRESS, CONFIG, TENSORS = OWN_FILES = "progress.json", "config.yaml", "training.npz"

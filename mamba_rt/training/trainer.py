@@ -10,16 +10,16 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from mamba_rt.backends.interface.core import Status
 from mamba_rt.data import batches
 from mamba_rt.data.batches import Windows
-from mamba_rt.errors import MambaError
-from mamba_rt.ops.core import Status
 from mamba_rt.training.diagnosis import first_fault
 from mamba_rt.training.folder import RunFolder
-from mamba_rt.training.learner import Learner, Loss, Pending
 from mamba_rt.training.recipe import Data, Recipe
 from mamba_rt.training.reports import Reports
 from mamba_rt.training.snapshot import Progress
+from mamba_rt.training.step import Learner, Loss, Pending
+from mamba_rt.utils.errors import MambaError
 
 WATCH_TOKENS = 1 << 14  # on a GPU, smaller steps are not all looked at
 MOST_AHEAD = 8  # steps

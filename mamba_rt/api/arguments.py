@@ -1,0 +1,42 @@
+"""Checks what callers pass, and says in one line what is wrong with it."""
+
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.engine.request import Sampling
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+
+KINDS = typing.get_type_hints(Sampling, include_extras=True)
+LISTS = "stop", "stop_ids"  # the settings whose one value is a list
+
+
+def listed(values: Any, name: str) -> Sequence[Any]:
+    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
+        raise MambaError(f"{name} must be a list, with a text or a list of token ids for each sequence")
+    return list(values)
+
+
+def samplings(settings: Mapping[str, Any], count: int) -> list[Sampling]:
+    """Each setting is one value for all `count` prompts, or a list with a value for each."""
+    shared, own = {}, {}
+    for name, value in settings.items():
+        value = _plain(value)
+        if isinstance(value, list) and (name not in LISTS or any(isinstance(each, list) for each in value)):
+            if len(value) != count:
+                raise MambaError(f"{name!r} must be one value, or one for each of {count} prompts, not {len(value)}")
+            own[name] = [schema.convert(KINDS[name], each, name) for each in value]
+        else:
+            shared[name] = schema.convert(KINDS[name], [] if value is None and name in LISTS else value, name)
+    if not own:
+        return [Sampling(**shared)] * count
+    return [Sampling(**shared, **{name: values[index] for name, values in own.items()}) for index in range(count)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return [_plain(each) for each in value] if isinstance(value, list | tuple | range) else value

@@ -1,0 +1,262 @@
+"""The public face of a model: NumPy arrays, lists and text in, the same out. docs/api.md describes it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tqdm import tqdm
+
+from mamba_rt import checkpoint
+from mamba_rt.api import arguments
+from mamba_rt.backends import open_backend
+from mamba_rt.backends.interface.quantized import Format
+from mamba_rt.backends.interface.runtime import Batch, Carry
+from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer
+from mamba_rt.engine.engine import BATCH_SIZE, Server
+from mamba_rt.engine.fingerprint import Witness
+from mamba_rt.engine.meter import Meter
+from mamba_rt.engine.output import Piece
+from mamba_rt.engine.request import token_ids
+from mamba_rt.engine.runner import Passage
+from mamba_rt.engine.state import Memory, State
+from mamba_rt.nn.lm import LanguageModel
+from mamba_rt.nn.quantization import QuantizedParameters
+from mamba_rt.nn.stack import Pass
+from mamba_rt.training.passes import LossProgram
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.sizes import power_of_two
+
+KEPT_PROGRAMS = 4  # of each kind, for the shapes used last
+
+Value = TypeVar("Value")
+Each: TypeAlias = Value | Sequence[Value]  # one for all prompts, or one for each
+Sequences: TypeAlias = Sequence[str | Sequence[int] | np.ndarray] | np.ndarray
+
+
+class Model:
+    """Made by `load`. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        network: LanguageModel,
+        tokenizer: Tokenizer | None = None,
+        source: checkpoint.Checkpoint | None = None,
+    ) -> None:
+        """Given a `source`, fills the network with its weights."""
+        self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
+        witness: Any = Witness(network.parameters)
+        if source:
+            source.load_into(witness, getattr(network.parameters, "layouts", None))
+        self._server = Server(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, witness)
+        self._forward = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_forward, network))
+        self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
+
+    @property
+    def vocab_size(self) -> int:
+        """The width of the logits, with the checkpoint's padding."""
+        return self._network.config.padded_vocab_size
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The ids that end a text, by the checkpoint or else by its tokenizer. `generate` uses them only if told to."""
+        ids = list(self._source.stop_ids) if self._source else []
+        if not ids and (tokenizer := self._server.find_tokenizer()) and tokenizer.end_of_text is not None:
+            ids = [tokenizer.end_of_text]
+        return [token for token in ids if token < self.vocab_size]
+
+    def encode(self, text: str) -> list[int]:
+        return self._server.tokenizer.encode(schema.convert(str, text, "text")).tolist()
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        checked = token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
+        return "".join(map(self._server.tokenizer.decoder(), [*checked, None]))
+
+    def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
+        """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
+        ids = token_ids(tokens, "tokens", 2, self.vocab_size)
+        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
+        capacity = self._server.capacity(max(passage.end for passage in passages))
+        widths = self._network.stack.state_widths(capacity)
+        initial = np.zeros((len(ids), sum(widths)), self._ops.wide)
+        for row, passage in zip(initial, passages, strict=True):
+            if passage.memory:
+                row[:] = passage.memory.row(widths)
+        positions = np.array([[passage.start] for passage in passages]) + np.arange(ids.shape[1])
+        logits, final = self._forward(ids.shape, capacity)(np.stack([ids, positions]), initial)
+        memories = [Memory.from_row(passage.end, row, widths) for passage, row in zip(passages, final, strict=True)]
+        return logits.reshape(*ids.shape, -1), State(self._server.fingerprint, memories)
+
+    def gradients(self, inputs: ArrayLike, targets: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
+        """The mean cross-entropy, and its gradients by checkpoint name. A target of -1 is left out."""
+        ids = token_ids(inputs, "inputs", 2, self.vocab_size)
+        wanted = token_ids(targets, "targets", 2, self.vocab_size, least=-1)
+        if ids.shape != wanted.shape:
+            raise MambaError(f"inputs have the shape {ids.shape}, but targets {wanted.shape}")
+        count = max(1, int((wanted >= 0).sum()))
+        # f16 gradients would underflow at 1 / count, so the backward pass runs at a scale that is then divided out.
+        boost = power_of_two(count) if self._ops.dtype == np.float16 else 1
+        losses = self._learner(ids.shape)(ids, wanted, weight=boost / count)()
+        stored = self._source.stored_name if self._source else str
+        grads = {stored(name): grad / boost for name, grad in self._network.parameters.take_gradients().items()}
+        return float(losses.sum(dtype=np.float64) / count), grads
+
+    def generate(
+        self,
+        prompts: Sequences,
+        max_new_tokens: Each[int] = 16,
+        temperature: Each[float] = 1.0,
+        *,
+        top_k: Each[int] = 0,
+        top_p: Each[float] = 1.0,
+        min_p: Each[float] = 0.0,
+        repetition_penalty: Each[float] = 1.0,
+        seed: Each[int | None] = None,
+        stop: str | Each[Sequence[str]] = (),
+        stop_ids: Each[Sequence[int]] = (),
+        state: State | None = None,
+        batch_size: int = BATCH_SIZE,
+    ) -> list[Any]:
+        """What follows each prompt: new ids for ids, and text for text. Each prompt gets what it would get alone."""
+        listed = arguments.listed(prompts, "prompts")
+        parts: list[list[Any]] = [[] for _ in listed]
+        for piece in self.stream(
+            listed,
+            max_new_tokens,
+            temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
+            stop_ids=stop_ids,
+            state=state,
+            batch_size=batch_size,
+        ):
+            parts[piece.index] += [piece.text] if isinstance(listed[piece.index], str) else piece.ids
+        return ["".join(own) if isinstance(prompt, str) else own for prompt, own in zip(listed, parts, strict=True)]
+
+    def stream(
+        self,
+        prompts: Sequences,
+        max_new_tokens: Each[int] = 16,
+        temperature: Each[float] = 1.0,
+        *,
+        top_k: Each[int] = 0,
+        top_p: Each[float] = 1.0,
+        min_p: Each[float] = 0.0,
+        repetition_penalty: Each[float] = 1.0,
+        seed: Each[int | None] = None,
+        stop: str | Each[Sequence[str]] = (),
+        stop_ids: Each[Sequence[int]] = (),
+        logprobs: Each[bool] = False,
+        state: State | None = None,
+        batch_size: int = BATCH_SIZE,
+    ) -> Iterator[Piece]:
+        """`generate`, in pieces as they become known. Leaving the loop ends the work."""
+        server, listed = self._server, arguments.listed(prompts, "prompts")
+        settings = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "seed": seed,
+            "stop": stop,
+            "stop_ids": stop_ids,
+            "logprobs": logprobs,
+        }
+        samplings, memories = arguments.samplings(settings, len(listed)), server.memories(state, len(listed))
+        requests = [
+            server.request(prompt, f"prompt {index}", samplings[index], memories[index])
+            for index, prompt in enumerate(listed)
+        ]
+        as_text = [isinstance(prompt, str) for prompt in listed]
+        return server.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+
+    def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
+        """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
+        ids = self._sequences(sequences)
+        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
+        with progress_bar(sum(map(len, ids)), progress) as bar:
+            return self._server.read(passages, Meter(bar.update) if progress else None)
+
+    def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
+        """For each sequence, the log-probability of every token but the first, given those before it."""
+        ids = self._sequences(sequences)
+        memories = self._server.memories(state, len(ids))
+        with progress_bar(sum(map(len, ids)) - len(ids), progress) as bar:
+            scores = self._server.score(ids, memories, Meter(bar.update) if progress else None)
+        return [each.logprobs for each in scores]
+
+    def save(self, folder: str | os.PathLike[str], dialect: str = "mamba-ssm") -> None:
+        """Writes a model folder that `load` opens."""
+        network, source = self._network, self._source
+        tokenizer = self._tokenizer or (source.own_tokenizer() if source else None)
+        stop_ids = source.stop_ids if source else ()
+        checkpoint.save(folder, network.config, network.parameters, tokenizer, dialect, stop_ids)
+
+    def _sequences(self, sequences: Sequences) -> list[np.ndarray]:
+        listed = arguments.listed(sequences, "sequences")
+        return [self._server.ids(sequence, f"sequence {index}") for index, sequence in enumerate(listed)]
+
+
+def load(
+    folder: str | os.PathLike[str],
+    device: str = "auto",
+    dtype: str = "f32",
+    tokenizer: str | os.PathLike[str] | None = None,
+    a_activation: str | None = None,
+    *,
+    gemm: str = "deterministic",
+    quantize: str | None = None,
+) -> Model:
+    """Opens a model. `tokenizer` names one to use in place of the model's own. `quantize` is int8, fp8 or int4."""
+    if quantize is not None:
+        schema.convert(Format, quantize, "quantize")
+    ops = open_backend(device, dtype, gemm=gemm)
+    source = checkpoint.Checkpoint(folder, a_activation=a_activation, allow_quantized=True)
+    chosen = None if tokenizer is None else open_tokenizer(tokenizer)
+    network = LanguageModel(ops, source.config)
+    if layouts := source.layouts(network.parameters.shapes, quantize):
+        network.parameters = QuantizedParameters(network.parameters, layouts)
+    ops.reserve("use a 16-bit dtype, quantised weights or a smaller model")
+    return Model(network, chosen, source)
+
+
+def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:
+    return tqdm(
+        desc="reading", total=tokens, unit=" tokens", unit_scale=True, leave=False, disable=not shown, **options
+    )
+
+
+def _make_forward(
+    network: LanguageModel, shape: tuple[int, int], capacity: int
+) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    ops = network.ops
+    inputs = ops.zeros((2, shape[0] * shape[1]), np.int32)
+    state = ops.zeros((shape[0], sum(network.stack.state_widths(capacity))), ops.wide)
+    run = Pass(Batch(inputs[1].reshape(*shape)), Carry(state, state), capacity=capacity)
+    program = ops.compile(lambda: network.logits(inputs[0], run))
+    ops.reserve("pass fewer tokens at a time")
+
+    def read(tokens_and_positions: np.ndarray, initial: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ops.write(inputs, tokens_and_positions)
+        ops.write(state, initial)
+        return ops.read(program()), ops.read(state)
+
+    return read
+
+
+def _make_learner(network: LanguageModel, shape: tuple[int, int]) -> LossProgram:
+    network.parameters.add_gradients()
+    loss_scale = network.ops.zeros((1,), network.ops.wide)
+    learner = LossProgram(network, shape, loss_scale)
+    network.ops.reserve("pass fewer tokens at a time")
+    network.ops.write(loss_scale, np.ones(1))
+    return learner

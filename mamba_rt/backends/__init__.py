@@ -1,0 +1,138 @@
+"""Picks the backend. Nothing else imports one."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from mamba_rt.backends.cuda import CudaBackend, cublas, dlpack
+from mamba_rt.backends.cuda.array import GpuArray
+from mamba_rt.backends.cuda.collectives import CudaCollectives
+from mamba_rt.backends.cuda.compiler import Target
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.collectives import Collectives
+from mamba_rt.backends.interface.eager import Stream, wide
+from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.backends.reference import CpuBackend
+from mamba_rt.backends.reference.collectives import MpiCollectives
+from mamba_rt.distributed.group import Team
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+
+Device = Literal["auto", "cpu", "cuda"]
+Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
+GemmMode = Literal["deterministic", "cublas", "cublas-pedantic"]
+SUPPORTED = {"cpu": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}  # the first is what `auto` means
+
+
+def open_backend(
+    device: str = "auto", dtype: str = "auto", graphs: bool = True, gemm: str = "deterministic"
+) -> Backend:
+    """`auto` is the GPU if the machine has one. A GPU that cannot be used is an error, never a reason for the CPU."""
+    schema.convert(Device, device, "device")
+    schema.convert(Dtype, dtype, "dtype")
+    schema.convert(GemmMode, gemm, "gemm")
+    if device == "cpu" or (device == "auto" and (dtype == "f64" or why_no_gpu())):
+        if gemm != "deterministic":
+            raise MambaError(f"gemm mode {gemm!r} needs a GPU")
+        return CpuBackend(_checked_dtype("cpu", dtype))
+    gpu = open_gpu()
+    if gemm != "deterministic":
+        cublas.library()
+    return CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
+
+
+def open_gpu() -> Any:
+    if absence := why_no_gpu():
+        raise MambaError(f"device 'cuda' is not available: {absence}")
+    from mamba_rt.backends.cuda.driver import shared_gpu  # needs cuda-bindings, which some platforms lack
+
+    return shared_gpu()
+
+
+def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
+    """The GPU that an array lies on and a view of it for work on `stream`, or None twice for one on the host."""
+    if isinstance(array, GpuArray):
+        return array._device, array._view(stream)
+    try:
+        place = tuple(array.__dlpack_device__()) if hasattr(array, "__dlpack_device__") else (dlpack.HOST[0], 0)
+    except (BufferError, TypeError, ValueError) as error:
+        raise MambaError(f"{name!r} must be an array on one device ({error!s:.100})") from None
+    if place[0] in dlpack.HOST:
+        return None, None
+    if place != (gpu := _first_gpu()).dlpack_device:
+        raise MambaError(f"{name!r} must lie on the host or on the first visible GPU, not on DLPack's device {place}")
+    return gpu, dlpack.view_of(array, stream.handle, repr(name))
+
+
+def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], list[int], list[Any]]:
+    """A quicker `locate`: the GPU of all these arrays or else None, and their layouts, addresses and owners."""
+    gpus, layouts, addresses, owners = set(), [], [], []
+    exchanges: set[tuple[dlpack.Exchange, tuple[int, int]]] = set()
+    for array in arrays:
+        if exchange := dlpack.exchange_of(array.__class__):
+            place, layout, address = exchange.glance(array)
+            exchanges.add((exchange, place))
+        else:
+            gpu, view = locate(array, "", stream)
+            if gpu is None:
+                return None, (), [], []
+            gpus.add(gpu)
+            owners.append(view)
+            layout, address = (view.shape, view.strides, view.dtype), view.address
+        layouts.append((layout, address % 16))
+        addresses.append(address)
+    for exchange, place in exchanges:
+        if place[0] in dlpack.HOST or place != (gpu := _first_gpu()).dlpack_device:
+            return None, (), [], []
+        gpus.add(gpu)
+        if (theirs := exchange.stream(place)) != stream.handle:
+            gpu.hold_back(stream.handle, behind=theirs)
+    return gpus.pop() if len(gpus) == 1 else None, tuple(layouts), addresses, owners
+
+
+@functools.cache
+def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
+    """For the operator library. The CPU computes in f32 unless given f64."""
+    return CudaBackend(gpu, dtype) if gpu else CpuBackend(wide(dtype))
+
+
+def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:
+    if values.dtype not in dlpack.CODES:
+        raise MambaError(f"arrays of {values.dtype} cannot go to the GPU")
+    return cast(CudaBackend, eager_backend(gpu or _first_gpu(), DTYPES["f32"])).to_device(values)
+
+
+_first_gpu = functools.cache(open_gpu)
+
+
+def planning_backend(dtype: str = "auto") -> CudaBackend:
+    """Records and plans as for an H100, so that `memory.planned_bytes` is known without a GPU. It runs nothing."""
+    h100 = SimpleNamespace(name="planned for an H100", target=Target("sm_90a", 227 << 10), multiprocessors=132)
+    h100.allocate = h100.free = h100.fill = h100.upload = lambda *_: 0  # some ops fill a table as they record
+    return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
+
+
+def open_collectives(ops: Backend, team: Team, mpi: Any) -> Collectives:
+    """NCCL between GPUs. On the CPU it is `mpi`, which is mpi4py's module."""
+    if not isinstance(ops, CudaBackend):
+        return MpiCollectives(mpi)
+    from mamba_rt.backends.cuda.nccl import Nccl  # needs cuda-bindings
+
+    return CudaCollectives(ops, Nccl(ops.device, team.rank, team.each))
+
+
+def _checked_dtype(device: str, dtype: str) -> np.dtype:
+    dtype = SUPPORTED[device][0] if dtype == "auto" else dtype
+    if dtype not in SUPPORTED[device]:
+        raise MambaError(f"dtype {dtype!r} does not run on {device!r}, which has {', '.join(SUPPORTED[device])}")
+    return DTYPES[dtype]
+
+
+def why_no_gpu() -> str | None:
+    try:
+        from mamba_rt.backends.cuda.driver import why_absent
+    except ImportError:
+        return "the cuda-bindings package is not installed"
+    return why_absent()

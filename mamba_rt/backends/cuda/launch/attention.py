@@ -1,0 +1,107 @@
+"""Launches for attention."""
+
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.device import Argument
+from mamba_rt.backends.cuda.runtime import CudaRuntime
+from mamba_rt.backends.cuda.tensor import Tensor, vector_width
+from mamba_rt.backends.interface.attention import AttentionShape, Rotary
+from mamba_rt.backends.interface.runtime import Batch, Carry, split
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.sizes import ceil_div, round_up
+
+TILE = 64
+NOTES_BYTES = 768  # the structure of kernels/attention/tiles.cuh
+ROTATE_HEADS = 4  # for each thread of rotate
+CACHE_SLOTS = 8  # for each block of the cache's kernels
+STEP_BLOCKS = 396  # that one long sequence is spread over; the same on every GPU, since it orders a sum
+
+
+class Attention(CudaRuntime):
+    def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, direction: int = 1) -> None:
+        vector = vector_width(vector_width(8, rotary.head_dim, x), rotary.pairs)
+        threads = x.shape[0] * ceil_div(rotary.heads, ROTATE_HEADS) * rotary.pairs // vector
+        ratio = rotary.base ** (-1 / rotary.pairs)
+        high = float(np.float32(ratio))
+        arguments = x, batch.positions, x.shape[0], batch.length, high, ratio - high, direction
+        sizes = {"HEADS": rotary.heads, "HEAD_DIM": rotary.head_dim, "PAIRS": rotary.pairs, "SHARE": ROTATE_HEADS}
+        self.launch("attention/rotate", ceil_div(threads, 256), *arguments, **sizes, VEC=vector)
+
+    def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
+        q, entries = split(qkv, shape.channels, shape.entry)
+        y, capacity = self.empty(q.shape, self.dtype), shape.capacity(cache.initial)
+        if batch.length == 1 and capacity and cache.in_place and not batch.backward:
+            self._attention_step(y, shape, q, entries, batch, cache.final)
+            return y, None
+
+        earlier, room = None, round_up(capacity, TILE)
+        if capacity:
+            earlier = self.empty((batch.sequences * room, shape.entry), self.dtype)
+            sizes = batch.sequences, capacity, room
+            self._each_slot("cache_read", shape, batch, room, [earlier, cache.initial], *sizes)
+        tiles = batch.sequences * shape.heads * ceil_div(batch.length, TILE)
+        notes = self.empty((tiles * NOTES_BYTES,), np.uint8) if batch.backward else None
+        inputs = q, entries, earlier, batch.positions, batch.length, capacity, shape.scale
+        self.launch("attention/attention", tiles, y, notes, *inputs, **self._tile_constants(shape, qkv))
+        if slots := shape.capacity(cache.final):
+            sizes = batch.sequences, batch.length, slots
+            self._each_slot("cache_write", shape, batch, slots, [cache.final, cache.initial, entries], *sizes)
+        return y, (y, notes, earlier, qkv, inputs)
+
+    def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
+        y, notes, earlier, qkv, inputs = saved
+        d_qkv = self.empty(qkv.shape, self.dtype)
+        dq, d_entries = split(d_qkv, shape.channels, shape.entry)
+        d_earlier = self.empty(earlier.shape, self.dtype) if earlier and d_cache.initial else None
+        room, tiles = d_earlier.shape[0] // batch.sequences if d_earlier else 0, ceil_div(batch.length, TILE)
+        constants = self._tile_constants(shape, qkv, dy)
+
+        blocks = batch.sequences * shape.heads * tiles
+        self.launch("attention/attention_backward_queries", blocks, dq, notes, dy, y, *inputs, **constants)
+        blocks = batch.sequences * shape.key_heads * (room // TILE + tiles)
+        arguments = d_entries, d_earlier, notes, dy, *inputs
+        self.launch("attention/attention_backward_entries", blocks, *arguments, **constants)
+        if slots := shape.capacity(d_cache.initial or d_cache.final):
+            tensors = [d_entries, d_cache.initial, d_cache.final, d_earlier]
+            self._each_slot("cache_backward", shape, batch, slots, tensors, batch.sequences, batch.length, slots, room)
+        return d_qkv
+
+    def _attention_step(
+        self, y: Tensor, shape: AttentionShape, q: Tensor, entries: Tensor, batch: Batch, cache: Tensor
+    ) -> None:
+        capacity, vector = shape.capacity(cache), vector_width(4, shape.head_dim, q, entries, cache)
+        lanes = 8 if shape.head_dim <= 64 else 16 if shape.head_dim <= 128 else 32
+        pieces, share = ceil_div(shape.head_dim, lanes * vector), max(n for n in range(1, 5) if shape.group % n == 0)
+        packs = shape.heads // share
+        most_splits = min(128, ceil_div(STEP_BLOCKS, packs))
+        splits = min(most_splits, ceil_div(capacity, TILE))
+        blends = self.empty((batch.sequences * shape.heads * splits * lanes * (2 + pieces * vector),), self.wide)
+
+        inputs = q, cache, batch.positions, capacity, splits, shape.scale
+        constants = {**_sizes(shape), "VEC": vector, "LANES": lanes, "PIECES": pieces, "SPLITS": most_splits}
+        blocks = batch.sequences * splits * packs
+        self.launch("attention/attention_step_spans", blocks, blends, *inputs, **constants, SHARE=share)
+        self.launch("attention/attention_step", batch.sequences * shape.heads, y, blends, entries, *inputs, **constants)
+
+    def _each_slot(
+        self, name: str, shape: AttentionShape, batch: Batch, slots: int, tensors: list[Tensor | None], *sizes: Argument
+    ) -> None:
+        """For a kernel of cache.cuh, over so many slots of each sequence."""
+        blocks, vector = ceil_div(batch.sequences * slots, CACHE_SLOTS), vector_width(4, shape.entry, *tensors)
+        self.launch(f"attention/{name}", blocks, *tensors, batch.positions, *sizes, **_sizes(shape), VEC=vector)
+
+    def _tile_constants(self, shape: AttentionShape, *tensors: Tensor) -> dict[str, Constant]:
+        # Shared memory must hold one head of two tiles of tokens, and their notes.
+        widest = (self.device.target.shared_limit - 1024) // (2 * TILE * TILE * self.dtype.itemsize) * TILE
+        if shape.head_dim > widest:
+            raise MambaError(
+                f"this GPU takes attention heads up to {widest} wide in {self.dtype}, not {shape.head_dim}"
+            )
+        return {**_sizes(shape), "ALIGNED": shape.head_dim % 8 == 0 and all(tensor.aligned() for tensor in tensors)}
+
+
+def _sizes(shape: AttentionShape) -> dict[str, Constant]:
+    return {"HEADS": shape.heads, "KEY_HEADS": shape.key_heads, "HEAD_DIM": shape.head_dim}

@@ -1,0 +1,194 @@
+"""Matrix products. Every kernel absorbs K in the same order, so the choice among them changes no bit.
+
+Only a weight's gradient is ever split along K: it sums over the batch anyway.
+"""
+
+import functools
+from dataclasses import dataclass
+
+from mamba_rt.backends.cuda import cublas
+from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.runtime import value_of
+from mamba_rt.backends.cuda.tensor import Tensor, TensorMap
+from mamba_rt.backends.interface.runtime import Parameter
+from mamba_rt.utils.sizes import ceil_div, round_up
+
+TILE = 64
+FEW_ROWS = 64
+EARLY_WEIGHTS = 32 << 20  # a lone token's product with more gains nothing from starting gently
+SHORT_K = 256  # up to which a product's time goes to writing its results
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's share of the output in tiles, the blocks of a cluster, and the slices of K."""
+
+    rows: int
+    cols: int
+    cluster: int = 1
+    slices: int = 1
+
+    def blocks(self, m: int, n: int) -> int:
+        return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
+
+    def boxes(self, k: int) -> int:
+        """For each warp's results on their way out. A short K can spare a stage for more."""
+        return 4 if k <= SHORT_K else 2
+
+    def job_cycles(self, k: int, slowness: int = 1) -> float:
+        """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
+        step = max(128 * self.rows * self.cols, 180 * self.rows + 160 * self.cols / self.cluster) + 30
+        return ceil_div(k, TILE * self.slices) * step * slowness + 500 + (400 + 50 * self.rows) * self.cols
+
+    def cycles(self, m: int, n: int, k: int, at_a_time: int, slowness: int = 1) -> float:
+        adding_slices = 4000 + self.slices * m * n / 300 if self.slices > 1 else 0
+        return ceil_div(self.blocks(m, n), at_a_time) * self.job_cycles(k, slowness) + adding_slices
+
+
+HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)
+PORTABLE_SHAPES = (2, 2, 1), (1, 1, 1)
+
+
+@functools.cache
+def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multiprocessors: int) -> Tiling:
+    steps = ceil_div(k, TILE)
+    slicings = {ceil_div(steps, ceil_div(steps, wanted)) for wanted in range(1, 65)} if may_split else {1}
+    shapes = HOPPER_SHAPES if hopper else PORTABLE_SHAPES
+    options = (Tiling(*shape, slices) for shape in shapes for slices in sorted(slicings))
+    pace = (multiprocessors, 1) if hopper else (2 * multiprocessors, 8)
+    return min(options, key=lambda tiling: tiling.cycles(m, n, k, *pace))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The constants of kernels/gemm/few.cuh."""
+
+    tokens: int
+    cols: int
+    cluster: int
+    depth: int
+    stages: int
+
+
+def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
+    """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
+    tokens, tiles = next(size for size in (8, 16, 32, 64) if size >= m), k // TILE
+    # A lone token's small product is best on a few SMs of its own, with all of its weights waiting there.
+    widest = min(16 if n <= 256 else 128, (192 << 10) // (2 * k) // 16 * 16)
+    if m == 1 and n <= widest * (multiprocessors // 3):
+        depth = max(size for size in range(1, 33) if tiles % size == 0)
+        return Cut(tokens, widest, 1, depth, tiles // depth)
+    # A narrow product has few blocks, which would each take long to read a large x, so they share out its rows.
+    if tokens >= 32 and n <= 256 and k >= 4096 and tiles % 8 == 0:
+        return Cut(16, 16, 1, 8, 6)
+
+    sizes = range(16, 128, 8) if tokens == 8 else (16, 32, 64, 96) if n <= 256 else (32, 64, 96)
+    cols = next((size for size in sizes if size * multiprocessors >= n), 128)
+    fit = ((104 if tokens <= 16 else 216) << 10) // (2 * TILE * (cols + tokens))
+    # L2 cannot serve a large x to every block as fast as the weights arrive.
+    cluster = 1 if tokens < 32 or k < 2048 or n < 2048 or cols == 128 else 4 if n <= 32 * 128 else 2
+    most = max(1, fit // (4 if cluster == 1 else 6))
+    depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= most)
+    return Cut(tokens, cols, cluster, depth, min(tiles, fit) // depth)
+
+
+class Gemm(Sums):
+    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        y = self.empty((x.shape[0], weight.value.shape[0]), self.wide if wide else self.dtype)
+        self.gemm(y, x, weight.value, transpose_b=True, bias=value_of(bias))
+        return y
+
+    def linear_backward(
+        self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor | None = None
+    ) -> Tensor:
+        if weight.grad:
+            self.gemm(weight.grad, dy, x, transpose_a=True, accumulate=True)
+        if bias:
+            self.add_rows(bias.grad, dy)
+        dx = dx or self.empty(x.shape, self.dtype)
+        self.gemm(dx, dy, weight.value)
+        return dx
+
+    def gemm(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        tiling: Tiling | None = None,
+    ) -> None:
+        """out = a b + bias. With `accumulate`, `out` is a contiguous f32 matrix that the product is added to."""
+        if self.gemm_mode != "deterministic":
+            return self._cublas(out, a, b, (transpose_a, transpose_b), bias, accumulate)
+        (m, n), k = out.shape, a.shape[0 if transpose_a else 1]
+        aligned = a.aligned() and b.aligned() and out.aligned()
+        hopper = aligned and self.dtype.itemsize == 2 and self.device.target.hopper
+        exact = self.dtype.itemsize == 4 and not self.tf32
+        if aligned and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling or self.tf32):
+            return (self._few if hopper and k % TILE == 0 else self._skinny)(out, a, b, bias)
+
+        tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
+        slice_rows, target = round_up(m, TILE), out
+        if tiling.slices > 1:
+            partials = self.empty((tiling.slices * slice_rows * n,), self.wide)
+            target = partials.reshape(tiling.slices * slice_rows, n)
+        rest = bias, m, n, k, ceil_div(k, TILE * tiling.slices) * TILE, slice_rows
+        constants: dict[str, Constant] = {
+            "Out": out.dtype,
+            "A_K_IN_ROW": not transpose_a,
+            "B_K_IN_ROW": transpose_b,
+            "ACCUMULATE": accumulate and tiling.slices == 1,
+            "ROW_TILES": tiling.rows,
+            "COL_TILES": tiling.cols,
+        }
+        if hopper:
+            blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
+            maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
+            self.launch(
+                "gemm/gemm_wgmma",
+                blocks,
+                *maps,
+                target,
+                *rest,
+                **constants,
+                CLUSTER=tiling.cluster,
+                BOXES=tiling.boxes(k),
+            )
+        elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
+            self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
+        else:
+            constants |= {"ALIGNED": aligned, "TF32": self.tf32}
+            self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
+        if tiling.slices > 1:
+            self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
+
+    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        (m, n), k = out.shape, x.shape[1]
+        cut = choose_cut(m, n, k, self.device.multiprocessors)
+        shape = {name.upper(): size for name, size in vars(cut).items()}
+        arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
+        blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
+        early = blocks <= self.device.multiprocessors and n * k < EARLY_WEIGHTS
+        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape, EARLY=early)
+
+    def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        (m, n), k = out.shape, x.shape[1]
+        tokens = next(size for size in (8, 16, 32, 64) if size >= m)
+        rows = next((size for size in (64, 32) if n // size >= 2 * self.device.multiprocessors), 16)
+        line = 512 if rows + tokens <= 32 else 256  # bytes
+        depth = line // self.dtype.itemsize
+        stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // ((rows + tokens) * (line + 16))))
+        shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
+        self.launch("gemm/gemm_skinny", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
+
+    def _cublas(
+        self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool
+    ) -> None:
+        if bias:
+            self.convert(out, bias)  # a vector's stride is 0, so it fills every row
+        compute = "pedantic" if self.gemm_mode == "cublas-pedantic" else "tf32" if self.tf32 else "f32"
+        self.record(cublas.gemm(self.device, out, a, b, transposes, accumulate or bool(bias), compute))

@@ -1,0 +1,235 @@
+"""Launches for Mamba-3."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.device import Argument
+from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.ssd import CHUNK, DECAY_GRADIENTS_BYTES, DECAYS_BYTES, TILE
+from mamba_rt.backends.cuda.runtime import value_of
+from mamba_rt.backends.cuda.tensor import Tensor, vector_width
+from mamba_rt.backends.interface.mamba3 import Mamba3Scan
+from mamba_rt.backends.interface.runtime import Batch, Carry
+from mamba_rt.utils.sizes import ceil_div, round_up
+
+STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
+JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
+TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
+MOST_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by, and their size
+
+
+class Mamba3(Sums):
+    def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
+        if batch.decodes(state):
+            return self._mamba3_step(kernels, batch, *states), None
+        chunked = ChunkedPass(kernels, batch)
+        return chunked.forward(*states), chunked
+
+    def mamba3_scan_backward(self, d_out: Tensor, scan: Mamba3Scan, saved: Any, batch: Batch, d_state: Carry) -> Tensor:
+        return saved.backward(d_out, *d_state.split(*scan.shape.state_widths))
+
+    @functools.cached_property
+    def _deferred(self) -> dict[Mamba3Scan, Tensor]:
+        """What the steps of the burst being recorded leave for the next."""
+        return {}
+
+    def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
+        scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.burst
+        blocks, words = batch.sequences * shape.heads, round_up(shape.rank * shape.state + shape.head_dim + 3, 4)
+        most = min(MOST_DEFERRED, DEFERRED_WORDS // words, steps - 1) if blocks > self.device.multiprocessors else 0
+        earlier = index % (most + 1)
+        writes = earlier == most or index == steps - 1
+        deferred = self._deferred.pop(scan) if earlier else None
+        if not writes:
+            self._deferred[scan] = deferred = deferred or self.empty((blocks, most * words), self.wide)
+
+        out = self.empty((batch.sequences, shape.channels), self.dtype)
+        weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
+        arguments = out, state.final, last.final, state.initial, last.initial, deferred, kernels.inputs, *weights
+        arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
+        channels = {"VEC": vector_width(2, shape.head_dim, kernels.inputs), "LANES": 32, "NORM": bool(scan.gain)}
+        kernels.launch("step", blocks, *arguments, **channels, EARLIER=earlier, WRITES=writes)
+        return out
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Launches the kernels of kernels/mamba3 for one layer's inputs."""
+
+    ops: Sums
+    scan: Mamba3Scan
+    inputs: Tensor
+
+    def launch(self, name: str, blocks: int, *arguments: Argument, **constants: Constant) -> None:
+        shape = self.scan.shape
+        sizes = {"HEADS": shape.heads, "HEAD_DIM": shape.head_dim, "GROUPS": shape.groups, "STATE": shape.state}
+        sizes |= {"RANK": shape.rank, "ROWS": shape.scan.rank, "ANGLES": shape.angles}
+        options = {"MIMO": shape.mimo, "HEAVY_TAIL": self.scan.heavy_tail}
+        self.ops.launch(f"mamba3/mamba3_{name}", blocks, *arguments, **sizes, **options, **constants)
+
+    def launch_jobs(self, name: str, share: int, *arguments: Argument, held: int = 8) -> None:
+        """For a kernel in which a few lanes take one head of `share` tokens, about `held` values to a lane."""
+        shape, tokens = self.scan.shape, self.inputs.shape[0]
+        vector = vector_width(min(8, max(2, held // shape.scan.rank)), shape.head_dim, self.inputs)
+        lanes = min(32, max(shape.scan.rank, 1 << (shape.head_dim // vector - 1).bit_length()))
+        blocks = ceil_div(ceil_div(tokens, share) * shape.heads * lanes, JOB_THREADS)
+        self.launch(name, blocks, *arguments, tokens, share, VEC=vector, LANES=lanes, NORM=bool(self.scan.gain))
+
+    @property
+    def gate_weights(self) -> list[Tensor | None]:
+        return [value_of(each) for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain)]
+
+
+class ChunkedPass:
+    """One pass through the chunked scan. The kernels' headers describe the tensors."""
+
+    def __init__(self, kernels: Kernels, batch: Batch) -> None:
+        self.kernels, self.ops, self.scan, self.inputs = kernels, kernels.ops, kernels.scan, kernels.inputs
+        self.batch, self.where, self.tokens = batch, (batch.positions, batch.length), kernels.inputs.shape[0]
+        ops, shape = self.ops, self.scan.shape
+        self.rows, self.norm_jobs = self.tokens * shape.scan.rank, 2 * shape.rank * shape.groups + 1
+        self.chunks = batch.sequences * ceil_div(batch.length * shape.scan.rank, CHUNK)
+        self.places = self.chunks * shape.heads
+        self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
+        self.slice = 2 if ops.dtype.itemsize == 2 and self.tiles % 2 == 0 else 1
+        self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's scalar gradients
+
+        self.team_sums = 2 * shape.rank * shape.state + shape.angles
+        most = max(1, min(8, TEAM_BYTES // (4 * self.team_sums)))
+        self.team = max(size for size in range(1, most + 1) if shape.heads // shape.groups % size == 0)
+
+        self.normed = self._dense(self.rows, 2 * shape.groups * shape.state)
+        self.rates = self._floats(self.tokens, shape.angles)
+        self.steps = ops.empty((self.places * STEPS_BYTES,), np.uint8)
+        self.phases = self._floats(self.places * shape.angles * 2)
+        self.turns = self._dense(self.tokens, shape.heads * round_up(2 * shape.angles, 8))
+        self.y = self._dense(self.rows, shape.channels)
+        self.states = (
+            ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
+        )
+
+    def forward(self, state: Carry, last: Carry) -> Tensor:
+        scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
+        norms = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens
+        launch("norms", ceil_div(self.tokens * self.norm_jobs, 8), *norms)
+
+        sweeps, stepping = self._floats(self.phases.size), (scan.dt_bias.value, *self.where, scan.a_floor)
+        launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *stepping)
+        launch("phases", heads, self.phases, last.final, last.initial, sweeps, self.steps, *self.where)
+        launch("turns", self.places, self.turns, self.phases, self.rates, self.steps, self.batch.length)
+
+        self.initial = last.initial
+        self._walk("scan", self.y, self.states, state.final, state.initial, last.initial, *self._sources(), *stepping)
+        sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
+        launch("last", heads, last.final, last.initial, *sources)
+        out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
+        self.kernels.launch_jobs("gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=16)
+        return out
+
+    def backward(self, d_out: Tensor, d_state: Carry, d_last: Carry) -> Tensor:
+        ops, shape = self.ops, self.scan.shape
+        if self.initial and not d_last.initial:  # other gradients pass through these
+            d_state, d_last = (
+                Carry(self._floats(self.batch.sequences, width), given.final)
+                for width, given in zip(shape.state_widths, (d_state, d_last), strict=True)
+            )
+        d_inputs = ops.empty(self.inputs.shape, ops.dtype)
+        assert d_inputs.stride == self.inputs.stride
+        dy = self._gate_backward(d_inputs, d_out)
+
+        dx, mimo_x = d_inputs[:, shape.channels : 2 * shape.channels], self.scan.mimo_x
+        partials = self._floats(2 * self.batch.sequences, mimo_x.value.size) if mimo_x else None
+        dq, dk = (self._dense(self.rows, self.strips * shape.state) for _ in range(2))
+        d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
+        d_owns = self._floats(self.places * self.parts * CHUNK)
+        state_torques = self._floats(self.chunks * self.strips * 4 * round_up(2 * shape.angles, TILE))
+        gradients = dq, dk, dx, partials, d_decays, d_owns, state_torques, d_state.initial, d_state.final, dy
+        self._walk("scan_backward", *gradients, self.states, *self._sources(), self.batch.length)
+        if partials:
+            self.ops.add_gradients(partials, mimo_x)
+
+        self._last_backward(d_inputs, d_state, d_last)
+        team_sums, d_dts, later = self._keys_backward(dq, dk, state_torques, d_last)
+        self._norms_backward(d_inputs, team_sums, later)
+        self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
+        return d_inputs
+
+    def _walk(self, name: str, *arguments: Argument) -> None:
+        """One launch for each slice of the state's width."""
+        aligned = self.scan.shape.head_dim % 8 == self.scan.shape.state % 8 == 0 and self.inputs.aligned()
+        constants = {"ALIGNED": aligned, "SLICE": self.slice, "INPUT_STRIDE": self.inputs.stride}
+        for tile in range(0, self.tiles, self.slice):
+            self.kernels.launch(name, self.batch.sequences * self.strips, *arguments, tile, **constants)
+
+    def _gate_backward(self, d_inputs: Tensor, d_out: Tensor) -> Tensor:
+        dy, share = self._dense(*self.y.shape), self._share(1024)
+        weights = [each for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain) if each]
+        width = sum(each.value.size for each in weights)
+        partials = self._floats(ceil_div(self.tokens, share), width) if weights else None
+        self.kernels.launch_jobs("gate_backward", share, dy, d_inputs, partials, d_out, *self._gate_inputs())
+        if partials:
+            self.ops.add_gradients(partials, *weights)
+        return dy
+
+    def _last_backward(self, d_inputs: Tensor, d_state: Carry, d_last: Carry) -> None:
+        scan, sequences = self.scan, self.batch.sequences
+        by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
+        gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
+        sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
+        self.kernels.launch("last_backward", sequences * scan.shape.heads, *gradients, *sources)
+        if by_sequence:
+            self.ops.add_gradients(by_sequence, scan.mimo_x)
+
+    def _keys_backward(self, dq: Tensor, dk: Tensor, state_torques: Tensor, d_last: Carry) -> tuple[Tensor, ...]:
+        scan, heads, launch = self.scan, self.scan.shape.heads, self.kernels.launch
+        team_sums = self.ops.empty((self.tokens * heads // self.team, self.team_sums), self.ops.dtype)
+        d_dts = self._floats(self.places * CHUNK)
+        torques, later = self._floats(self.phases.size // 2), self._floats(self.phases.size // 2)
+        walks = ceil_div(self.chunks, scan.shape.scan.rank)
+        partials = self._floats(walks, 2 * scan.b_bias.value.size)
+        gradients = team_sums, d_dts, torques, partials, d_last.final, dq, dk
+        sources = self.normed, self.turns, self.rates, self.steps, scan.b_bias.value, scan.c_bias.value, *self.where
+        launch("keys_backward", walks * heads // self.team, *gradients, *sources, self.chunks, TEAM=self.team)
+        self.ops.add_gradients(partials, scan.b_bias, scan.c_bias)
+        walk = later, d_last.initial, d_last.final, torques, state_torques, self.phases, self.steps, *self.where
+        launch("phases_backward", self.batch.sequences * heads, *walk)
+        return team_sums, d_dts, later
+
+    def _norms_backward(self, d_inputs: Tensor, team_sums: Tensor, later: Tensor) -> None:
+        scan, shape, share = self.scan, self.scan.shape, self._share(8192)
+        parts = ceil_div(self.tokens, share)
+        partials = self._floats(parts * shape.rank * shape.groups, 2 * shape.state)
+        arguments = d_inputs, partials, team_sums, later, self.inputs, self.steps
+        rest = scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens, self.batch.length, share
+        self.kernels.launch("norms_backward", ceil_div(parts * self.norm_jobs, 4), *arguments, *rest, TEAM=self.team)
+        self.ops.add_gradients(partials, scan.b_gain, scan.c_gain)
+
+    def _decays_backward(self, d_inputs: Tensor, d_last: Carry, *d_scalars: Tensor) -> None:
+        scan, partials = self.scan, self._floats(self.chunks, 2 * self.scan.shape.heads)
+        gradients = d_inputs, partials, d_last.initial, d_last.final, *d_scalars
+        sources = self.steps, self.inputs, self.rates, scan.dt_bias.value, *self.where, scan.a_floor
+        self.kernels.launch("decays_backward", self.places, *gradients, *sources, self.parts)
+        self.ops.add_gradients(partials, scan.dt_bias, scan.skip)
+
+    def _sources(self) -> tuple[Argument, ...]:
+        weights = map(value_of, (self.scan.b_bias, self.scan.c_bias, self.scan.mimo_x, self.scan.skip))
+        return self.inputs, self.normed, self.turns, self.steps, *weights
+
+    def _gate_inputs(self) -> tuple[Argument, ...]:
+        return self.y, self.inputs, *self.kernels.gate_weights, self.scan.eps
+
+    def _share(self, parts: int) -> int:
+        """Tokens for each of at most so many parts."""
+        return max(2, ceil_div(self.tokens, parts))
+
+    def _dense(self, rows: int, width: int) -> Tensor:
+        """With no gaps between rows, as the walks expect."""
+        return self.ops.empty((rows * width,), self.ops.dtype).reshape(rows, width)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return self.ops.empty(shape, self.ops.wide)

@@ -1,0 +1,111 @@
+"""Products with quantised weights, and the order that kernels/gemm/quantized/record.cuh wants them in."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.launch.gemm import Gemm
+from mamba_rt.backends.cuda.runtime import value_of
+from mamba_rt.backends.cuda.tensor import Tensor
+from mamba_rt.backends.interface.quantized import BITS, Layout, Quantized
+from mamba_rt.backends.interface.runtime import Parameter
+from mamba_rt.utils.sizes import ceil_div
+
+PANEL = 32
+LONE_WARPS = 8
+# Enough for a block's int4 weights of the 2.8b model to wait in shared memory before the token exists.
+WIDENING_ROOM, NARROWING_ROOM = 150 << 10, 104 << 10
+GEMM_ROOM = 80 << 10
+
+
+@dataclass(frozen=True)
+class Records:
+    layout: Layout
+    data: Tensor
+    columns: Tensor  # the layout's
+
+
+def record_type(layout: Layout) -> np.dtype:
+    slabs = layout.group_bytes // 16, 8, 4, 4, 2, 2
+    return np.dtype([("codes", np.uint8, slabs), ("scales", np.float32, (8, 4)), ("zeros", np.uint8, (8, 4))])
+
+
+def in_matrix_order(panel: np.ndarray) -> list[np.ndarray]:
+    """Views of a panel's records, whose axes run as those of a `Quantized`'s codes, scales and zeros."""
+    by_row = [panel[name].transpose(2, 1, 0) for name in ("scales", "zeros")]
+    return [panel["codes"].transpose(4, 2, 0, 1, 6, 3, 5), *by_row]
+
+
+def as_records(matrix: Quantized) -> np.ndarray:
+    """As bytes, with a row for each panel."""
+    layout = matrix.layout
+    panels = np.empty((ceil_div(layout.shape[0], PANEL), layout.groups), record_type(layout))
+
+    def arrange(index: int) -> None:
+        rows = np.arange(index * PANEL, (index + 1) * PANEL)
+        parts = matrix.codes, matrix.scales, matrix.zeros
+        for target, part in zip(in_matrix_order(panels[index]), parts, strict=True):
+            target[...] = part.take(rows, axis=0, mode="clip").reshape(target.shape)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(arrange, range(len(panels))))
+    return panels.view(np.uint8)
+
+
+class QuantizedLinear(Gemm):
+    def quantized(self, layout: Layout) -> Records:
+        size = ceil_div(layout.shape[0], PANEL) * layout.groups * record_type(layout).itemsize
+        return Records(layout, self.zeros((size,), np.uint8), self.zeros((layout.columns.size,), np.int32))
+
+    def write_quantized(self, place: Records, matrix: Quantized) -> None:
+        self.write(place.data, as_records(matrix))
+        self.write(place.columns, place.layout.columns)
+
+    def read_quantized(self, place: Records) -> Quantized:
+        matrix = Quantized.blank(place.layout)
+        panels = self.read(place.data).view(record_type(place.layout)).reshape(-1, place.layout.groups)
+        for index, panel in enumerate(panels):
+            for part, source in zip((matrix.codes, matrix.scales, matrix.zeros), in_matrix_order(panel), strict=True):
+                target = part[index * PANEL : (index + 1) * PANEL]
+                target[...] = source.reshape(PANEL, *part.shape[1:])[: len(target)]
+        return matrix
+
+    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        if not isinstance(records := weight.value, Records):
+            return super().linear(x, weight, bias, wide)
+        layout = records.layout
+        m, n = x.shape[0], layout.shape[0]
+        if not (layout.in_order and x.aligned()):
+            source, x = x, self.empty((m, layout.columns.size), self.dtype)
+            self.launch("gemm/quantized/gather_columns", ceil_div(x.size, 256), x, source, records.columns, *x.shape)
+        out = self.empty((m, n), self.wide if wide else self.dtype)
+        arguments = out, x, records.data, value_of(bias)
+        constants: dict[str, Constant] = {"Out": out.dtype, "GROUP": layout.columns.shape[1]}
+        constants |= {"BITS": BITS[layout.format], "FLOATING": layout.format == "fp8"}
+
+        if m == 1 and self.dtype.itemsize == 2 and (shape := self._lone_shape(layout)):
+            blocks = ceil_div(n, shape["PANELS"] * PANEL)
+            self.launch("gemm/quantized/quantized_lone", blocks, *arguments, n, **constants, **shape)
+        else:
+            shape = self._gemm_shape(layout, m)
+            blocks = ceil_div(n, shape["PANELS"] * PANEL) * ceil_div(m, shape["TOKENS"])
+            self.launch("gemm/quantized/quantized_gemm", blocks, *arguments, m, n, layout.groups, **constants, **shape)
+        return out
+
+    def _lone_shape(self, layout: Layout) -> dict[str, int] | None:
+        """At most a block for each SM. None if the token and its shares leave too little room for the weights."""
+        panels = min(LONE_WARPS, ceil_div(layout.shape[0], PANEL * self.device.multiprocessors))
+        room = WIDENING_ROOM if layout.shape[0] > layout.shape[1] else NARROWING_ROOM
+        room = min(room, self.device.target.shared_limit - 1024)  # the rest is for a fused norm
+        room -= 2 * layout.columns.size + 4 * PANEL * panels * layout.groups
+        stages = min(ceil_div(panels * layout.groups, LONE_WARPS), room // (LONE_WARPS * record_type(layout).itemsize))
+        return {"GROUPS": layout.groups, "PANELS": panels, "STAGES": stages} if stages > 0 else None
+
+    def _gemm_shape(self, layout: Layout, m: int) -> dict[str, int]:
+        tokens = min(next((size for size in (8, 16, 32) if size >= m), 64), 128 // self.dtype.itemsize)
+        warps = ceil_div(layout.shape[0], PANEL) * ceil_div(m, tokens)
+        panels = next((size for size in (4, 2) if warps >= size * self.device.multiprocessors), 1)
+        stage = panels * record_type(layout).itemsize + tokens * (layout.columns.shape[1] + 8) * self.dtype.itemsize
+        return {"TOKENS": tokens, "PANELS": panels, "STAGES": min(8, GEMM_ROOM // stage)}

@@ -1,0 +1,1 @@
+"""The ops that only the Dragon, ternary weights and the operator library use."""

@@ -1,0 +1,78 @@
+"""Mamba-2's scan. For each head, with S of head_dim x state, and b and c shared by the heads of a group:
+
+dt = clamp(softplus(raw_dt + dt_bias))      S = exp(-dt exp(a_log)) S + dt x b^T      y = S c + skip x
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
+from mamba_rt.utils.sizes import round_up
+
+OPEN_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    heads: int
+    head_dim: int
+    groups: int
+    state: int
+    rank: int = 1  # a power of two: rows come in blocks of so many that see each other, and only the first one decays
+
+    @property
+    def channels(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def keys(self) -> int:
+        """The width of b, and of c."""
+        return self.groups * self.state
+
+
+@dataclass(frozen=True)
+class Mamba2Scan:
+    """The state is S, as (heads, head_dim, state), and then room for 64 open tokens, each a row of x, b and dt.
+
+    A backend may leave the tokens since the last multiple of 64 open, instead of adding them to S. That lets it give
+    the same bits however a sequence is cut into passes. Packed batches neither read nor write open tokens.
+    Last come a GPU's tags and its mirror of S, which counts for nothing if they are 0: see open_chunk.cuh.
+    """
+
+    shape: ScanShape
+    dt_bias: Parameter
+    a_log: Parameter
+    skip: Parameter
+    dt_limit: tuple[float, float]
+
+    @property
+    def state_widths(self) -> tuple[int, int]:
+        """S, and all the rest."""
+        return self.shape.channels * self.shape.state, sum(self.open_widths)
+
+    @property
+    def open_widths(self) -> tuple[int, int, int]:
+        """The open tokens, the tags and the mirror."""
+        shape = self.shape
+        strips, token = shape.heads * round_up(shape.head_dim, 64) // 64, shape.channels + shape.keys + shape.heads
+        return OPEN_TOKENS * round_up(token, 8), round_up(strips, 32), strips * 32 * round_up(shape.state, 64)
+
+
+class ScanInputs(NamedTuple):
+    x: Tensor
+    b: Tensor
+    c: Tensor
+    raw_dt: Tensor
+
+
+class Mamba2Ops(Protocol):
+    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        """y, and what the backward pass needs."""
+
+    def mamba2_scan_backward(
+        self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        """Fills `d_inputs` and `d_state.initial`."""
+
+    def mamba2_close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
+        """Fills `target` with the S of a scan's state, its open tokens added. `positions` are the next tokens'."""

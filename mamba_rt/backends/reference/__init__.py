@@ -1,0 +1,27 @@
+"""The NumPy backend: the reference, in f32 or f64. Its tensors are plain arrays."""
+
+from mamba_rt.backends.reference.attention import Attention
+from mamba_rt.backends.reference.extras.bags import Bags
+from mamba_rt.backends.reference.extras.block_codes import BlockCodes
+from mamba_rt.backends.reference.extras.compressed import Compressed
+from mamba_rt.backends.reference.extras.matmul import Products
+from mamba_rt.backends.reference.extras.memories import Memories
+from mamba_rt.backends.reference.extras.projections import Projections
+from mamba_rt.backends.reference.extras.rho import Rho
+from mamba_rt.backends.reference.extras.scans import Scans
+from mamba_rt.backends.reference.extras.scores import Scores
+from mamba_rt.backends.reference.layers import Layers
+from mamba_rt.backends.reference.mamba1 import Mamba1
+from mamba_rt.backends.reference.mamba2 import Mamba2
+from mamba_rt.backends.reference.mamba3 import Mamba3
+from mamba_rt.backends.reference.optim import Optim
+from mamba_rt.backends.reference.quantized import QuantizedLinear
+from mamba_rt.backends.reference.sampling import Sampling
+
+
+class _Operators(Products, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+    """What the operator library and the Dragon add to the Mambas' ops."""
+
+
+class CpuBackend(_Operators, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+    pass

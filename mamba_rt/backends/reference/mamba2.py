@@ -1,0 +1,82 @@
+"""Mamba-2's scan in NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.backends.interface.mamba2 import OPEN_TOKENS, Mamba2Scan, ScanInputs, ScanShape
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.reference import maths
+from mamba_rt.backends.reference.runtime import CpuRuntime
+from mamba_rt.backends.reference.ssd import ChunkedScan
+
+
+class Mamba2(CpuRuntime):
+    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        dt = np.clip(maths.softplus(inputs.raw_dt + scan.dt_bias.value), *scan.dt_limit)
+        dt[batch.positions.ravel() < 0] = 0
+        log_decay, (closed, opened) = -dt * np.exp(scan.a_log.value), state.split(*scan.state_widths)
+        if not batch.packed:
+            closed = Carry(_close(scan, batch, closed.initial, opened), closed.final)
+        through = inputs.x * scan.skip.value.repeat(scan.shape.head_dim)
+        if batch.length == 1 and state.in_place and not batch.backward:
+            return _step(scan.shape, inputs, log_decay, dt, batch.positions[:, 0] == 0, closed) + through, None
+        chunks = ChunkedScan(scan.shape, batch, log_decay, dt)
+        return chunks.forward(inputs.x, inputs.b, inputs.c, closed) + through, (inputs, dt, chunks)
+
+    def mamba2_scan_backward(
+        self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        inputs, dt, chunks = saved
+        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(
+            dy, d_state.split(*scan.state_widths)[0]
+        )
+        np.add(dx, dy * scan.skip.value.repeat(scan.shape.head_dim), out=d_inputs.x)
+        scan.skip.grad += maths.column_dots(dy, inputs.x).reshape(scan.shape.heads, -1).sum(axis=1)
+
+        rate = -np.exp(scan.a_log.value)
+        scan.a_log.grad += maths.column_dots(d_log_decay, dt) * rate
+        moves = (dt > scan.dt_limit[0]) & (dt < scan.dt_limit[1])
+        d_biased = (d_log_decay * rate + d_weight) * maths.sigmoid(inputs.raw_dt + scan.dt_bias.value)
+        d_inputs.raw_dt[...] = np.where(moves, d_biased, 0)
+        scan.dt_bias.grad += d_inputs.raw_dt.sum(axis=0)
+
+    def mamba2_close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
+        """This backend leaves no token open."""
+        target[...] = state[:, : target.shape[1]]
+
+
+def _step(
+    shape: ScanShape, inputs: ScanInputs, log_decay: np.ndarray, dt: np.ndarray, starts: np.ndarray, state: Carry
+) -> np.ndarray:
+    """One token of the recurrence, with the axes (sequence, group, head of the group, channel, state)."""
+    heads = len(dt), shape.groups, shape.heads // shape.groups
+    b, c = (each.reshape(len(dt), shape.groups, 1, 1, -1) for each in (inputs.b, inputs.c))
+    before, after = (side.reshape(*heads, shape.head_dim, -1) for side in (state.initial, state.final))
+    np.multiply(before, maths.decay(log_decay).reshape(*heads, 1, 1), out=after)
+    after[starts] = 0
+    after += (inputs.x.reshape(*heads, -1) * dt.reshape(*heads, 1))[..., None] * b
+    return (after @ c.mT).reshape(inputs.x.shape)
+
+
+def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:
+    """S with the tokens that a GPU left open added to it. This backend leaves none."""
+    shape, active = scan.shape, batch.positions[:, 0] >= 0
+    opened, tags, _ = opened.split(*scan.open_widths)
+    edges = np.cumsum([shape.channels, shape.keys, shape.heads])
+
+    def parts(side: np.ndarray) -> list[np.ndarray]:
+        return np.split(side.reshape(batch.sequences, OPEN_TOKENS, -1), edges, axis=2)[:3]
+
+    if initial is not None:
+        counted = np.arange(OPEN_TOKENS) < np.maximum(batch.positions[:, :1], 0) % OPEN_TOKENS
+        if parts(opened.initial)[2][counted].any():
+            x, b, dt = (
+                np.where(counted[..., None], part, 0).reshape(counted.size, -1) for part in parts(opened.initial)
+            )
+            before, initial = initial, np.empty_like(initial)
+            chunks = ChunkedScan(shape, Batch(np.ones(counted.shape, np.int32)), -dt * np.exp(scan.a_log.value), dt)
+            chunks.forward(x, b, b, Carry(before, initial))
+    if opened.final is not None:
+        parts(opened.final)[2][active] = tags.final[active] = 0
+    return initial

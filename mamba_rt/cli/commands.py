@@ -1,0 +1,168 @@
+"""What `train.py` can do. Every check comes before the run's folder is made."""
+
+import dataclasses
+import math
+import sys
+
+import numpy as np
+
+from mamba_rt import backends
+from mamba_rt.api.model import Model
+from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.cli import profiling
+from mamba_rt.distributed.group import ALONE, Team
+from mamba_rt.nn.finetune import EVERYTHING
+from mamba_rt.nn.float_model import HeadConfig
+from mamba_rt.nn.lm import LanguageModel
+from mamba_rt.training import snapshot
+from mamba_rt.training.config_file import Settings
+from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
+from mamba_rt.training.head_recipe import HeadRecipe
+from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.training.reports import check_extras
+from mamba_rt.training.snapshot import Progress
+from mamba_rt.training.step import Learner
+from mamba_rt.training.trainer import Trainer, steps_after
+from mamba_rt.utils import schema
+from mamba_rt.utils.errors import MambaError
+
+ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=layers, or use a smaller model"
+PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
+
+
+def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE) -> int:
+    """Returns the signal that stopped the run, or 0."""
+    recipe = recipe_for(settings)
+    out = team.each(recipe.config.out or default_out(config_name, resume))[0]
+    together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * team.size)
+    config = recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
+    recipe.check_paths()
+    check_extras(config.train)
+    folder = (RunFolder if team.leads else FollowedFolder)(out, resume)
+    learner = _reserve(recipe, team)
+    data = recipe.open_data()
+    prompt = [] if config.head.task else _prompt(recipe, data)
+    if len(set(team.each((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
+        raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
+    if not folder.checkpoints():
+        _start_afresh(recipe, learner)
+
+    with folder.claimed():
+        progress, changes = (
+            _resume(folder, recipe, learner, data) if folder.checkpoints() else (Progress(data.digest), [])
+        )
+        folder.begin(learner, progress)
+        _describe(recipe, learner)
+        unit, size = ("sequences", config.train.seq_len) if config.head.task else ("tokens", 1)
+        held = data.val.length if data.val else 0
+        print(f"data: {data.train.length // size:,} {unit} to train on, {held // size:,} held out")
+        print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
+        if resume:
+            print(f"resuming from step {progress.step}", flush=True)
+        trainer = Trainer(recipe, learner, data, folder, progress)
+        trainer.run()
+
+    if progress.step < config.train.steps:
+        print(f"stopped and saved at step {progress.step}: continue with out={out} --resume")
+        return trainer.stopped_by
+    speed = trainer.timed_steps * config.train.step_tokens / (trainer.timed_seconds or 1)
+    print(f"trained {progress.step:,} steps in {progress.elapsed:.1f} s" + (f" ({speed:,.0f} tokens/s)" * bool(speed)))
+    if progress.best_step:
+        print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
+    print(f"saved the model in {out}", flush=True)
+    if team.leads:
+        _print_sample(recipe, learner, prompt)
+    return 0
+
+
+def dry_run(settings: Settings) -> None:
+    recipe = recipe_for(settings)
+    ops = backends.planning_backend(recipe.config.dtype)
+    learner = Learner(ops, recipe.config)
+    _describe(recipe, learner)
+    total, temporary = ops.memory.planned_bytes, ops.memory.arena_wanted
+    print(f"planned GPU memory: {total:,} bytes ({total / 2**30:.2f} GiB)")
+    print(f"  weights, gradients, moments and states: {(total - temporary) / 2**30:.2f} GiB")
+    print(f"  activations: {temporary / 2**30:.2f} GiB")
+
+
+def profile(settings: Settings) -> None:
+    recipe = recipe_for(settings)
+    recipe.check_paths()
+    learner = _reserve(recipe)
+    if not learner.ops.asynchronous:
+        raise MambaError("--profile times GPU kernels, and this run is on the 'cpu'")
+    windows = next(steps_after(0, learner, recipe.open_data()))
+    _start_afresh(recipe, learner)
+    _describe(recipe, learner)
+    learner.step(1, windows).wait()
+    print(profiling.table(learner.profile()))
+
+
+def recipe_for(settings: Settings) -> Recipe:
+    head = schema.convert(HeadConfig, settings.get("head"), "head")
+    return (HeadRecipe if head.task else Recipe)(settings)
+
+
+def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
+    config = recipe.config
+    learner = Learner(backends.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, team)
+    learner.ops.reserve(ADVICE)
+    return learner
+
+
+def _start_afresh(recipe: Recipe, learner: Learner) -> None:
+    recipe.start(learner.network.parameters)
+    learner.optimizer.reset()
+
+
+def _resume(folder: RunFolder, recipe: Recipe, learner: Learner, data: Data) -> tuple[Progress, list[str]]:
+    latest, steps = folder.checkpoints()[-1], learner.config.train.steps
+    progress = snapshot.read_progress(latest)
+    changes = snapshot.changes(latest, learner.config)
+    if progress.data_digest != data.digest:
+        cause = "'data.path', 'data.val_path' or 'tokenizer' gives other tokens than before"
+        cause = "'data.path' or 'data.val_path' holds other values than before" if recipe.config.head.task else cause
+        raise MambaError(f"cannot resume: {cause}; for a new run from these weights, use init={latest}")
+    if progress.step > steps:
+        raise MambaError(f"cannot resume: 'train.steps' is {steps}, but the run is already at step {progress.step}")
+    snapshot.restore(latest, recipe, learner)
+    return progress, changes
+
+
+def _describe(recipe: Recipe, learner: Learner) -> None:
+    model, train = recipe.config.model, recipe.config.train
+    kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
+    automatic = next(name for name, dtype in DTYPES.items() if dtype == learner.ops.dtype)
+    print(f"device: {learner.ops.description}, {recipe.config.dtype.replace('auto', automatic)}")
+    if learner.optimizer.collectives:
+        print(f"ranks: {learner.team.size}, each with {learner.shape[0]} of a batch's {train.batch_size} sequences")
+    print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
+    if (head := recipe.config.head).task:
+        print(f"head: {head.task} for each {head.per}, with {head.inputs} in and {head.outputs} out")
+    if recipe.config.finetune != EVERYTHING:
+        learned = sum(math.prod(entry.shape) for entry in learner.network.parameters.learned.values())
+        adapted = sum(bool(entry.adapter) for entry in learner.network.parameters.entries.values())
+        print(f"finetune: {learned:,} parameters learn" + f", with LoRA on {adapted} matrices" * bool(adapted))
+    if recipe.overruled:
+        print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
+    print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")
+
+
+def _prompt(recipe: Recipe, data: Data) -> list[int]:
+    text, vocabulary = recipe.config.sample.prompt, recipe.config.model.vocab_size
+    ids = recipe.tokenizer.encode(text).tolist() if text and recipe.tokenizer else []
+    if ids and max(ids) >= vocabulary:
+        raise MambaError(f"'sample.prompt' has the token id {max(ids)}, but 'model.vocab_size' is {vocabulary}")
+    return ids or data.train.windows(np.array(0), PROMPT_TOKENS).tokens.tolist()
+
+
+def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
+    sample, tokenizer = recipe.config.sample, recipe.tokenizer
+    if tokenizer and sample.max_tokens and isinstance(learner.network, LanguageModel):
+        model, seed = Model(learner.network), recipe.config.seed
+        [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
+        text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
+        shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\nsample:", shown.encode(encoding, "replace").decode(encoding), sep="\n")

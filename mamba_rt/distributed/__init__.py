@@ -1,0 +1,1 @@
+"""Process groups, and joining the ranks that MPI started."""

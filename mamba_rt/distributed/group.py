@@ -1,0 +1,40 @@
+"""The processes that train one model together. `launcher.py` forms a team of several."""
+
+from typing import TypeVar
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.collectives import Collectives
+
+Value = TypeVar("Value")
+
+
+class Team:
+    """A team of one. In a larger one, all ranks must call `each`, `collect` and `connect` in the same order."""
+
+    rank, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that prints and writes."""
+        return self.rank == 0
+
+    def shares(self, span: slice, unit: int = 1) -> list[slice]:
+        """Each rank's part of a span, in whole units and as even as can be."""
+        units = (span.stop - span.start) // unit
+        edges = [span.start + units * rank // self.size * unit for rank in range(self.size)]
+        return list(map(slice, edges, [*edges[1:], span.stop]))
+
+    def each(self, value: Value) -> list[Value]:
+        """Waits for every rank's value."""
+        return [value]
+
+    def collect(self, value: Value) -> list[Value]:
+        """The same for the leader. The others get only their own back."""
+        return [value]
+
+    def connect(self, ops: Backend) -> Collectives | None:
+        """None if there is nobody to exchange tensors with."""
+        return None
+
+
+ALONE = Team()

@@ -1,0 +1,131 @@
+"""Joins the ranks that `mpirun` or `srun` started, and sees to it that they end together."""
+
+import contextlib
+import importlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from mamba_rt import backends
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.collectives import Collectives
+from mamba_rt.distributed.group import ALONE, Team, Value
+from mamba_rt.utils.errors import MambaError
+
+# The variables that hold the number of ranks and this one's place on its machine, and the fewest ranks that count.
+LAUNCHERS = [
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", 1),
+    ("PMI_SIZE", "MPI_LOCALRANKID", 1),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", 2),  # srun also starts ordinary jobs
+]
+MOST_GPUS = 32  # in a machine
+GRACE_SECONDS = 2.0  # that a failed rank waits to see whether all have failed
+PULSE_SECONDS, MOST_MISSED = 1.0, 120
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Team]:
+    for size, place, fewest in LAUNCHERS:
+        if place in os.environ and int(os.environ.get(size, 0)) >= fewest:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu_order(int(os.environ[place]))  # before MPI, which may start CUDA
+            team = MpiTeam(int(os.environ[size]))
+            with team.together():
+                yield team
+            return
+    yield ALONE
+
+
+def gpu_order(place: int) -> str:
+    """Puts this rank's GPU first. The rest stay visible for NCCL; CUDA reads as far as the first that is missing."""
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(MOST_GPUS)))).split(",")
+    return ",".join([gpus.pop(place % len(gpus)), *gpus])
+
+
+class MpiTeam(Team):
+    def __init__(self, launched: int) -> None:
+        try:
+            self.mpi: Any = importlib.import_module("mpi4py.MPI")
+        except (ImportError, RuntimeError):
+            raise MambaError("mpirun and srun need mpi4py and an MPI library: pip install 'mamba-rt[mpi]'") from None
+        self.world = self.mpi.COMM_WORLD
+        self.rank, self.size = self.world.rank, self.world.size
+        if self.size != launched:
+            advice = "use the mpirun of the MPI that mpi4py loads, or srun's --mpi option"
+            raise MambaError(f"{launched} ranks were started, but MPI sees {self.size}: {advice}")
+        self._failures, self._pulses = self.world.Dup(), self.world.Dup()
+
+    def each(self, value: Value) -> list[Value]:
+        return self.world.allgather(value)
+
+    def collect(self, value: Value) -> list[Value]:
+        return self.world.gather(value) or [value]
+
+    def connect(self, ops: Backend) -> Collectives:
+        on_gpu = self.each(ops.asynchronous)
+        if any(on_gpu) and not all(on_gpu):
+            raise MambaError(f"rank {on_gpu.index(False)} has no GPU: start one rank for each GPU, or pass device=cpu")
+        return backends.open_collectives(ops, self, self.mpi)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Only the leader prints. An error that all ranks meet is raised by the leader, and any other ends the job."""
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(sys.stdout if self.leads else nowhere):
+            try:
+                with self._watching():
+                    yield
+                    self.world.Barrier()
+            except BaseException as error:
+                if not self._all_failed():
+                    plain = isinstance(error, MambaError | OSError | MemoryError | KeyboardInterrupt)
+                    self._abort(str(error) or type(error).__name__ if plain else traceback.format_exc())
+                if self.leads:
+                    raise
+                sys.exit(1)  # MPI holds this process until the leader has spoken and exits too
+
+    def _all_failed(self) -> bool:
+        everyone, deadline = self._failures.Ibarrier(), time.monotonic() + GRACE_SECONDS
+        while not everyone.Test():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """A launcher may not notice a rank that froze or lost its machine, so each one listens for its neighbour."""
+        done, neighbour = threading.Event(), (self.rank - 1) % self.size
+        heard = self._pulses.Recv_init(bytearray(), neighbour)
+
+        def watch() -> None:
+            missed = 0
+            heard.Start()
+            while not done.wait(PULSE_SECONDS):
+                self._pulses.Isend(b"", (self.rank + 1) % self.size).Free()
+                missed += 1
+                while heard.Test():
+                    missed = 0
+                    heard.Start()
+                if missed > MOST_MISSED:
+                    self._abort(f"rank {neighbour} has been silent for {MOST_MISSED * PULSE_SECONDS:g} s")
+            heard.Cancel()
+            heard.Wait()
+
+        watcher = threading.Thread(target=watch)
+        if threads := self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
+            watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if threads:
+                watcher.join()
+            heard.Free()
+
+    def _abort(self, cause: str) -> None:
+        print(f"\nerror on rank {self.rank}: {cause}", file=sys.stderr, flush=True)
+        time.sleep(0.1)  # for the launcher to pass that on
+        self.world.Abort(1)

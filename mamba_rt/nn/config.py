@@ -1,0 +1,179 @@
+"""What defines a model. Names follow mamba-ssm's where it has one; docs/config.md describes each."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Positive, Rule, Share
+from mamba_rt.utils.sizes import round_up
+
+LayerKind = Literal["mamba1", "mamba2", "mamba3", "attention", "dragon"]
+Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
+Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
+
+
+@dataclass(frozen=True)
+class Mamba1Config:
+    d_state: Count = 16
+    d_conv: Taps = 4
+    expand: Count = 2
+    dt_rank: Count | None = None  # None: d_model / 16, rounded up
+    bias: bool = False
+    conv_bias: bool = True
+    mixer_rms_eps: Positive | None = None  # Falcon-Mamba's norms on dt, B and C
+
+    def check(self, d_model: int) -> None:
+        """Every width works."""
+
+
+@dataclass(frozen=True)
+class Mamba2Config:
+    d_state: Count = 128
+    d_conv: Taps = 4
+    expand: Count = 2
+    headdim: Count = 64
+    ngroups: Count = 1
+    dt_limit: Limits = (0.0, math.inf)
+    rmsnorm: bool = True
+    norm_before_gate: bool = False
+    bias: bool = False
+    conv_bias: bool = True
+
+    def check(self, d_model: int) -> None:
+        _check_heads("model.mamba2", self.expand * d_model, self.headdim, self.ngroups)
+
+
+@dataclass(frozen=True)
+class Mamba3Config:
+    d_state: Count = 128
+    expand: Count = 2
+    headdim: Count = 64
+    ngroups: Count = 1
+    rope_fraction: Share = 0.5
+    is_mimo: bool = False
+    mimo_rank: Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)] = 4
+    is_outproj_norm: bool = False
+    A_floor: Positive = 1e-4
+    A_activation: Literal["heavy_tail", "softplus"] = "heavy_tail"
+
+    def check(self, d_model: int) -> None:
+        _check_heads("model.mamba3", self.expand * d_model, self.headdim, self.ngroups)
+        if self.d_state % 2 or self.d_state * self.rope_fraction < 2:
+            raise MambaError(f"'model.mamba3.d_state' must be even and leave a pair to rotate, not {self.d_state}")
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    num_heads: Count | None = None  # None: d_model / 64, rounded up
+    num_heads_kv: Count | None = None  # None: num_heads
+    head_dim: Count | None = None  # None: d_model / num_heads
+    rotary_emb_dim: Natural = 0
+    rotary_emb_base: Positive = 10000.0
+    softmax_scale: Positive | None = None  # None: head_dim ** -0.5
+    d_conv: Taps | None = None
+    qkv_proj_bias: bool = True
+    out_proj_bias: bool = True
+
+    def sizes(self, d_model: int) -> tuple[int, int, int]:
+        """Query heads, key heads and the width of each."""
+        heads = self.num_heads or math.ceil(d_model / 64)
+        return heads, self.num_heads_kv or heads, self.head_dim or d_model // heads
+
+    def check(self, d_model: int) -> None:
+        heads, key_heads, width = self.sizes(d_model)
+        if self.head_dim is None:
+            _check_divides("model.attention.num_heads", heads, d_model, "channels")
+        _check_divides("model.attention.num_heads_kv", key_heads, heads, "heads")
+        if self.rotary_emb_dim % 2 or self.rotary_emb_dim > width:
+            wanted = f"even and at most the head's {width} channels"
+            raise MambaError(f"'model.attention.rotary_emb_dim' must be {wanted}, not {self.rotary_emb_dim}")
+
+
+@dataclass(frozen=True)
+class DragonConfig:
+    heads: Count = 4
+    expand: Count = 4
+    memory: Literal["rho", "rwkv8"] = "rho"
+    position: Literal["alibi", "rope", "pope"] = "alibi"
+    slopes: tuple[NotNegative, ...] | None = None  # None: 2 ** (-head / heads)
+    threshold: NotNegative = 0.0
+
+    def latent(self, d_model: int) -> int:
+        """The width of a head."""
+        return self.expand * d_model // self.heads
+
+    def check(self, d_model: int) -> None:
+        _check_divides("model.dragon.heads", self.heads, self.expand * d_model, "channels")
+        if self.memory == "rwkv8" and self.position != "alibi":
+            raise MambaError("'model.dragon.position' does nothing for the memory 'rwkv8', which learns its decay")
+        if self.position == "rope" and self.latent(d_model) % 2:
+            raise MambaError(f"'model.dragon.position' 'rope' needs heads of even width, not {self.latent(d_model)}")
+        if self.slopes is not None and (self.memory, self.position, len(self.slopes)) != ("rho", "alibi", self.heads):
+            raise MambaError(
+                f"'model.dragon.slopes' needs 'rho' with 'alibi', and a value for each of {self.heads} heads"
+            )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    d_model: Count
+    n_layer: Count
+    vocab_size: Count = 256
+    layers: Annotated[tuple[LayerKind, ...], Rule("at least one kind", bool)] = ("mamba2",)  # repeats to fill n_layer
+    d_intermediate: Natural = 0
+    rms_norm: bool = True
+    norm_eps: Positive = 1e-5
+    pad_vocab_size_multiple: Count = 16
+    tie_embeddings: bool = True
+    dropout: Fraction = 0.0
+    bidirectional: bool = False
+    ternary: bool = False
+    mamba1: Mamba1Config = Mamba1Config()
+    mamba2: Mamba2Config = Mamba2Config()
+    mamba3: Mamba3Config = Mamba3Config()
+    attention: AttentionConfig = AttentionConfig()
+    dragon: DragonConfig = DragonConfig()
+
+    def __post_init__(self) -> None:
+        if len(self.layers) > self.n_layer:
+            raise MambaError(f"'model.layers' lists {len(self.layers)} kinds, but 'model.n_layer' is {self.n_layer}")
+        for kind in self.layers:
+            getattr(self, kind).check(self.d_model)
+        if self.is_dragon and set(self.layers) != {"dragon"}:
+            raise MambaError("'model.layers' cannot mix 'dragon' with other kinds: its layers share their weights")
+        if self.is_dragon and (self.d_intermediate or self.bidirectional):
+            key = "d_intermediate" if self.d_intermediate else "bidirectional"
+            raise MambaError(f"'model.{key}' is not for 'dragon' layers")
+
+    @property
+    def is_dragon(self) -> bool:
+        return "dragon" in self.layers
+
+    @property
+    def rotates_by_position(self) -> bool:
+        """Whether a state of fixed size holds its tokens' exact positions."""
+        return self.is_dragon and self.dragon.position != "alibi"
+
+    @property
+    def layer_kinds(self) -> list[LayerKind]:
+        return [self.layers[index % len(self.layers)] for index in range(self.n_layer)]
+
+    @property
+    def padded_vocab_size(self) -> int:
+        return round_up(self.vocab_size, self.pad_vocab_size_multiple)
+
+    @property
+    def branches(self) -> int:
+        """How many times the model adds to its residual stream."""
+        return self.n_layer * (2 if self.d_intermediate else 1)
+
+
+def _check_heads(section: str, channels: int, headdim: int, groups: int) -> None:
+    _check_divides(f"{section}.headdim", headdim, channels, "channels")
+    _check_divides(f"{section}.ngroups", groups, channels // headdim, "heads")
+
+
+def _check_divides(key: str, value: int, whole: int, of_what: str) -> None:
+    if whole % value:
+        raise MambaError(f"{key!r} must divide the {whole} {of_what}, and {value} does not")

@@ -1,0 +1,78 @@
+"""Chooses what a run leaves as it is, and where LoRA learns in its place."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from mamba_rt.backends.interface.runtime import Parameter
+from mamba_rt.nn import init
+from mamba_rt.nn.parameters import Adapter, Entry, Role
+from mamba_rt.nn.trunk import Trunk
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.schema import Natural, Positive
+
+
+@dataclass(frozen=True)
+class FinetuneConfig:
+    """The patterns are globs over the parameters' names."""
+
+    freeze: tuple[str, ...] = ()  # with LoRA, none means all
+    unfreeze: tuple[str, ...] = ()  # exceptions to that
+    lora_rank: Natural = 0  # 0 is off
+    lora_alpha: Positive | None = None  # None: the rank
+    lora_targets: tuple[str, ...] = ()  # none means both projections of every mixer and MLP
+
+    def __post_init__(self) -> None:
+        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
+            key = "lora_alpha" if self.lora_alpha else "lora_targets"
+            raise MambaError(f"'finetune.{key}' does nothing without 'finetune.lora_rank'")
+        if self.unfreeze and not (self.freeze or self.lora_rank):
+            raise MambaError("'finetune.unfreeze' does nothing without 'finetune.freeze' or 'finetune.lora_rank'")
+
+
+EVERYTHING = FinetuneConfig()  # learns
+
+
+def prepare(config: FinetuneConfig, entries: dict[str, Entry], stack: Trunk, ends: Sequence[Parameter]) -> None:
+    """Comes before the parameters get their memory. `ends` are the matrices before and after the stack."""
+    linears = {linear.weight: linear for linear in stack.linears}
+    frozen = _matching(config.freeze, entries, "freeze") or set(entries if config.lora_rank else ())
+    frozen -= _matching(config.unfreeze, entries, "unfreeze")
+    if config.lora_rank:
+        if not linears or any(entry.ternary for entry in entries.values()):
+            cause = "'model.ternary' weights" if linears else "'dragon' layers"
+            raise MambaError(f"'finetune.lora_rank' cannot adapt {cause}: use 'finetune.freeze'")
+        projections = [name for name, entry in entries.items() if entry.parameter in linears]
+        for name in _matching(config.lora_targets, projections, "lora_targets", "projection") or projections:
+            entry = entries[name]
+            entry.adapter = linears[entry.parameter].adapter = _adapter(config, *entry.shape)
+            frozen.add(name)
+    elif len(frozen) == len(entries):
+        raise MambaError("'finetune.freeze' leaves nothing to train")
+    for name in frozen:
+        entries[name].frozen = True
+
+    # The large matrices go without a gradient. The others' come from kernels that run anyway, and all land in one bin.
+    small = [entry for entry in entries.values() if entry.frozen and entry.parameter not in {*linears, *ends}]
+    if small:
+        unread = stack.ops.zeros((max(math.prod(entry.shape) for entry in small),), stack.ops.wide)
+        for entry in small:
+            entry.parameter.grad = entry.view(unread)
+
+
+def _adapter(config: FinetuneConfig, outputs: int, inputs: int) -> Adapter:
+    rank = config.lora_rank
+    down = Entry(Parameter(), (rank, inputs), Role.MATRIX, init.uniform(inputs**-0.5))
+    up = Entry(Parameter(), (outputs, rank), Role.MATRIX, init.constant(0))
+    return Adapter(down, up, (config.lora_alpha or rank) / rank)
+
+
+def _matching(patterns: Sequence[str], names: Collection[str], key: str, what: str = "parameter") -> set[str]:
+    found: set[str] = set()
+    for pattern in patterns:
+        if not (own := [name for name in names if fnmatchcase(name, pattern)]):
+            example = next(name for name in names if ".mixer." in name)
+            raise MambaError(f"{pattern!r} in 'finetune.{key}' matches no {what}; names are like {example!r}")
+        found.update(own)
+    return found

@@ -1,0 +1,65 @@
+"""The Mamba-1 mixer: project, convolve, scan and gate, project back."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.mamba1 import Mamba1Scan
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.nn import init
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.layers import Conv, Linear
+from mamba_rt.nn.parameters import Role, Scope, Shape
+
+
+def _first_a_log(random: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.tile(np.log(np.arange(1, shape[1] + 1, dtype=np.float32)), (shape[0], 1))
+
+
+class Mamba1:
+    overwrites = False
+
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+        own, channels = config.mamba1, config.mamba1.expand * config.d_model
+        rank = own.dt_rank or math.ceil(config.d_model / 16)
+        self.ops, self.widths = ops, (channels, channels)  # x, z
+
+        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, 2 * channels, own.bias)
+        self.conv = Conv(ops, scope.within("conv1d"), channels, own.d_conv, own.conv_bias)
+        self.scan = Mamba1Scan(
+            channels,
+            rank,
+            own.d_state,
+            x_proj=Linear(ops, scope.within("x_proj"), channels, rank + 2 * own.d_state, bias=False).weight,
+            dt_proj=Linear(ops, scope.within("dt_proj"), rank, channels, bias=False).weight,
+            dt_bias=scope.declare("dt_proj.bias", (channels,), Role.VECTOR, init.dt_bias),
+            a_log=scope.declare("A_log", (channels, own.d_state), Role.VECTOR, _first_a_log),
+            skip=scope.declare("D", (channels,), Role.VECTOR, init.constant(1)),
+            eps=own.mixer_rms_eps,
+        )
+        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, own.bias, config.branches)
+        self.state_widths = self.conv.state_size, channels * own.d_state
+
+    def state_size(self, capacity: int) -> int:
+        return sum(self.state_widths)
+
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        conv_state, scan_state = state.split(*self.state_widths)
+        x, z = split(projected, *self.widths)
+        gated, scanned = self.ops.mamba1_scan(self.scan, self.conv.forward(x, batch, conv_state), z, batch, scan_state)
+        return gated, (x, conv_state, scanned)
+
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+        ops, (x, conv_state, scanned) = self.ops, saved
+        d_conv_state, d_scan_state = d_state.split(*self.state_widths)
+        d_projected, d_convolved = (
+            ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype),
+            ops.empty(x.shape, ops.dtype),
+        )
+        dx, dz = split(d_projected, *self.widths)
+
+        ops.mamba1_scan_backward(d_convolved, dz, d_out, self.scan, scanned, batch, d_scan_state)
+        self.conv.backward(dx, d_convolved, x, batch, conv_state, d_conv_state)
+        return d_projected

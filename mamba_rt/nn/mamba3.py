@@ -1,0 +1,57 @@
+"""The Mamba-3 mixer, SISO and MIMO: project, scan and gate, project back."""
+
+from typing import Any
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
+from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
+from mamba_rt.nn import init
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.layers import Linear
+from mamba_rt.nn.parameters import Role, Scope
+
+
+class Mamba3:
+    overwrites = False
+
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+        own, channels = config.mamba3, config.mamba3.expand * config.d_model
+        heads, rank = channels // own.headdim, own.mimo_rank if own.is_mimo else 1
+        angles = int(own.d_state * own.rope_fraction) // 2
+        shape = Mamba3Shape(heads, own.headdim, own.ngroups, own.d_state, rank, angles, own.is_mimo)
+
+        def ones(name: str, *size: int) -> Parameter:
+            return scope.declare(name, size, Role.VECTOR, init.constant(1))
+
+        def mimo(name: str, value: float) -> Parameter | None:
+            size = heads, rank, own.headdim
+            return scope.declare(name, size, Role.FILTER, init.constant(value)) if own.is_mimo else None
+
+        self.ops = ops
+        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, sum(shape.input_widths), bias=False)
+        self.scan = Mamba3Scan(
+            shape,
+            eps=config.norm_eps,
+            a_floor=own.A_floor,
+            heavy_tail=own.A_activation == "heavy_tail",
+            dt_bias=scope.declare("dt_bias", (heads,), Role.VECTOR, init.dt_bias),
+            skip=ones("D", heads),
+            b_gain=ones("B_norm.weight", own.d_state),
+            c_gain=ones("C_norm.weight", own.d_state),
+            b_bias=ones("B_bias", heads, rank, own.d_state),
+            c_bias=ones("C_bias", heads, rank, own.d_state),
+            gain=ones("norm.weight", channels) if own.is_outproj_norm else None,
+            mimo_x=mimo("mimo_x", 1 / rank),
+            mimo_z=mimo("mimo_z", 1),
+            mimo_o=mimo("mimo_o", 1 / rank),
+        )
+        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, False, config.branches)
+
+    def state_size(self, capacity: int) -> int:
+        return sum(self.scan.shape.state_widths)
+
+    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+        return self.ops.mamba3_scan(self.scan, projected, batch, state)
+
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+        return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_state)

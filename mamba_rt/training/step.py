@@ -1,0 +1,151 @@
+"""Everything that a run keeps on the device, and the work of one step. Nothing here waits unless it says so."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.runtime import Carry, Tensor
+from mamba_rt.data.batches import Windows
+from mamba_rt.distributed.group import ALONE, Team
+from mamba_rt.nn.float_model import HeadModel
+from mamba_rt.nn.lm import LanguageModel
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.training.config import RunConfig
+from mamba_rt.training.head_loss import HeadLossProgram, HitsProgram
+from mamba_rt.training.passes import LossProgram
+
+Pending = Callable[[], np.ndarray]
+Program = Callable[..., Pending]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """On its way from the device."""
+
+    parts: list[Pending]
+    scored: int
+    team: Team = ALONE  # whose losses are added up
+
+    def wait(self) -> float:
+        total = sum(float(part().sum(dtype=np.float64)) for part in self.parts)
+        return sum(self.team.each(total)) / max(1, self.scored)
+
+
+def _network(ops: Backend, config: RunConfig) -> tuple[LanguageModel | HeadModel, Callable[..., Program]]:
+    """And what makes its loss programs."""
+    if config.head.task:
+        head = HeadModel(ops, config.model, config.head, config.finetune)
+        return head, functools.partial(HeadLossProgram, head)
+    network = LanguageModel(ops, config.model, True, config.finetune)
+    return network, functools.partial(LossProgram, network)
+
+
+class Learner:
+    """Building one only plans its memory. It is given only its own `rows` of each of the team's batches."""
+
+    def __init__(self, ops: Backend, config: RunConfig, team: Team = ALONE) -> None:
+        self.ops, self.config, self.team, train = ops, config, team, config.train
+        self.network, program = _network(ops, config)
+        self.optimizer = AdamW(self.network.parameters, config.optim, team)
+        self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
+        self._first_seed += team.rank << 44
+        self.rows = team.shares(slice(0, train.batch_size))[team.rank]
+        self.shape = self.rows.stop - self.rows.start, train.seq_len // train.segments
+        self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
+
+        def new_state() -> Tensor:
+            return ops.zeros((self.shape[0], sum(self.network.stack.state_widths(0))), ops.wide)
+
+        segmented = train.segments > 1
+        self.state = Carry(new_state(), new_state()) if segmented or train.carry_state else Carry()
+        self.d_state = Carry(new_state(), new_state()) if segmented else Carry()
+        self.carried = new_state() if train.carry_state else None  # from one batch to the next
+        self._starts = [new_state() for _ in self.segments[1:]]  # of all but the last segment
+        self._no_gradient = new_state() if segmented else None
+
+        scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
+        self._backward = self._last_backward = program(self.shape, scale, True, *options)
+        if self.optimizer.collectives:
+            add_up = self.optimizer.add_up_gradients
+            self._last_backward = program(self.shape, scale, True, *options, then=add_up)
+        self._forward = program(self.shape, dropout=True, state=self.state) if segmented else None
+        state = self.state if segmented else Carry()
+        self._score, self._hits = program(self.shape, state=state), None
+        if isinstance(self.network, HeadModel) and config.head.classifies:
+            self._hits = HitsProgram(self.network, self.shape, state)
+
+    def step(self, step: int, windows: Windows, meanwhile: Callable[[], None] = lambda: None) -> Loss:
+        """Calls `meanwhile` whenever the device has just been given a pass to work on."""
+        parts, scored = [], sum(self.team.each(windows.scored))
+        for part in self.passes(step, windows, scored):
+            parts.append(part)
+            meanwhile()
+        self.optimizer.step(self.config.optim.learning_rate(step, self.config.train.steps))
+        return Loss(parts, scored, self.team)
+
+    def passes(self, step: int, windows: Windows, scored: int | None = None) -> Iterator[Pending]:
+        """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
+        scored = sum(self.team.each(windows.scored)) if scored is None else scored
+        weight, train = 1 / max(1, scored), self.config.train
+        for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
+            ending = self._backward if (number + 1) % train.accumulate else self._last_backward
+            yield from self._through_time(batch, weight, self._first_seed + number * train.segments, ending)
+
+    def evaluate(self, batches: Iterable[Windows]) -> float:
+        """Waits for the mean loss, without dropout."""
+        return self._mean(self._score, batches)
+
+    def accuracy(self, batches: Iterable[Windows]) -> float:
+        """Waits for the share of the targets that are a classifier's likeliest class."""
+        assert self._hits
+        return self._mean(self._hits, batches)
+
+    def _mean(self, program: Program, batches: Iterable[Windows]) -> float:
+        total, scored = 0.0, 0
+        waiting: deque[Pending] = deque()
+        for batch in batches:
+            scored += batch.scored
+            for segment in self.segments:
+                waiting.append(program(*batch.part(segment)))
+                if self._starts:
+                    self.ops.copy(self.state.initial, self.state.final)
+                if len(waiting) > 4:
+                    total += Loss([waiting.popleft()], 1).wait()
+        return sum(self.team.each(total + Loss(list(waiting), 1).wait())) / sum(self.team.each(scored))
+
+    def profile(self) -> list[tuple[Any, float]]:
+        """Each launch of a GPU's step, with its seconds."""
+        batches, segments = self.config.train.accumulate, len(self.segments)
+        runs: list[tuple[Any, int]] = [(self._backward, batches * segments), (self.optimizer, 1)]
+        runs += [(self._forward, batches * (segments - 1))] if self._forward else []
+        return [timing for owner, count in runs for timing in owner.program.profile() * count]
+
+    def _through_time(self, batch: Windows, weight: float, seed: int, ending: Program) -> Iterator[Pending]:
+        """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
+        ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
+
+        def run(program: Program | None, index: int) -> Pending:
+            assert program
+            segment = batch.part(self.segments[index]) if last else batch
+            return program(*segment, weight, seed + index)
+
+        if self.carried is not None:
+            ops.copy(state.initial, self.carried)
+        for index, start in enumerate(self._starts):
+            ops.copy(start, state.initial)
+            run(self._forward, index)
+            ops.copy(state.initial, state.final)
+        if last:
+            ops.copy(d_state.final, self._no_gradient)
+        yield run(self._backward if last else ending, last)
+        if self.carried is not None:
+            ops.copy(self.carried, state.final)
+        for index in reversed(range(last)):
+            ops.copy(state.initial, self._starts[index])
+            ops.copy(d_state.final, d_state.initial)
+            yield run(self._backward if index else ending, index)

@@ -1,0 +1,67 @@
+"""The equal-bits contract of docs/determinism.md, on the f32 logits of the GPU kernels."""
+
+import numpy as np
+import pytest
+
+from backends import GPU, assert_same_bits, tensor
+from families import MAIN, WIDE, paired
+from mamba_rt.api.model import Model
+from mamba_rt.backends.interface.runtime import Batch
+from mamba_rt.nn.stack import Pass
+from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.training.passes import LossProgram
+from specimens import model, network, tokens
+
+EMULATOR = "emulator-bf16"
+ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
+ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
+CASES = paired(MAIN, [EMULATOR]) + ON_GPU
+
+
+@pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)
+def test_the_same_seed_gives_the_same_checkpoint_with_or_without_graphs(case, name, tmp_path):
+    def trained(graphs):
+        net = network(case, name, training=True, graphs=graphs, dropout=0.1, vocab_size=61)
+        optimizer = AdamW(net.parameters, OptimConfig())
+        learn = LossProgram(net, (4, 130), optimizer.loss_scale, dropout=True)
+        net.ops.write(optimizer.loss_scale, np.array([256]))
+        for step in range(3):
+            ids = tokens(4, 131, seed=step)
+            learn(ids[:, :-1], ids[:, 1:], weight=1 / 520, seed=step)
+            optimizer.step(1e-3)
+        assert net.ops.read(optimizer.status)[0] == 3
+        Model(net).save(tmp_path / str(graphs))
+        return (tmp_path / str(graphs) / "model.safetensors").read_bytes()
+
+    assert len({trained(graphs=True), trained(graphs=False)}) == 1
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_logits_do_not_depend_on_the_batch(case, name):
+    specimen = model(case, name, vocab_size=61 if name == EMULATOR else 1000)
+    sizes_by_length = {1: (9,), 40: (2,)} if name == EMULATOR else {1: (3, 9, 17, 40, 65, 300), 70: (2, 130)}
+    for length, sizes in sizes_by_length.items():
+        own = tokens(1, length, seed=1)
+        alone, _ = specimen.forward(own)
+        for size in sizes:
+            batch = tokens(size, length)
+            batch[size // 2] = own
+            assert_same_bits(specimen.forward(batch)[0][size // 2], alone[0], f"{size} x {length}")
+
+
+@pytest.mark.parametrize("name", GPU)
+@pytest.mark.parametrize("case", MAIN)
+def test_a_batch_of_4096(case, name):
+    specimen, batch = model(case, name), tokens(4096, 3)
+    assert_same_bits(specimen.forward(batch)[0][-1], specimen.forward(batch[-1:])[0][0])
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_training_and_prefill_however_cut_between_chunks_give_the_same_logits(case, name):
+    net, ids = network(case, name, vocab_size=61), tokens(1, 150 if name == EMULATOR else 300)
+    ops, specimen = net.ops, Model(net)
+    flat, where = tensor(ops, ids[0], np.int32), tensor(ops, np.arange(ids.size)[None], np.int32)
+    training = ops.read(ops.compile(lambda: net.logits(flat, Pass(Batch(where, backward=True, packed=True))))())[None]
+    first, state = specimen.forward(ids[:, :64])
+    assert_same_bits(np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1), training)
+    assert_same_bits(specimen.forward(ids[:, :37])[0], training[:, :37])

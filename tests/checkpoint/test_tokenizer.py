@@ -1,0 +1,149 @@
+"""Tokenizers: where they come from, and text that survives the trip through ids."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from checkpoints import assert_refused
+from mamba_rt import MambaError
+from mamba_rt.checkpoint import Checkpoint
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer, JsonTokenizer, open_tokenizer
+
+TEXT = "ROMEO:\r\n  naïve café, 漢字 and 🐍\t\x00 the end "
+GPT2 = "openai-community/gpt2"
+
+
+def special(token, content):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": token, "content": content, "special": True, **flags}
+
+
+def byte_level():
+    """In GPT-2's style, with one merge."""
+    pytest.importorskip("tokenizers")
+    definition = ByteTokenizer.definition() | {"added_tokens": [special(257, "<|endoftext|>"), special(258, "<stop>")]}
+    definition["model"]["vocab"]["th"], definition["model"]["merges"] = 256, ["t h"]
+    return definition
+
+
+def sentence_piece():
+    """In Mistral's style: a mark for spaces, of which the first is dropped, and bytes for unknown characters."""
+    pytest.importorskip("tokenizers")
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "▁a"]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    mark = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    unmark = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+    unmark += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Sequence", "normalizers": mark},
+        "decoder": {"type": "Sequence", "decoders": unmark},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": ["▁ a"]},
+    }
+
+
+def gpt2():
+    pytest.importorskip("tokenizers")
+    pytest.importorskip("huggingface_hub")
+    try:
+        return open_tokenizer(GPT2)
+    except MambaError as error:
+        if "Hub gave" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
+MAKERS = {
+    "bytes": ByteTokenizer,
+    "byte level": lambda: JsonTokenizer(byte_level(), {}),
+    "sentence piece": lambda: JsonTokenizer(sentence_piece(), {}),
+    "gpt2": gpt2,
+}
+
+
+@pytest.fixture(params=MAKERS, scope="module")
+def tokenizer(request):
+    return MAKERS[request.param]()
+
+
+def streamed(tokenizer, ids):
+    return list(map(tokenizer.decoder(), [*map(int, ids), None]))
+
+
+def test_text_streams_back_in_whole_characters_as_soon_as_they_end(tokenizer):
+    pieces = streamed(tokenizer, tokenizer.encode(TEXT))
+    assert "".join(pieces) == TEXT and pieces[-1] == ""
+
+
+def test_a_batch_gives_each_text_its_own_ids(tokenizer):
+    texts = [TEXT, "", "a"]
+    assert [ids.tolist() for ids in tokenizer.encode_batch(texts)] == [
+        tokenizer.encode(each).tolist() for each in texts
+    ]
+    assert_refused(lambda: tokenizer.encode("ab\ud800"), "Unicode", "2")
+
+
+def test_broken_characters_and_unknown_ids_give_valid_text(tokenizer):
+    snake, letter = tokenizer.encode("🐍").tolist(), tokenizer.encode("a").tolist()
+    assert set("".join(streamed(tokenizer, snake[:-1]))) == {"\ufffd"}
+    assert "".join(streamed(tokenizer, [*letter, tokenizer.vocab_size, 2**40])) == "a\ufffd\ufffd"
+    noise = np.random.default_rng(0).integers(0, 300, 500)
+    assert "".join(streamed(tokenizer, [*noise, *letter])).encode().endswith(b"a")
+
+
+def test_a_saved_tokenizer_opens_as_it_was(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    for name in (tmp_path, tmp_path / "tokenizer.json"):
+        again = open_tokenizer(str(name))
+        assert (again.fingerprint, again.end_of_text) == (tokenizer.fingerprint, tokenizer.end_of_text)
+        assert again.encode(TEXT).tolist() == tokenizer.encode(TEXT).tolist()
+
+
+def test_the_saved_byte_tokenizer_gives_bytes_in_the_library_too():
+    pytest.importorskip("tokenizers")
+    text = TEXT + "".join(map(chr, range(0x800)))
+    assert JsonTokenizer(ByteTokenizer.definition(), {}).encode(text).tolist() == list(text.encode())
+
+
+def test_the_end_of_text_is_the_declared_one_or_a_usual_one():
+    settings = [{}, {"eos_token": "<stop>"}, {"eos_token": {"content": "<stop>"}}]
+    usual, declared, nested = (JsonTokenizer(byte_level(), each) for each in settings)
+    assert (usual.end_of_text, declared.end_of_text, nested.end_of_text, usual.vocab_size) == (257, 258, 258, 259)
+    assert usual.encode("th<|endoftext|>").tolist() == [256, 257]
+    other = JsonTokenizer(sentence_piece(), {})
+    assert len({each.fingerprint for each in (usual, declared, nested, other, ByteTokenizer())}) == 4
+
+
+def test_a_file_cannot_make_us_cut_pad_or_randomise_the_text(tmp_path):
+    definition = byte_level()
+    definition["model"]["dropout"] = 0.9
+    definition["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    definition["padding"] = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0}
+    (tmp_path / "mine.json").write_text(json.dumps(definition), "utf-8-sig")
+    assert open_tokenizer(str(tmp_path / "mine.json")).encode("th" * 20).tolist() == [256] * 20
+
+
+def test_only_other_tokenizers_than_bytes_need_the_library(tmp_path, monkeypatch):
+    (tmp_path / "mine.json").write_text(json.dumps(byte_level()))
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    ByteTokenizer().save(tmp_path)
+    assert open_tokenizer(str(tmp_path)).fingerprint == open_tokenizer("bytes").fingerprint
+    assert_refused(lambda: open_tokenizer(str(tmp_path / "mine.json")), "mine.json", "pip install")
+
+
+def test_what_is_no_tokenizer_is_named(tmp_path):
+    assert_refused(lambda: open_tokenizer("byte"), "'byte'")
+    assert_refused(lambda: open_tokenizer(str(tmp_path)), str(tmp_path), "tokenizer.json")
+    for content in ("", "{}", '{"model": 1}', '{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["b c"]}}'):
+        (tmp_path / "tokenizer.json").write_text(content)
+        assert_refused(lambda: open_tokenizer(str(tmp_path)), "tokenizer.json")
+
+
+def test_gpt2_from_the_hub_is_a_tokenizer_but_no_mamba():
+    tokenizer = gpt2()
+    assert (tokenizer.vocab_size, tokenizer.end_of_text) == (50257, 50256)
+    assert tokenizer.encode("Hello world").tolist() == [15496, 995]
+    assert_refused(lambda: Checkpoint(GPT2), "config.json")

@@ -1,0 +1,56 @@
+"""What only Mamba-1 promises, and the paths of its scan that the tests of all families do not reach."""
+
+import numpy as np
+import pytest
+
+from backends import ALL, GPU, KERNELS, assert_close, assert_same_bits
+from families.mamba1 import SMALL, WIDE
+from mamba_rt.backends.cuda.launch import mamba1 as launches
+from specimens import model, network, positions, tokens, train_pass
+
+CASES = [(case, name) for case in SMALL for name in KERNELS] + [(case, name) for case in WIDE for name in GPU]
+
+
+def logits_in_pieces(specimen, ids, cuts):
+    pieces, state = [], None
+    for piece in np.split(ids, cuts, axis=1):
+        logits, state = specimen.forward(piece, state)
+        pieces.append(logits)
+    return np.concatenate(pieces, axis=1)
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_decode_and_prefill_give_the_same_bits_however_they_are_cut(case, name):
+    specimen, ids = model(case, name), tokens(1, 40)
+    whole, _ = specimen.forward(ids)
+    assert_same_bits(logits_in_pieces(specimen, ids, range(1, 40)), whole, "token by token")
+    assert_same_bits(logits_in_pieces(specimen, ids, [2, 3, 5, 38]), whole, "in pieces")
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_a_batch_decodes_to_the_bits_of_its_prefill_however_blocks_share_it(case, name, monkeypatch):
+    ids = tokens(19, 3)
+    whole, _ = model(case, name).forward(ids)
+    for share in (4, 8, 16):
+        monkeypatch.setattr(launches, "step_share", lambda *_, share=share: share)
+        assert_same_bits(logits_in_pieces(model(case, name), ids, [1, 2]), whole, f"{share} sequences a block")
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_gradients_cross_the_segments_of_one_long_row(name):
+    ids, where = tokens(1, 201), positions([150, 45], length=200)
+    outcome, expected = (train_pass(network("mamba1", each), ids, where) for each in (name, "cpu-f64"))
+    for key, grad in expected.grads.items():
+        assert_close(outcome.grads[key], grad, name, key)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_new_document_ignores_the_state_and_padding_keeps_it(name):
+    net, ids, where = network("mamba1", name), tokens(2, 6), positions([5], [5], length=5)
+    clean = train_pass(net, ids, where)
+    where[1] = -1
+    initial = np.stack([np.full_like(clean.final[0], np.nan), clean.final[1]])
+    outcome = train_pass(net, ids, where, initial)
+    assert_same_bits(outcome.losses[0], clean.losses[0])
+    assert_same_bits(outcome.final, clean.final)
+    assert np.isfinite(outcome.grads["backbone.layers.0.mixer.A_log"]).all()

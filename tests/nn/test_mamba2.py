@@ -1,0 +1,65 @@
+"""Mamba-2's open chunk: the same bits however a sequence is cut, and a state that moves between backends."""
+
+import numpy as np
+import pytest
+
+from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
+from families import mamba2
+from mamba_rt.backends.interface.runtime import Batch, Carry
+from mamba_rt.nn.stack import Pass
+from specimens import network, tokens
+
+CASES = [("mamba2", name) for name in EMULATED] + [("mamba2-odd", EMULATED[0]), ("mamba2-tiles", EMULATED[1])]
+CASES += [(case, name) for case in mamba2.SMALL | mamba2.WIDE for name in GPU]
+
+
+def serve(net, ids, where, state=None):
+    """The logits and the state after one pass. A fresh state is all NaN."""
+    ops = net.ops
+    state = tensor(
+        ops, np.full((len(ids), sum(net.stack.state_widths(0))), np.nan) if state is None else state, ops.wide
+    )
+    flat, run = tensor(ops, ids.ravel(), np.int32), Pass(Batch(tensor(ops, where, np.int32)), Carry(state, state))
+    return ops.read(ops.compile(lambda: net.logits(flat, run))()).reshape(*ids.shape, -1), ops.read(state)
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_decode_and_prefill_however_cut_give_the_same_bits(case, name):
+    """The second row is idle at first, so the rows' chunks end in different passes."""
+    net, ids = network(case, name, vocab_size=61), tokens(2, 131)
+    whole, _ = serve(net, ids, np.tile(np.arange(131), (2, 1)))
+    done, state = np.zeros((2, 1), int), None
+    for index, length in enumerate([1, 1, 60, 1, 1, 1, 1, 62, 1, 2]):
+        active = np.array([True, index > 1])
+        where = np.where(active[:, None], done + np.arange(length), -1)
+        logits, state = serve(net, np.take_along_axis(ids, where, axis=1), where, state)
+        assert_same_bits(logits[active], whole[np.arange(2)[:, None], where][active], f"pass {index}")
+        done[active] += length
+
+
+@pytest.mark.parametrize("name", ["hopper-bf16", "cuda-bf16"])
+@pytest.mark.parametrize("case", ["mamba2", "mamba1"])
+def test_a_lone_tokens_joined_kernels_give_the_same_bits(case, name):
+    net, ids, where = network(case, name, d_model=128, n_layer=2), tokens(1, 4), np.arange(4)[None]
+    state = serve(net, ids[:, :3], where[:, :3])[1]
+    assert_same_bits(serve(net, ids[:, 3:], where[:, 3:], state)[0], serve(net, ids, where)[0][:, 3:])
+
+
+@pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16"])
+def test_blocks_that_share_a_walk_change_no_bit(name, monkeypatch):
+    net, ids, where = network("mamba2", name), tokens(1, 300), np.arange(300)[None]
+    results = []
+    for multiprocessors in (2, 16):
+        monkeypatch.setattr(net.ops.device, "multiprocessors", multiprocessors)
+        results.append(serve(net, ids, where + 300, serve(net, ids, where)[1]))
+    assert_same_bits(results[1][0], results[0][0])
+    np.testing.assert_array_equal(results[1][1], results[0][1])
+
+
+@pytest.mark.parametrize("name", ["emulator-f32", "cuda-f32"])
+def test_a_state_moves_between_the_backends(name):
+    nets, ids, where = [network("mamba2", each) for each in (name, "cpu-f32")], tokens(1, 80), np.arange(80)[None]
+    whole, state = serve(nets[1], ids, where)[0], np.zeros((1, sum(nets[0].stack.state_widths(0))))
+    for turn, (start, end) in enumerate([(0, 9), (9, 20), (20, 21), (21, 22), (22, 70), (70, 80)]):
+        logits, state = serve(nets[turn % 2], ids[:, start:end], where[:, start:end], state)
+        assert_close(logits, whole[:, start:end], name, f"pass {turn}")

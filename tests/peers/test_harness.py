@@ -1,0 +1,92 @@
+"""The real lm-evaluation-harness, on small local tasks."""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mamba_rt import Model
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer
+from specimens import network
+
+ROOT = Path(__file__).parents[2]
+HAS_HARNESS = importlib.util.find_spec("lm_eval") is not None
+QUESTIONS = ["Why is the sky", "Größe:", "x" * 70]
+TASKS = {
+    "choose": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "choices",
+        "doc_to_target": 0,
+        "target_delimiter": "",
+        "metric_list": [{"metric": "acc"}],
+    },
+    "read": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "question",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    },
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": ["never"], "max_gen_toks": 6, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+}
+
+
+def harness(*flags, cache):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(cache)}
+    command = [sys.executable, "-m", "mamba_rt.harness", *map(str, flags)]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | offline, capture_output=True, encoding="utf-8")
+
+
+@pytest.mark.skipif(not HAS_HARNESS, reason="needs lm-eval")
+def test_the_harness_gets_the_models_own_numbers(tmp_path):
+    net = network("mamba2", "cpu-f32", vocab_size=256, tie_embeddings=False)
+    head = net.parameters.read("lm_head.weight")
+    net.parameters.write("lm_head.weight", head * (np.arange(256) // 32 == 3)[:, None])  # so that it writes letters
+    model = Model(net, ByteTokenizer())
+    model.save(tmp_path / "model")
+
+    def logprob(context, continuation):
+        ids = np.array(model.encode(context + continuation))
+        logits = model.forward([ids[:-1]])[0][0].astype(np.float64)
+        each = logits[np.arange(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(axis=1))
+        return each[len(model.encode(context)) - 1 :].sum()
+
+    answers = model.generate(QUESTIONS, 6, 0)
+    rows = [{"question": q, "answer": a, "choices": [a, "NO!"]} for q, a in zip(QUESTIONS, answers, strict=True)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}}}
+    for name, keys in TASKS.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, "test_split": "test", **data, **keys}))
+
+    flags = "--model", "mamba-rt", "--model_args", f"pretrained={tmp_path / 'model'}", "--device", "cpu"
+    tasks = ",".join(str(tmp_path / f"{name}.yaml") for name in TASKS)
+    done = harness(*flags, "--tasks", tasks, "--output_path", tmp_path / "out", "--log_samples", cache=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    results = json.loads(next(tmp_path.rglob("results_*.json")).read_text())["results"]
+    nats = -sum(logprob("\n", question) for question in QUESTIONS)
+    assert results["read"]["bits_per_byte,none"] == pytest.approx(nats / math.log(2) / len("".join(QUESTIONS).encode()))
+    assert results["write"]["exact_match,none"] == 1
+    samples = next(tmp_path.rglob("samples_choose_*.jsonl")).read_text(encoding="utf-8").splitlines()
+    for row, sample in zip(rows, map(json.loads, samples), strict=True):
+        totals, greedy = zip(*sample["filtered_resps"], strict=True)
+        assert list(map(float, totals)) == pytest.approx([logprob(row["question"], each) for each in row["choices"]])
+        assert list(map(str, greedy)) == ["True", "False"]
+
+
+@pytest.mark.skipif(HAS_HARNESS, reason="needs a Python without lm-eval")
+def test_without_the_harness_one_line_says_what_to_install(tmp_path):
+    done = harness(cache=tmp_path)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1 and "mamba-rt[eval]" in done.stderr

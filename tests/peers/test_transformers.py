@@ -1,0 +1,82 @@
+"""transformers and PyTorch read what we write, and the reverse. These tests skip where those are not installed."""
+
+import numpy as np
+import pytest
+
+from backends import assert_close
+from checkpoints import GOLDEN, assert_same_weights, copy_of, opened, weights_in
+from mamba_rt import checkpoint
+from mamba_rt.api.model import Model
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer
+from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.training.passes import LossProgram
+from specimens import network, tokens
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+MIXER = {"d_state": 8, "headdim": 8, "ngroups": 2, "d_conv": 3, "bias": True, "dt_limit": [0.01, 0.05]}
+MODELS = {
+    "mamba1": lambda: opened(GOLDEN / "mamba1-official", training=True),
+    "falcon": lambda: opened(GOLDEN / "falcon-mamba-hf", training=True),
+    "mamba2": lambda: opened(GOLDEN / "mamba2-official", training=True),
+    "mamba2-options": lambda: network("mamba2", "cpu-f32", True, norm_eps=1e-3, tie_embeddings=False, mamba2=MIXER),
+}
+
+
+def trained(net):
+    optimizer, ids = AdamW(net.parameters, OptimConfig()), tokens(2, 33, seed=1)
+    learner = LossProgram(net, (2, 32), optimizer.loss_scale)
+    optimizer.reset()
+    for _ in range(5):
+        learner(ids[:, :-1], ids[:, 1:], weight=1 / 64)()
+        optimizer.step(1e-2)
+    return net
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_transformers_loads_what_we_trained_and_gives_our_logits(tmp_path, case):
+    net, ids = trained(MODELS[case]()), tokens(2, 40)
+    checkpoint.save(tmp_path, net.config, net.parameters, None, "transformers")
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        assert_close(theirs(torch.tensor(ids)).logits, Model(net).forward(ids)[0], "cpu-f32")
+        greedy = theirs.generate(torch.tensor(ids), max_new_tokens=1)[:, 40:].tolist()
+    assert greedy == Model(net).generate(ids.tolist(), max_new_tokens=1, temperature=0)
+
+    theirs.save_pretrained(tmp_path / "back", max_shard_size="30KB")
+    assert (tmp_path / "back/model.safetensors.index.json").exists()
+    assert_same_weights(weights_in(opened(tmp_path / "back")), weights_in(net))
+
+
+def test_transformers_loads_the_byte_tokenizer(tmp_path):
+    net, text = network("mamba2", "cpu-f32", vocab_size=256), "naïve 🐍 , ok\n"
+    checkpoint.save(tmp_path, net.config, net.parameters, ByteTokenizer(), "transformers")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs.encode(text) == list(text.encode()) and theirs.decode(list(text.encode())) == text
+
+
+def test_torch_loads_our_pytorch_model_bin(tmp_path):
+    net = opened(GOLDEN / "mamba2-official")
+    checkpoint.save(tmp_path, net.config, net.parameters, None, "mamba-ssm-bin")
+    ours, theirs = (
+        {name: values.numpy() for name, values in torch.load(folder / "pytorch_model.bin", weights_only=True).items()}
+        for folder in (tmp_path, GOLDEN / "mamba2-official")
+    )
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_we_load_parameters_that_are_strided_views_of_one_storage(tmp_path, dtype):
+    path = copy_of("mamba2-official", tmp_path) / "pytorch_model.bin"
+    tensors = torch.load(path, weights_only=True)
+    flat = torch.cat([values.t().flatten() if values.ndim == 2 else values.flatten() for values in tensors.values()])
+    pieces = flat.to(getattr(torch, dtype)).split([values.numel() for values in tensors.values()])
+    views = {
+        name: piece.view(values.shape[::-1]).t() if values.ndim == 2 else piece.view(values.shape)
+        for (name, values), piece in zip(tensors.items(), pieces, strict=True)
+    }
+    torch.save({name: torch.nn.Parameter(view) for name, view in views.items()}, path)
+    for name, values in weights_in(opened(tmp_path)).items():
+        np.testing.assert_array_equal(values, views[name].float().numpy(), name)
