@@ -83,11 +83,11 @@ class HarnessModel(TemplateLM):
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
-        server = self._model._server
+        engine = self._model._engine
         contexts = [context or [self.prefix_token_id] for context, _ in pairs]
-        sequences = [server.ids(start + pair[1], "a request") for start, pair in zip(contexts, pairs, strict=True)]
+        sequences = [engine.ids(start + pair[1], "a request") for start, pair in zip(contexts, pairs, strict=True)]
         with progress_bar(sum(map(len, sequences)) - len(sequences), not quiet) as bar:
-            scores = server.score(sequences, [None] * len(sequences), Meter(bar.update))
+            scores = engine.score(sequences, [None] * len(sequences), Meter(bar.update))
         return [
             (float(logprobs[len(context) - 1 :].sum(dtype=np.float64)), bool(greedy[len(context) - 1 :].all()))
             for context, (logprobs, greedy) in zip(contexts, scores, strict=True)

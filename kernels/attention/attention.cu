@@ -1,9 +1,9 @@
 // The outputs, by a running softmax: each row keeps its highest score so far, and shrinks its sums when that rises.
-// A tile that a row does not see changes none of its bits. `all_notes` is absent unless a backward pass follows.
+// A tile that a row does not see changes none of its bits. `all_stats` is absent unless a backward pass follows.
 #include "attention/queries.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 5 - DEPTH : 1)
-attention(Matrix<T> y, Vector<Notes> all_notes, Matrix<T> q, Matrix<T> entries, Matrix<T> earlier, Matrix<int> positions,
+attention(Matrix<T> y, Vector<SoftmaxStats> all_stats, Matrix<T> q, Matrix<T> kv, Matrix<T> earlier, Matrix<int> positions,
           int length, int capacity, float scale) {
     wait_for_inputs();
     Queries own(q, positions, length, capacity);
@@ -11,7 +11,7 @@ attention(Matrix<T> y, Vector<Notes> all_notes, Matrix<T> q, Matrix<T> entries, 
     RowSums totals;
     Tile out[DEPTH] = {};
 
-    own.walk(entries, earlier, [&](Tile& scores, Stage& stage) {
+    own.walk(kv, earlier, [&](Tile& scores, Stage& stage) {
         float best[2] = {-infinity(), -infinity()}, shrink[2];
         each([&](Place at) { best[at.which_row()] = fmaxf(best[at.which_row()], scores[at]); });
         UNROLL for (int r = 0; r < 2; r++) {
@@ -35,8 +35,8 @@ attention(Matrix<T> y, Vector<Notes> all_notes, Matrix<T> q, Matrix<T> entries, 
     UNROLL for (int r = 0; r < 2; r++) {
         float total = warp_sum<4>(totals.values[r]);
         inverse[r] = fast_reciprocal(total);
-        if (all_notes && lane_id() % 4 == 0)
-            own.row.notes(all_notes, own.tile, own.head)->log_total[place(2 * r).row] = peak[r] + log2f(total);
+        if (all_stats && lane_id() % 4 == 0)
+            own.row.stats(all_stats, own.tile, own.head)->log_total[place(2 * r).row] = peak[r] + log2f(total);
     }
     UNROLL for (int n = 0; n < DEPTH; n++) {
         each([&](Place at) { out[n][at] *= inverse[at.which_row()]; });
@@ -44,4 +44,4 @@ attention(Matrix<T> y, Vector<Notes> all_notes, Matrix<T> q, Matrix<T> entries, 
     }
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

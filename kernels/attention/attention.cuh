@@ -5,7 +5,7 @@
 #pragma once
 #include "lib/common.cuh"
 
-constexpr int GROUP = HEADS / KEY_HEADS, KEYS = KEY_HEADS * HEAD_DIM, ENTRY = 2 * KEYS;
+constexpr int GROUP = HEADS / KEY_HEADS, KEYS = KEY_HEADS * HEAD_DIM, KV_WIDTH = 2 * KEYS;
 constexpr float LOWEST = -1e30f;  // the peak of no scores at all; finite, so that two of them can be subtracted
 
 // How many entries of the cache a row goes on from.

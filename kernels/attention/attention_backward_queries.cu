@@ -1,16 +1,16 @@
-// The queries' gradients. With P the probabilities, formed again from the notes:
+// The queries' gradients. With P the probabilities, formed again from the stats:
 //
 //     dS = P * (dy v^T - dy . y)          dq = scale dS k
 //
-// It also completes the notes for attention_backward_entries.
+// It also completes the stats for attention_backward_kv.
 #include "attention/queries.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 4 - DEPTH : 1)
-attention_backward_queries(Matrix<T> dq, Vector<Notes> all_notes, Matrix<T> dy, Matrix<T> y, Matrix<T> q, Matrix<T> entries,
+attention_backward_queries(Matrix<T> dq, Vector<SoftmaxStats> all_stats, Matrix<T> dy, Matrix<T> y, Matrix<T> q, Matrix<T> kv,
                            Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
     wait_for_inputs();
     Queries own(q, positions, length, capacity);
-    Notes& notes = *own.row.notes(all_notes, own.tile, own.head);
+    SoftmaxStats& stats = *own.row.stats(all_stats, own.tile, own.head);
 
     Left d_out[DEPTH];
     RowSums dots;
@@ -22,12 +22,12 @@ attention_backward_queries(Matrix<T> dq, Vector<Notes> all_notes, Matrix<T> dy, 
     float factor = scale * LOG2_E, log_total[2], mean[2];
     UNROLL for (int r = 0; r < 2; r++) {
         int row = place(2 * r).row;
-        log_total[r] = notes.log_total[row], mean[r] = warp_sum<4>(dots.values[r]);
-        if (lane_id() % 4 == 0) notes.mean[row] = mean[r], notes.first_seen[row] = own.first_seen[r];
+        log_total[r] = stats.log_total[row], mean[r] = warp_sum<4>(dots.values[r]);
+        if (lane_id() % 4 == 0) stats.mean[row] = mean[r], stats.first_seen[row] = own.first_seen[r];
     }
 
     Tile d_queries[DEPTH] = {};
-    own.walk(entries, earlier, [&](Tile& scores, Stage& stage) {
+    own.walk(kv, earlier, [&](Tile& scores, Stage& stage) {
         Tile d_weights = {};
         UNROLL for (int n = 0; n < DEPTH; n++) add_abt(d_weights, d_out[n], stage.values[n]);
         Left d_scores = make_left([&](Place at) {
@@ -42,4 +42,4 @@ attention_backward_queries(Matrix<T> dq, Vector<Notes> all_notes, Matrix<T> dy, 
     }
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -23,7 +23,7 @@ attention_step_spans(Vector<Blend> blends, Matrix<T> q, Matrix<float> cache, Mat
         Channels keys[AHEAD], values[AHEAD];
         UNROLL for (int j = 0; j < AHEAD; j++) {
             int t = first + j * TEAMS + team();
-            const float* key = cache[sequence] + i64(t) * ENTRY + head / GROUP * HEAD_DIM;
+            const float* key = cache[sequence] + i64(t) * KV_WIDTH + head / GROUP * HEAD_DIM;
             keys[j] = Channels::from(key, t < end), values[j] = Channels::from(key + KEYS, t < end);
         }
         UNROLL for (int j = 0; j < AHEAD; j++) {

@@ -11,7 +11,7 @@ struct Slot {
 
     explicit Slot(int slots) : sequence(global_thread() / 32 / slots), index(global_thread() / 32 % slots) {}
 
-    float* in(Matrix<float> cache) const { return cache[sequence] + i64(index) * ENTRY; }
+    float* in(Matrix<float> cache) const { return cache[sequence] + i64(index) * KV_WIDTH; }
 
     // The token that writes this slot, which is one of the row's last document, or -1.
     int writer(const int* positions, int length) const {
@@ -23,7 +23,7 @@ struct Slot {
 
 // to = a + b, where a term that is null counts as zero.
 template <class E, class A, class B = float> inline void set_entry(E* to, const A* a, const B* b = nullptr) {
-    _Pragma("unroll 4") for (int col = lane_id() * VEC; col < ENTRY; col += 32 * VEC) {
+    _Pragma("unroll 4") for (int col = lane_id() * VEC; col < KV_WIDTH; col += 32 * VEC) {
         auto first = load<VEC>(a + col, a != nullptr);
         auto second = load<VEC>(b + col, b != nullptr);
         float sum[VEC];

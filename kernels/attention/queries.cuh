@@ -8,7 +8,7 @@ struct Stage {
 
 constexpr int STAGES = smaller(2, SHARED_LIMIT / sizeof(Stage));
 
-struct Memory {
+struct SharedStorage {
     Stage stages[STAGES];
 };
 
@@ -29,15 +29,15 @@ struct Queries {
     Head of(Matrix<T> x) const { return row.head(x, tile, head); }
 
     // Calls use(q k^T, stage) for each tile of keys, in order. A key that is not seen scores minus infinity.
-    template <class Use> void walk(Matrix<T> entries, Matrix<T> earlier, Use use) const {
-        Memory& memory = shared_memory<Memory>();
+    template <class Use> void walk(Matrix<T> kv, Matrix<T> earlier, Use use) const {
+        SharedStorage& memory = shared_memory<SharedStorage>();
         int first = (row.first_seen(tile * TILE) + row.room) / TILE - row.room / TILE;  // rounded down
         int seen_by_all = row.first_seen(tile * TILE + TILE - 1);
         pipeline<STAGES>(
             tile - first + 1,
             [&](int i, int s) {
-                load_async(memory.stages[s].keys, row.head(entries, earlier, first + i, head / GROUP));
-                load_async(memory.stages[s].values, row.head(entries, earlier, first + i, KEY_HEADS + head / GROUP));
+                load_async(memory.stages[s].keys, row.head(kv, earlier, first + i, head / GROUP));
+                load_async(memory.stages[s].values, row.head(kv, earlier, first + i, KEY_HEADS + head / GROUP));
             },
             [&](int i, int s) {
                 Tile scores = {};

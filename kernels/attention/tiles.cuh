@@ -10,7 +10,7 @@ constexpr int DEPTH = ceil_div(HEAD_DIM, TILE);
 constexpr bool FAST = sizeof(T) == 2 && ALIGNED && HEAD_DIM % TILE == 0 && DEPTH <= 2;  // worth capping the registers for
 
 // What the backward pass needs to know of a tile of queries.
-struct alignas(16) Notes {
+struct alignas(16) SoftmaxStats {
     float log_total[TILE];  // of the softmax's denominator
     float mean[TILE];       // of the probabilities' gradients: dy . y
     int first_seen[TILE];
@@ -60,12 +60,12 @@ struct Row {
     }
 
     // Values count as the heads after the keys.
-    Head head(Matrix<T> entries, Matrix<T> earlier, int tile, int head) const {
-        if (tile >= 0) return this->head(entries, tile, head);
+    Head head(Matrix<T> kv, Matrix<T> earlier, int tile, int head) const {
+        if (tile >= 0) return this->head(kv, tile, head);
         return {earlier[(sequence + 1) * room + tile * TILE] + head * HEAD_DIM, earlier.stride, TILE};
     }
 
-    Notes* notes(Vector<Notes> all, int tile, int head) const {
+    SoftmaxStats* stats(Vector<SoftmaxStats> all, int tile, int head) const {
         return all + ((sequence * HEADS + head) * ceil_div(length, TILE) + tile);
     }
 };

@@ -36,4 +36,4 @@ gemm_wgmma(const __grid_constant__ TensorMap out_map, const __grid_constant__ Te
         });
 }
 
-LAUNCH(THREADS, sizeof(Memory<Tiles>))
+LAUNCH(THREADS, sizeof(SharedStorage<Tiles>))

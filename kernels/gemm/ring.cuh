@@ -1,7 +1,7 @@
 // The frame of a persistent product on Hopper. Needs T, Out, A_K_IN_ROW, B_K_IN_ROW, ROW_TILES, COL_TILES, CLUSTER and BOXES.
 //
 // A block stays on its SM and works through its share of the output. One thread keeps a ring of
-// stages full through the copy engine; each of ROW_TILES warpgroups multiplies 64 rows. The
+// stages full through TMA; each of ROW_TILES warpgroups multiplies 64 rows. The
 // CLUSTER blocks of a cluster sit above one another and load each tile of b once between them.
 #pragma once
 #include "lib/common.cuh"
@@ -22,7 +22,7 @@ struct alignas(1024) Box {
     u8* at(int row, int byte) { return bytes + row * 128 + (byte ^ row % 8 * 16); }
 };
 
-template <class Stage> struct Memory {
+template <class Stage> struct SharedStorage {
     static constexpr int STAGES = smaller(8, (SHARED_LIMIT - BOXES * WARPS * sizeof(Box) - 1024) / sizeof(Stage));
 
     Stage stages[STAGES];
@@ -32,11 +32,11 @@ template <class Stage> struct Memory {
 
 // A thread's place in the ring.
 template <class Stage> struct Ring {
-    Memory<Stage>& memory;
+    SharedStorage<Stage>& memory;
     int index = 0, parity = 0;
 
     void advance() {
-        if (++index == Memory<Stage>::STAGES) index = 0, parity ^= 1;
+        if (++index == SharedStorage<Stage>::STAGES) index = 0, parity ^= 1;
     }
 
     Stage& filled() {
@@ -151,7 +151,7 @@ template <auto PUT = put, class Map> inline void send(const Sums& sums, Box* box
 // and every other warp that multiplies runs consumer(ring, warp).
 template <class Stage, class Prepare, class Producer, class Consumer>
 inline void take_roles(Prepare prepare, Producer producer, Consumer consumer) {
-    auto& memory = shared_memory<Memory<Stage>>();
+    auto& memory = shared_memory<SharedStorage<Stage>>();
     if (threadIdx.x == 0) {
         prepare();
         for (int s = 0; s < memory.STAGES; s++) memory.full[s].init(1), memory.empty[s].init(CLUSTER * ROW_TILES);

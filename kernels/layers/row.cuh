@@ -74,7 +74,7 @@ inline float normalize(Row& x, float eps) {
     return scale;
 }
 
-// The two norms, on their own and ahead of a product in token.cuh.
+// The two norms, on their own and ahead of a product in gemv_fusion.cuh.
 template <bool CENTERED> inline void layer_norm(Row& x, Row& gain, Row& shift, float eps) {
     if constexpr (CENTERED) center(x);
     normalize(x, eps);

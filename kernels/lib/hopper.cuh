@@ -1,9 +1,9 @@
-// The instructions that only sm_90a has: wgmma, the tensor copy engine (TMA), mbarriers and clusters.
+// The instructions that only sm_90a has: wgmma, TMA, mbarriers and clusters.
 // Shared tiles are 64 x 64 16-bit values with the 128-byte swizzle, aligned to 1,024 bytes.
 #pragma once
 #include "lib/ptx.cuh"
 
-// Makes this thread's writes to shared memory visible to wgmma and the copy engine.
+// Makes this thread's writes to shared memory visible to wgmma and TMA.
 inline void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- wgmma ----
@@ -114,7 +114,7 @@ struct Barrier {
     }
 };
 
-// ---- the copy engine ----
+// ---- TMA ----
 
 // A matrix and the box to move at a time, encoded by the driver. Reads beyond the matrix give
 // zeros, and writes beyond it are dropped.

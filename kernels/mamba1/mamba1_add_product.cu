@@ -2,13 +2,13 @@
 // gradient that the scan left. A block takes one tile. Constants: T, ALIGNED.
 #include "lib/tile.cuh"
 
-struct Memory {
+struct SharedStorage {
     Shared before, a, b;
 };
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
 mamba1_add_product(Matrix<T> out, Matrix<T> a, Matrix<T> b, int m, int n, int k) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int across = ceil_div(n, TILE), top = blockIdx.x / across * TILE, left = blockIdx.x % across * TILE;
     Window<T> target = window(out, top, left, m - top, n - left);
     wait_for_inputs();
@@ -28,4 +28,4 @@ mamba1_add_product(Matrix<T> out, Matrix<T> a, Matrix<T> b, int m, int n, int k)
     store(target, sums);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

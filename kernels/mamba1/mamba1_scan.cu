@@ -6,7 +6,7 @@ constexpr int TOKENS = 2 * CHUNK, WIDTH = STRIP / 2 * OWN, BLOCKS = ceil_div(CHA
 using Own = Spot<WIDTH>;
 constexpr int PASSES = TOKENS / Own::DOWN, KEY_PASSES = TOKENS / KeySpot::DOWN;
 
-struct Memory {
+struct SharedStorage {
     alignas(16) Step steps[TOKENS][WIDTH];
     alignas(16) float keys[TOKENS][2 * SLICE];
     StateSums<TOKENS, WIDTH> y;
@@ -18,7 +18,7 @@ struct Inputs {
     int positions[PASSES];
 };
 
-inline void walk_chunk(Memory& memory, int top, int slice, float (&state)[OWN][4], const float (&rates)[OWN][4]) {
+inline void walk_chunk(SharedStorage& memory, int top, int slice, float (&state)[OWN][4], const float (&rates)[OWN][4]) {
     float y[CHUNK / 4][OWN][4];
     UNROLL for (int t = 0; t < CHUNK; t++) {
         auto steps = reinterpret_cast<Steps<OWN>*>(memory.steps[top + t])[channel_group()];
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 && ALIGNED 
 mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z,
             Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, int length) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int sequence = blockIdx.x / BLOCKS, left = blockIdx.x % BLOCKS * WIDTH;
     int col = left + Own::col(), channel = left + channel_group() * OWN;
     i64 first_chunk = i64(sequence) * ceil_div(length, CHUNK);
@@ -108,4 +108,4 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
     }
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

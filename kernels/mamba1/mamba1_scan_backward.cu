@@ -41,7 +41,7 @@ struct Inputs {
     int position;
 };
 
-struct Memory {
+struct SharedStorage {
     alignas(16) Step steps[CHUNK][STRIP];
     alignas(16) float dy[CHUNK][STRIP], bias[STRIP], skip[STRIP];
     Quad<float> keys[CHUNK][4][8];  // in each twisted order; odd ones have c first, to use other banks
@@ -66,9 +66,9 @@ struct Memory {
     }
 };
 
-static_assert(sizeof(T) == 4 || sizeof(Memory) <= 75 * 1024, "three blocks share a multiprocessor of an H100");
+static_assert(sizeof(T) == 4 || sizeof(SharedStorage) <= 75 * 1024, "three blocks share a multiprocessor of an H100");
 
-inline void undo_four_steps(Memory& memory, int top, int slice, const float (&before)[2][4], Carried& own) {
+inline void undo_four_steps(SharedStorage& memory, int top, int slice, const float (&before)[2][4], Carried& own) {
     float states[5][2][4], decays[4][2][4], y[2][4], dc[2];
     UNROLL for (int k = 0; k < 2; k++) each_of_four([&](int i) { states[0][k][i] = before[k][i]; });
     UNROLL for (int t = 0; t < 4; t++) {
@@ -114,7 +114,7 @@ inline void undo_four_steps(Memory& memory, int top, int slice, const float (&be
     memory.d_elapsed.add(top, slice, d_elapsed);
 }
 
-inline void undo_chunk(Memory& memory, int slice, float (&state)[2][4], Carried& own) {
+inline void undo_chunk(SharedStorage& memory, int slice, float (&state)[2][4], Carried& own) {
     UNROLL for (int t = 0; t < CHUNK - 4; t++) {
         Steps<2> steps = memory.own_steps(t);
         UNROLL for (int k = 0; k < 2; k++) {
@@ -135,7 +135,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
                      Matrix<T> checkpoints, Matrix<T> x, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c,
                      Vector<float> skip, Vector<float> dt_bias, Matrix<float> a_log, Matrix<int> positions, int length,
                      int span) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int strip = blockIdx.x % STRIPS, part = blockIdx.x / STRIPS, segments = ceil_div(length, span);
     int sequence = part / segments, segment = part % segments, first = segment * span;
     int col = strip * STRIP + Own::col(), channel = strip * STRIP + 2 * channel_group();
@@ -276,4 +276,4 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
     }
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

@@ -10,7 +10,7 @@ using Own = Spot<STRIP>;
 using Query = Spot<SLICE>;
 constexpr int TOKENS = Query::DOWN, PASSES = TOKENS / Own::DOWN;
 
-struct Memory {
+struct SharedStorage {
     alignas(16) Step steps[TOKENS][STRIP];  // dy takes the place of what is written
     alignas(16) float c[TOKENS][SLICE];
 };
@@ -18,7 +18,7 @@ struct Memory {
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
 mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> c, Vector<float> dt_bias,
                 Matrix<float> a_log, Matrix<int> positions, int length, int span) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int left = blockIdx.x % STRIPS * STRIP, slice = blockIdx.x / STRIPS % SLICES, summary = blockIdx.x / STRIPS / SLICES;
     int later = ceil_div(length, span) - 1, sequence = summary / later, first = (summary % later + 1) * span;
     int col = left + Own::col(), channel = left + 2 * channel_group(), state_col = slice * SLICE + 4 * state_quad();
@@ -72,4 +72,4 @@ mamba1_segments(Matrix<float> summaries, Matrix<T> d_out, Matrix<T> z, Matrix<T>
     }
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

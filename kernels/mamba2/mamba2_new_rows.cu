@@ -1,5 +1,5 @@
 // The reverse of mamba2_reopen.cu: of each sequence's `span` rows, the `length` that belong to new tokens.
-#include "mamba2/open_chunk.cuh"
+#include "mamba2/pending.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
 mamba2_new_rows(Matrix<T> out, Matrix<T> all, Vector<int> positions, int length, int span, int rows, int width) {
@@ -8,7 +8,7 @@ mamba2_new_rows(Matrix<T> out, Matrix<T> all, Vector<int> positions, int length,
     if (row >= rows) return;
 
     i64 sequence = int(row) / length;
-    i64 from = sequence * span + open_before(positions[sequence * length]) + int(row) % length;
+    i64 from = sequence * span + pending_before(positions[sequence * length]) + int(row) % length;
     *reinterpret_cast<Packed<T, VEC>*>(out[row] + col) = load<VEC>(all[from] + col);
 }
 

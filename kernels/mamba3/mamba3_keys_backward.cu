@@ -8,7 +8,7 @@
 constexpr int THREADS = 32 * TEAM, TEAMS = HEADS / TEAM, SUMS = 2 * RANK * STATE + ANGLES;
 constexpr int BATCH = RANK == 1 ? 2 : 1, AHEAD = 2 * BATCH;  // tokens: handled between two barriers, and prefetched
 
-struct Memory {
+struct SharedStorage {
     float shares[BATCH][TEAM][SUMS + SUMS % 2];
 };
 
@@ -28,7 +28,7 @@ mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> tor
                      Matrix<float> d_final, Matrix<T> dq, Matrix<T> dk, Matrix<T> normed, Matrix<Turn> table,
                      Matrix<float> rates, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias,
                      Matrix<int> all_positions, int length, int chunks) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int walk = blockIdx.x / TEAMS, team = blockIdx.x % TEAMS, head = team * TEAM + warp_id();
 
     // Vector j is the key of rank j, or the query of rank j - RANK.
@@ -104,4 +104,4 @@ mamba3_keys_backward(Matrix<T> team_sums, Vector<float> d_dts, Vector<float> tor
     repeat<2 * RANK>([&](int j) { d_bias[j].to_stored(partials[walk] + j / RANK * HEADS * RANK * STATE + bias_at(j)); });
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

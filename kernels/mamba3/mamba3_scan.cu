@@ -7,18 +7,18 @@
 // `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
 #include "mamba3/walk.cuh"
 
-struct Memory : Operands {
+struct SharedStorage : Operands {
     Steps steps;
 };
 
-inline void add_last_token(Tile (&state)[SLICE], Memory& memory, float weight) {
+inline void add_last_token(Tile (&state)[SLICE], SharedStorage& memory, float weight) {
     Left v = load_left<true>(memory.v);
     Left scaled = make_left([&](Place at) { return at.index >= 28 && at.col >= TILE - ROWS ? v[at] * weight : 0.f; });
     UNROLL for (int n = 0; n < SLICE; n++) add_ab(state[n], scaled, memory.k[n]);
 }
 
 // Lays out the token that an earlier pass ended with, as the end of a chunk.
-inline void recall(Memory& memory, const Walk& walk, const Last& old, Vector<float> mimo_x) {
+inline void recall(SharedStorage& memory, const Walk& walk, const Last& old, Vector<float> mimo_x) {
     walk.make_values(memory.v, mimo_x, [&](int i, int j) {
         return own_row(i) >= TILE - ROWS && own_column() + j < walk.width ? old.x[walk.offset + own_column() + j] : 0.f;
     });
@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
 mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Inputs inputs,
             Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x,
             Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor, int first_tile) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
     Walk walk(length, first_tile);
@@ -88,4 +88,4 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
     if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z, n), state[n]); });
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

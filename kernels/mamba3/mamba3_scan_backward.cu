@@ -9,14 +9,14 @@
 
 using KeyGradients = Rows<T, STRIPS * STATE>;
 
-struct Memory : Operands {  // `state` holds dS and then S; with MIMO, `v` holds v and then dv
+struct SharedStorage : Operands {  // `state` holds dS and then S; with MIMO, `v` holds v and then dv
     Shared dy, g;
     Steps steps;
 };
 
 // Returns M^T, and leaves G^T in `g`. In these tiles a row writes and a column reads.
 // So flows leave by row, as `d_weight` times the weight, and arrive by column: `leaving` takes those, negated.
-inline Left within_chunk(Memory& memory, RowSums& d_weight, float* d_owns, float* leaving) {
+inline Left within_chunk(SharedStorage& memory, RowSums& d_weight, float* d_owns, float* leaving) {
     Tile mix = {}, pairs = {};
     NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(mix, memory.k + n, memory.q + n);
     store(memory.g, mix);  // there are no registers for two whole tiles
@@ -76,7 +76,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
                      Matrix<float> d_final_z, Outputs dy, Vector<T> states, Inputs inputs, Normed normed, Turns turns,
                      Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> skip,
                      int length, int first_tile) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
     Walk walk(length, first_tile);
@@ -170,4 +170,4 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
     if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z, n), d_state[n]); });
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

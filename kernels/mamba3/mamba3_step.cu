@@ -18,7 +18,7 @@ struct alignas(16) Update {
 
 constexpr int UPDATE_WORDS = sizeof(Update) / 4, KNOWN_WORDS = EARLIER * UPDATE_WORDS + RANK * STATE + HEAD_DIM;
 
-struct Memory {
+struct SharedStorage {
     Update updates[EARLIER + 1];
     alignas(16) float keys[2 * RANK][STATE];  // and then the queries, rotated
     alignas(16) float y[RANK][HEAD_DIM];
@@ -30,7 +30,7 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
             Matrix<float> deferred, Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain,
             Vector<float> c_gain, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z,
             Vector<float> mimo_o, Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM;
     const T* inputs = all_inputs[sequence];
     const float* old_z = initial_z[sequence] + i64(column) * STATE;
@@ -157,4 +157,4 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
     }
 }
 
-LAUNCH(32 * WARPS, sizeof(Memory))
+LAUNCH(32 * WARPS, sizeof(SharedStorage))

@@ -18,7 +18,7 @@ struct Stage {
 constexpr int ROOM = (SHARED_LIMIT - 2 * SLICE * sizeof(Shared) - 1024) / (sizeof(Stage) + sizeof(Decays));
 constexpr int STAGES = smaller(smaller(3, GROUP_STRIPS), ROOM);
 
-struct Memory {
+struct SharedStorage {
     Shared b[SLICE], c[SLICE];
     Stage stages[STAGES];
     Decays decays[STAGES];
@@ -96,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> all_d_decays, Matrix<T> dy, Matrix<T> x,
              Matrix<T> b, Matrix<T> c, Vector<T> states, Vector<T> d_states, Vector<Decays> all_decays, Vector<float> skip,
              int length, int first_tile) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     if (SLICES == 1) first_tile = 0;  // so that the compiler knows it
     Chunk chunk(blockIdx.x / GROUPS, length);
     int group = blockIdx.x % GROUPS, first = group * GROUP_STRIPS;
@@ -144,4 +144,4 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
     }
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

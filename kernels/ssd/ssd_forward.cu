@@ -20,7 +20,7 @@ struct Stage {
 constexpr int ROOM = (SHARED_LIMIT - SHARE * SLICE * sizeof(Shared) - 1024) / (sizeof(Stage) + SHARE * sizeof(Decays));
 constexpr int STAGES = smaller(4, ROOM);
 
-struct Memory {
+struct SharedStorage {
     Stage stages[STAGES];
     Shared rounded[SHARE][SLICE];  // the state, as the right-hand side of a product
     Decays decays[STAGES][SHARE];
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> b, Matrix<T> c,
             Vector<Decays> all_decays, Vector<float> skip, int length, int parts,
             int first_tile) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int mine = warpgroup_id(), walk = blockIdx.x / parts, part = blockIdx.x % parts, chunks = ceil_div(length, CHUNK);
     int sequence = walk / (STRIPS / SHARE), strip = walk % (STRIPS / SHARE) * SHARE + mine;
     int first_own = i64(chunks) * part / parts, end = i64(chunks) * (part + 1) / parts;
@@ -89,4 +89,4 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
         if (final && end == chunks) store(carried(final, sequence, strip, first_tile + n), state[n]);
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

@@ -5,7 +5,7 @@
 // `d_initial` and `d_final` may be absent.
 #include "ssd/ssd.cuh"
 
-struct Memory {
+struct SharedStorage {
     Shared dy[STAGES], c[STAGES];
     Decays decays[STAGES];
 };
@@ -13,7 +13,7 @@ struct Memory {
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && ALIGNED && STATE % TILE + HEAD_DIM % TILE == 0 ? 6 : 2)
 ssd_state_gradients(Vector<T> d_states, Matrix<float> d_initial, Matrix<float> d_final, Matrix<T> dy, Matrix<T> c,
                     Vector<Decays> all_decays, int length) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int tile = blockIdx.x % STATE_TILES, strip = blockIdx.x / STATE_TILES % STRIPS, sequence = blockIdx.x / STATE_TILES / STRIPS;
     int chunks = ceil_div(length, CHUNK);
     wait_for_inputs();
@@ -37,4 +37,4 @@ ssd_state_gradients(Vector<T> d_states, Matrix<float> d_initial, Matrix<float> d
     if (d_initial) store(carried(d_initial, sequence, strip, tile), d_state);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.engine.request import Sampling
+from mamba_rt.engine.request import SamplingParams
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-KINDS = typing.get_type_hints(Sampling, include_extras=True)
+KINDS = typing.get_type_hints(SamplingParams, include_extras=True)
 LISTS = "stop", "stop_ids"  # the settings whose one value is a list
 
 
@@ -20,7 +20,7 @@ def listed(values: Any, name: str) -> Sequence[Any]:
     return list(values)
 
 
-def samplings(settings: Mapping[str, Any], count: int) -> list[Sampling]:
+def samplings(settings: Mapping[str, Any], count: int) -> list[SamplingParams]:
     """Each setting is one value for all `count` prompts, or a list with a value for each."""
     shared, own = {}, {}
     for name, value in settings.items():
@@ -32,8 +32,8 @@ def samplings(settings: Mapping[str, Any], count: int) -> list[Sampling]:
         else:
             shared[name] = schema.convert(KINDS[name], [] if value is None and name in LISTS else value, name)
     if not own:
-        return [Sampling(**shared)] * count
-    return [Sampling(**shared, **{name: values[index] for name, values in own.items()}) for index in range(count)]
+        return [SamplingParams(**shared)] * count
+    return [SamplingParams(**shared, **{name: values[index] for name, values in own.items()}) for index in range(count)]
 
 
 def _plain(value: Any) -> Any:

@@ -15,16 +15,16 @@ from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.quantized import Format
 from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer
-from mamba_rt.engine.engine import BATCH_SIZE, Server
-from mamba_rt.engine.fingerprint import Witness
+from mamba_rt.engine.engine import BATCH_SIZE, Engine
+from mamba_rt.engine.fingerprint import WeightHasher
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
 from mamba_rt.engine.request import token_ids
-from mamba_rt.engine.runner import Passage
-from mamba_rt.engine.state import Memory, State
+from mamba_rt.engine.runner import PrefillSequence
+from mamba_rt.engine.state import SequenceState, State
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import QuantizedParameters
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.training.passes import LossProgram
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -48,10 +48,10 @@ class Model:
     ) -> None:
         """Given a `source`, fills the network with its weights."""
         self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
-        witness: Any = Witness(network.parameters)
+        hasher: Any = WeightHasher(network.parameters)
         if source:
-            source.load_into(witness, getattr(network.parameters, "layouts", None))
-        self._server = Server(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, witness)
+            source.load_into(hasher, getattr(network.parameters, "layouts", None))
+        self._engine = Engine(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, hasher)
         self._forward = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_forward, network))
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
 
@@ -64,22 +64,22 @@ class Model:
     def stop_ids(self) -> list[int]:
         """The ids that end a text, by the checkpoint or else by its tokenizer. `generate` uses them only if told to."""
         ids = list(self._source.stop_ids) if self._source else []
-        if not ids and (tokenizer := self._server.find_tokenizer()) and tokenizer.end_of_text is not None:
+        if not ids and (tokenizer := self._engine.find_tokenizer()) and tokenizer.end_of_text is not None:
             ids = [tokenizer.end_of_text]
         return [token for token in ids if token < self.vocab_size]
 
     def encode(self, text: str) -> list[int]:
-        return self._server.tokenizer.encode(schema.convert(str, text, "text")).tolist()
+        return self._engine.tokenizer.encode(schema.convert(str, text, "text")).tolist()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         checked = token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
-        return "".join(map(self._server.tokenizer.decoder(), [*checked, None]))
+        return "".join(map(self._engine.tokenizer.decoder(), [*checked, None]))
 
     def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
         """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
         ids = token_ids(tokens, "tokens", 2, self.vocab_size)
-        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
-        capacity = self._server.capacity(max(passage.end for passage in passages))
+        passages = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
+        capacity = self._engine.capacity(max(passage.end for passage in passages))
         widths = self._network.stack.state_widths(capacity)
         initial = np.zeros((len(ids), sum(widths)), self._ops.wide)
         for row, passage in zip(initial, passages, strict=True):
@@ -87,8 +87,10 @@ class Model:
                 row[:] = passage.memory.row(widths)
         positions = np.array([[passage.start] for passage in passages]) + np.arange(ids.shape[1])
         logits, final = self._forward(ids.shape, capacity)(np.stack([ids, positions]), initial)
-        memories = [Memory.from_row(passage.end, row, widths) for passage, row in zip(passages, final, strict=True)]
-        return logits.reshape(*ids.shape, -1), State(self._server.fingerprint, memories)
+        memories = [
+            SequenceState.from_row(passage.end, row, widths) for passage, row in zip(passages, final, strict=True)
+        ]
+        return logits.reshape(*ids.shape, -1), State(self._engine.fingerprint, memories)
 
     def gradients(self, inputs: ArrayLike, targets: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The mean cross-entropy, and its gradients by checkpoint name. A target of -1 is left out."""
@@ -158,7 +160,7 @@ class Model:
         batch_size: int = BATCH_SIZE,
     ) -> Iterator[Piece]:
         """`generate`, in pieces as they become known. Leaving the loop ends the work."""
-        server, listed = self._server, arguments.listed(prompts, "prompts")
+        engine, listed = self._engine, arguments.listed(prompts, "prompts")
         settings = {
             "max_new_tokens": max_new_tokens,
             "temperature": temperature,
@@ -171,27 +173,27 @@ class Model:
             "stop_ids": stop_ids,
             "logprobs": logprobs,
         }
-        samplings, memories = arguments.samplings(settings, len(listed)), server.memories(state, len(listed))
+        samplings, memories = arguments.samplings(settings, len(listed)), engine.memories(state, len(listed))
         requests = [
-            server.request(prompt, f"prompt {index}", samplings[index], memories[index])
+            engine.request(prompt, f"prompt {index}", samplings[index], memories[index])
             for index, prompt in enumerate(listed)
         ]
         as_text = [isinstance(prompt, str) for prompt in listed]
-        return server.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+        return engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
 
     def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
         """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
         ids = self._sequences(sequences)
-        passages = [Passage(*pair) for pair in zip(ids, self._server.memories(state, len(ids)), strict=True)]
+        passages = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
         with progress_bar(sum(map(len, ids)), progress) as bar:
-            return self._server.read(passages, Meter(bar.update) if progress else None)
+            return self._engine.read(passages, Meter(bar.update) if progress else None)
 
     def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
         """For each sequence, the log-probability of every token but the first, given those before it."""
         ids = self._sequences(sequences)
-        memories = self._server.memories(state, len(ids))
+        memories = self._engine.memories(state, len(ids))
         with progress_bar(sum(map(len, ids)) - len(ids), progress) as bar:
-            scores = self._server.score(ids, memories, Meter(bar.update) if progress else None)
+            scores = self._engine.score(ids, memories, Meter(bar.update) if progress else None)
         return [each.logprobs for each in scores]
 
     def save(self, folder: str | os.PathLike[str], dialect: str = "mamba-ssm") -> None:
@@ -203,7 +205,7 @@ class Model:
 
     def _sequences(self, sequences: Sequences) -> list[np.ndarray]:
         listed = arguments.listed(sequences, "sequences")
-        return [self._server.ids(sequence, f"sequence {index}") for index, sequence in enumerate(listed)]
+        return [self._engine.ids(sequence, f"sequence {index}") for index, sequence in enumerate(listed)]
 
 
 def load(
@@ -241,7 +243,7 @@ def _make_forward(
     ops = network.ops
     inputs = ops.zeros((2, shape[0] * shape[1]), np.int32)
     state = ops.zeros((shape[0], sum(network.stack.state_widths(capacity))), ops.wide)
-    run = Pass(Batch(inputs[1].reshape(*shape)), Carry(state, state), capacity=capacity)
+    run = ForwardContext(Batch(inputs[1].reshape(*shape)), Carry(state, state), capacity=capacity)
     program = ops.compile(lambda: network.logits(inputs[0], run))
     ops.reserve("pass fewer tokens at a time")
 

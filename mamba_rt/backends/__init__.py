@@ -12,11 +12,11 @@ from mamba_rt.backends.cuda.collectives import CudaCollectives
 from mamba_rt.backends.cuda.compiler import Target
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.collectives import Collectives
-from mamba_rt.backends.interface.eager import Stream, wide
+from mamba_rt.backends.interface.eager import Stream, accum_dtype
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.backends.reference.collectives import MpiCollectives
-from mamba_rt.distributed.group import Team
+from mamba_rt.distributed.group import ProcessGroup
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -95,7 +95,7 @@ def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], lis
 @functools.cache
 def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
     """For the operator library. The CPU computes in f32 unless given f64."""
-    return CudaBackend(gpu, dtype) if gpu else CpuBackend(wide(dtype))
+    return CudaBackend(gpu, dtype) if gpu else CpuBackend(accum_dtype(dtype))
 
 
 def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:
@@ -114,13 +114,13 @@ def planning_backend(dtype: str = "auto") -> CudaBackend:
     return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
 
 
-def open_collectives(ops: Backend, team: Team, mpi: Any) -> Collectives:
+def open_collectives(ops: Backend, group: ProcessGroup, mpi: Any) -> Collectives:
     """NCCL between GPUs. On the CPU it is `mpi`, which is mpi4py's module."""
     if not isinstance(ops, CudaBackend):
         return MpiCollectives(mpi)
     from mamba_rt.backends.cuda.nccl import Nccl  # needs cuda-bindings
 
-    return CudaCollectives(ops, Nccl(ops.device, team.rank, team.each))
+    return CudaCollectives(ops, Nccl(ops.device, group.rank, group.all_gather))
 
 
 def _checked_dtype(device: str, dtype: str) -> np.dtype:

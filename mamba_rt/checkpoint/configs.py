@@ -50,8 +50,8 @@ def _read_dragon(keys: Keys, fields: Keys) -> ModelConfig:
     # The weights confirm none of these.
     require(fields, "ternary", prefix=f"{OWN_KEY}.model.")
     require(section_of(fields, "dragon"), "heads", "position", "threshold", prefix=f"{OWN_KEY}.model.dragon.")
-    if config.n_layer > mamba_ssm.MOST_LAYERS:
-        raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {mamba_ssm.MOST_LAYERS}, not {config.n_layer}")
+    if config.n_layer > mamba_ssm.MAX_LAYERS:
+        raise MambaError(f"'{OWN_KEY}.model.n_layer' must be at most {mamba_ssm.MAX_LAYERS}, not {config.n_layer}")
     return config
 
 

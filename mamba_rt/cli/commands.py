@@ -10,7 +10,7 @@ from mamba_rt import backends
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.cli import profiling
-from mamba_rt.distributed.group import ALONE, Team
+from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.lm import LanguageModel
@@ -21,7 +21,7 @@ from mamba_rt.training.head_recipe import HeadRecipe
 from mamba_rt.training.recipe import Data, Recipe
 from mamba_rt.training.reports import check_extras
 from mamba_rt.training.snapshot import Progress
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from mamba_rt.training.trainer import Trainer, steps_after
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -30,36 +30,36 @@ ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recom
 PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
 
 
-def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE) -> int:
+def train(settings: Settings, config_name: str, resume: bool, group: ProcessGroup = ALONE) -> int:
     """Returns the signal that stopped the run, or 0."""
     recipe = recipe_for(settings)
-    out = team.each(recipe.config.out or default_out(config_name, resume))[0]
-    together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * team.size)
+    out = group.all_gather(recipe.config.out or default_out(config_name, resume))[0]
+    together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * group.size)
     config = recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
     recipe.check_paths()
     check_extras(config.train)
-    folder = (RunFolder if team.leads else FollowedFolder)(out, resume)
-    learner = _reserve(recipe, team)
+    folder = (RunFolder if group.is_main else FollowedFolder)(out, resume)
+    train_step = _reserve(recipe, group)
     data = recipe.open_data()
     prompt = [] if config.head.task else _prompt(recipe, data)
-    if len(set(team.each((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
+    if len(set(group.all_gather((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
         raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
     if not folder.checkpoints():
-        _start_afresh(recipe, learner)
+        _start_afresh(recipe, train_step)
 
     with folder.claimed():
         progress, changes = (
-            _resume(folder, recipe, learner, data) if folder.checkpoints() else (Progress(data.digest), [])
+            _resume(folder, recipe, train_step, data) if folder.checkpoints() else (Progress(data.digest), [])
         )
-        folder.begin(learner, progress)
-        _describe(recipe, learner)
+        folder.begin(train_step, progress)
+        _describe(recipe, train_step)
         unit, size = ("sequences", config.train.seq_len) if config.head.task else ("tokens", 1)
         held = data.val.length if data.val else 0
         print(f"data: {data.train.length // size:,} {unit} to train on, {held // size:,} held out")
         print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
         if resume:
             print(f"resuming from step {progress.step}", flush=True)
-        trainer = Trainer(recipe, learner, data, folder, progress)
+        trainer = Trainer(recipe, train_step, data, folder, progress)
         trainer.run()
 
     if progress.step < config.train.steps:
@@ -70,16 +70,16 @@ def train(settings: Settings, config_name: str, resume: bool, team: Team = ALONE
     if progress.best_step:
         print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
     print(f"saved the model in {out}", flush=True)
-    if team.leads:
-        _print_sample(recipe, learner, prompt)
+    if group.is_main:
+        _print_sample(recipe, train_step, prompt)
     return 0
 
 
 def dry_run(settings: Settings) -> None:
     recipe = recipe_for(settings)
     ops = backends.planning_backend(recipe.config.dtype)
-    learner = Learner(ops, recipe.config)
-    _describe(recipe, learner)
+    train_step = TrainStep(ops, recipe.config)
+    _describe(recipe, train_step)
     total, temporary = ops.memory.planned_bytes, ops.memory.arena_wanted
     print(f"planned GPU memory: {total:,} bytes ({total / 2**30:.2f} GiB)")
     print(f"  weights, gradients, moments and states: {(total - temporary) / 2**30:.2f} GiB")
@@ -89,14 +89,14 @@ def dry_run(settings: Settings) -> None:
 def profile(settings: Settings) -> None:
     recipe = recipe_for(settings)
     recipe.check_paths()
-    learner = _reserve(recipe)
-    if not learner.ops.asynchronous:
+    train_step = _reserve(recipe)
+    if not train_step.ops.asynchronous:
         raise MambaError("--profile times GPU kernels, and this run is on the 'cpu'")
-    windows = next(steps_after(0, learner, recipe.open_data()))
-    _start_afresh(recipe, learner)
-    _describe(recipe, learner)
-    learner.step(1, windows).wait()
-    print(profiling.table(learner.profile()))
+    windows = next(steps_after(0, train_step, recipe.open_data()))
+    _start_afresh(recipe, train_step)
+    _describe(recipe, train_step)
+    train_step.step(1, windows).wait()
+    print(profiling.table(train_step.profile()))
 
 
 def recipe_for(settings: Settings) -> Recipe:
@@ -104,45 +104,49 @@ def recipe_for(settings: Settings) -> Recipe:
     return (HeadRecipe if head.task else Recipe)(settings)
 
 
-def _reserve(recipe: Recipe, team: Team = ALONE) -> Learner:
+def _reserve(recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
     config = recipe.config
-    learner = Learner(backends.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, team)
-    learner.ops.reserve(ADVICE)
-    return learner
+    train_step = TrainStep(
+        backends.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, group
+    )
+    train_step.ops.reserve(ADVICE)
+    return train_step
 
 
-def _start_afresh(recipe: Recipe, learner: Learner) -> None:
-    recipe.start(learner.network.parameters)
-    learner.optimizer.reset()
+def _start_afresh(recipe: Recipe, train_step: TrainStep) -> None:
+    recipe.start(train_step.network.parameters)
+    train_step.optimizer.reset()
 
 
-def _resume(folder: RunFolder, recipe: Recipe, learner: Learner, data: Data) -> tuple[Progress, list[str]]:
-    latest, steps = folder.checkpoints()[-1], learner.config.train.steps
+def _resume(folder: RunFolder, recipe: Recipe, train_step: TrainStep, data: Data) -> tuple[Progress, list[str]]:
+    latest, steps = folder.checkpoints()[-1], train_step.config.train.steps
     progress = snapshot.read_progress(latest)
-    changes = snapshot.changes(latest, learner.config)
+    changes = snapshot.changes(latest, train_step.config)
     if progress.data_digest != data.digest:
         cause = "'data.path', 'data.val_path' or 'tokenizer' gives other tokens than before"
         cause = "'data.path' or 'data.val_path' holds other values than before" if recipe.config.head.task else cause
         raise MambaError(f"cannot resume: {cause}; for a new run from these weights, use init={latest}")
     if progress.step > steps:
         raise MambaError(f"cannot resume: 'train.steps' is {steps}, but the run is already at step {progress.step}")
-    snapshot.restore(latest, recipe, learner)
+    snapshot.restore(latest, recipe, train_step)
     return progress, changes
 
 
-def _describe(recipe: Recipe, learner: Learner) -> None:
+def _describe(recipe: Recipe, train_step: TrainStep) -> None:
     model, train = recipe.config.model, recipe.config.train
     kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
-    automatic = next(name for name, dtype in DTYPES.items() if dtype == learner.ops.dtype)
-    print(f"device: {learner.ops.description}, {recipe.config.dtype.replace('auto', automatic)}")
-    if learner.optimizer.collectives:
-        print(f"ranks: {learner.team.size}, each with {learner.shape[0]} of a batch's {train.batch_size} sequences")
-    print(f"model: {learner.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
+    automatic = next(name for name, dtype in DTYPES.items() if dtype == train_step.ops.dtype)
+    print(f"device: {train_step.ops.description}, {recipe.config.dtype.replace('auto', automatic)}")
+    if train_step.optimizer.collectives:
+        print(
+            f"ranks: {train_step.group.size}, each with {train_step.shape[0]} of a batch's {train.batch_size} sequences"
+        )
+    print(f"model: {train_step.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
     if (head := recipe.config.head).task:
         print(f"head: {head.task} for each {head.per}, with {head.inputs} in and {head.outputs} out")
     if recipe.config.finetune != EVERYTHING:
-        learned = sum(math.prod(entry.shape) for entry in learner.network.parameters.learned.values())
-        adapted = sum(bool(entry.adapter) for entry in learner.network.parameters.entries.values())
+        learned = sum(math.prod(entry.shape) for entry in train_step.network.parameters.learned.values())
+        adapted = sum(bool(entry.adapter) for entry in train_step.network.parameters.entries.values())
         print(f"finetune: {learned:,} parameters learn" + f", with LoRA on {adapted} matrices" * bool(adapted))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
@@ -157,10 +161,10 @@ def _prompt(recipe: Recipe, data: Data) -> list[int]:
     return ids or data.train.windows(np.array(0), PROMPT_TOKENS).tokens.tolist()
 
 
-def _print_sample(recipe: Recipe, learner: Learner, prompt: list[int]) -> None:
+def _print_sample(recipe: Recipe, train_step: TrainStep, prompt: list[int]) -> None:
     sample, tokenizer = recipe.config.sample, recipe.tokenizer
-    if tokenizer and sample.max_tokens and isinstance(learner.network, LanguageModel):
-        model, seed = Model(learner.network), recipe.config.seed
+    if tokenizer and sample.max_tokens and isinstance(train_step.network, LanguageModel):
+        model, seed = Model(train_step.network), recipe.config.seed
         [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
         shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)

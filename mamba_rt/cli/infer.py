@@ -19,9 +19,9 @@ from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.engine.engine import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
-from mamba_rt.engine.request import Request, Sampling
-from mamba_rt.engine.runner import Passage
-from mamba_rt.engine.state import Memory, State
+from mamba_rt.engine.request import Request, SamplingParams
+from mamba_rt.engine.runner import PrefillSequence
+from mamba_rt.engine.state import SequenceState, State
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             Session(options, sampling).continue_text(text)
 
 
-def _checked(options: argparse.Namespace) -> Sampling:
+def _checked(options: argparse.Namespace) -> SamplingParams:
     """Refuses bad options before the model loads."""
     options.batch_size = schema.convert(schema.Count, options.batch_size, "--batch-size")
     options.window = schema.convert(schema.Count | None, options.window, "--window")
@@ -117,7 +117,7 @@ def _checked(options: argparse.Namespace) -> Sampling:
         if os.path.isdir(options.save_state) or not os.path.isdir(os.path.dirname(options.save_state) or "."):
             raise MambaError(f"--save-state must name a file in a folder that exists, not {options.save_state!r}")
     flags = {prompts.SETTINGS[key]: key for key in prompts.SETTINGS if key in options}
-    return Sampling(
+    return SamplingParams(
         **{
             name: schema.convert(KINDS[name], getattr(options, key), "--" + key.replace("_", "-"))
             for name, key in flags.items()
@@ -137,21 +137,21 @@ def _load(options: argparse.Namespace) -> Model:
 class Session:
     """A loaded model, and what the command does with it."""
 
-    def __init__(self, options: argparse.Namespace, sampling: Sampling) -> None:
+    def __init__(self, options: argparse.Namespace, sampling: SamplingParams) -> None:
         state = None if options.state is None else State.load(options.state)
         self.options, self.meter = options, Meter()
         self.model = _load(options)
-        self.server, self.tokenizer = self.model._server, self.model._server.tokenizer
-        self.memory: Memory | None = self.server.memories(state, 1)[0]
+        self.engine, self.tokenizer = self.model._engine, self.model._engine.tokenizer
+        self.memory: SequenceState | None = self.engine.memories(state, 1)[0]
         stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)
         seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
         # Lines of a file that bring no seed each draw their own, so that equal prompts get different texts.
         shared = options.prompts is None and options.score is None and sampling.temperature
         self.sampling = dataclasses.replace(sampling, stop_ids=stop_ids, seed=seed if shared else sampling.seed)
-        self.about = f"{self.server.ops.description}, {self.server.ops.dtype}" + (f", seed {seed}" if shared else "")
+        self.about = f"{self.engine.ops.description}, {self.engine.ops.dtype}" + (f", seed {seed}" if shared else "")
 
     def continue_text(self, text: str) -> None:
-        request = self.server.request(text, "the prompt", self.sampling, self.memory)
+        request = self.engine.request(text, "the prompt", self.sampling, self.memory)
         echo = self.options.prompt is not None and not self.options.no_echo
         ids = self._reply(request, text if echo else "")
         if self.options.save_state is not None:
@@ -170,7 +170,7 @@ class Session:
                 break
             try:
                 text = prompts.checked(line.rstrip("\r\n") or "\n", "the line")
-                request = self.server.request(text, "the line", self.sampling, self.memory)
+                request = self.engine.request(text, "the line", self.sampling, self.memory)
             except MambaError as error:
                 _say(f"error: {error}")
                 continue
@@ -191,7 +191,7 @@ class Session:
                 record = line.record(is_json)
                 result |= {key: record[key] for key in ("id", "prompt") if key in record}
                 sampling = prompts.sampling_of(record, self.sampling)
-                requests.append(self.server.request(record["prompt"], "the prompt", sampling, self.memory))
+                requests.append(self.engine.request(record["prompt"], "the prompt", sampling, self.memory))
                 result |= _empty_result(requests[-1])
                 open_results.append(result)
             except MambaError as error:
@@ -208,7 +208,7 @@ class Session:
 
     def score(self, text: str) -> None:
         """The first token is scored after an end-of-text, if the model has one, and is otherwise only read."""
-        ids = self.server.ids(text, repr(self.options.score))
+        ids = self.engine.ids(text, repr(self.options.score))
         size, opening = len(text.encode()), [] if self.memory else self.model.stop_ids[:1]
         if opening:
             ids = np.concatenate([opening, ids])
@@ -220,7 +220,7 @@ class Session:
         windows = [ids[first : first + window + 1] for first in range(0, count, window)]
         with progress_bar(count, count >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            scores = self.server.score(windows, [self.memory] * len(windows), self.meter)
+            scores = self.engine.score(windows, [self.memory] * len(windows), self.meter)
         nats = -float(sum(each.logprobs.sum(dtype=np.float64) for each in scores))
         perplexity = math.exp(min(nats / count, 700))
         figures = {"loss": nats / count, "perplexity": perplexity, "bits_per_byte": nats / size / math.log(2)}
@@ -252,18 +252,18 @@ class Session:
         lengths = [len(request.prompt) - 1 for request in requests if request.sampling.max_new_tokens]
         with progress_bar(sum(lengths), max(lengths, default=0) >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            for piece in self.server.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
+            for piece in self.engine.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
                 if bar.n == bar.total:
                     bar.close()
                 yield piece
 
     def _remember(self, request: Request, ids: list[int]) -> None:
         """Reads the turn again, since a GPU's slot may have run on past a stop."""
-        passage = Passage(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
+        passage = PrefillSequence(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
         with progress_bar(len(passage.ids), len(passage.ids) >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            state = self.server.read([passage], self.meter)
-        (self.memory,) = self.server.memories(state, 1)
+            state = self.engine.read([passage], self.meter)
+        (self.memory,) = self.engine.memories(state, 1)
         if self.options.save_state is not None:
             state.save(self.options.save_state)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mamba_rt.api.arguments import KINDS
-from mamba_rt.engine.request import Sampling
+from mamba_rt.engine.request import SamplingParams
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -70,7 +70,7 @@ def read_lines(path: str) -> tuple[list[Line], bool]:
     return [Line(number, text) for number, text in enumerate(texts, 1)], is_json
 
 
-def sampling_of(record: dict[str, Any], defaults: Sampling) -> Sampling:
+def sampling_of(record: dict[str, Any], defaults: SamplingParams) -> SamplingParams:
     """A null is the same as no key."""
     for key in record:
         if key not in KEYS:

@@ -22,11 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
     given = parser.parse_intermixed_args(arguments)
     signal = 0
-    with plain_errors(), mpi.joined() as team:
+    with plain_errors(), mpi.joined() as group:
         settings = read_settings(given.config, given.overrides)
         if not (given.dry_run or given.profile):
-            signal = commands.train(settings, given.config, given.resume, team)
-        elif team.leads:
+            signal = commands.train(settings, given.config, given.resume, group)
+        elif group.is_main:
             (commands.dry_run if given.dry_run else commands.profile)(settings)
     if signal:
         sys.exit(128 + signal)

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mamba_rt.data.batches import Windows
+from mamba_rt.data.batches import DataBatch
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.utils.errors import MambaError
 
 NAMES = "x", "y", "lengths"
 BLOCK = 1 << 22  # values that are checked at a time
-MOST_CLASSES = 1 << 20
+MAX_CLASSES = 1 << 20
 
 
 class Arrays:
@@ -40,8 +40,8 @@ class Arrays:
             x, y, positions = self._stored(numbers)
             self._check(first, np.isfinite(x), "x is not finite in f32")
             if head.classifies:
-                good = (y >= -1) & (y < MOST_CLASSES) & (y == np.floor(y))
-                self._check(first, good, f"y is not a class from 0 to {MOST_CLASSES - 1:,}, or -1 for none,")
+                good = (y >= -1) & (y < MAX_CLASSES) & (y == np.floor(y))
+                self._check(first, good, f"y is not a class from 0 to {MAX_CLASSES - 1:,}, or -1 for none,")
                 largest = max(largest, int(y.max()))
             else:
                 self._check(first, ~np.isinf(y), "y is infinite in f32")
@@ -52,11 +52,11 @@ class Arrays:
             raise self._refusal("y has no target, only marks for none")
         self.digest, self.outputs = digest.hexdigest(), largest + 1 if head.classifies else self.y.shape[-1]
 
-    def windows(self, numbers: np.ndarray) -> Windows:
+    def windows(self, numbers: np.ndarray) -> DataBatch:
         """Those sequences, in an array of that shape."""
         x, y, positions = self._stored(numbers.ravel())
         parts = x, y.astype(np.int32) if self.head.classifies else y, positions
-        return Windows(*(part.reshape(*numbers.shape, *part.shape[1:]) for part in parts))
+        return DataBatch(*(part.reshape(*numbers.shape, *part.shape[1:]) for part in parts))
 
     def _stored(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """In f32, with a target or a mark for none at every step, and with clean padding."""
@@ -119,10 +119,10 @@ class Examples:
     def length(self) -> int:
         return self.count * self.corpus.length
 
-    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> Windows:
+    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
         return self.corpus.windows(self.first + starts // length % self.count)
 
-    def validation(self, shape: tuple[int, int], most_steps: int) -> Iterator[Windows]:
+    def validation(self, shape: tuple[int, int], most_steps: int) -> Iterator[DataBatch]:
         """Batches with each sequence once, or an evenly spread part of them if they have over `most_steps`."""
         sequences, length = shape
         count = min(self.count, math.ceil(most_steps / length))

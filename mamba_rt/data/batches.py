@@ -16,15 +16,15 @@ ROUNDS = 4
 ALL_ROWS = slice(None)
 
 
-class Windows(NamedTuple):
+class DataBatch(NamedTuple):
     """Three arrays whose last axes are (sequences, length). Float inputs and targets have one more, of their values."""
 
     tokens: np.ndarray
     targets: np.ndarray  # -1, or for floats NaN, where there is no loss
     positions: np.ndarray  # 0 starts a document, and -1 is padding
 
-    def part(self, index: object) -> "Windows":
-        return Windows(*(array[index] for array in self))  # type: ignore[call-overload]
+    def part(self, index: object) -> "DataBatch":
+        return DataBatch(*(array[index] for array in self))  # type: ignore[call-overload]
 
     @property
     def scored(self) -> int:
@@ -37,7 +37,7 @@ class Source(Protocol):
     @property
     def length(self) -> int: ...
 
-    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> Windows: ...
+    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch: ...
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Split:
     start: int
     length: int
 
-    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> Windows:
+    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
         """A window begins a document, unless it has a `history` to continue."""
         places = (starts[..., None] + np.arange(-history, length + 1)) % self.length
         codes = self.corpus.codes(self.start + places)
@@ -57,12 +57,12 @@ class Split:
         positions = steps - np.maximum.accumulate(np.where(codes & FIRST, steps, 0), axis=-1)
         targets = np.where(codes & (FIRST | UNSCORED), -1, ids)
         tokens = ids.astype(np.min_scalar_type(self.corpus.vocab_size - 1))  # narrow ones sort several times faster
-        return Windows(tokens[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
+        return DataBatch(tokens[..., history:-1], targets[..., history + 1 :], positions[..., history:-1])
 
 
 def training(
     split: Source, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
-) -> Iterator[Windows]:
+) -> Iterator[DataBatch]:
     """The windows of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
 
     Each epoch visits every token, in windows with a new offset and order. With `carry`, each row reads on instead.
@@ -77,10 +77,10 @@ def training(
         else:
             starts = _shuffled_starts(numbers, split.length, length, seed)
         block = split.windows(starts.reshape(steps, batches, sequences)[..., rows], length, HISTORY * carry)
-        yield from map(Windows, *block)
+        yield from map(DataBatch, *block)
 
 
-def validation(split: Split, shape: tuple[int, int], most_tokens: int) -> Iterator[Windows]:
+def validation(split: Split, shape: tuple[int, int], most_tokens: int) -> Iterator[DataBatch]:
     """Batches that predict each token once, or an evenly spread part of them if there are over `most_tokens`."""
     sequences, length = shape
     whole = math.ceil((split.length - 1) / length)
@@ -89,7 +89,7 @@ def validation(split: Split, shape: tuple[int, int], most_tokens: int) -> Iterat
         starts = np.arange(first, first + sequences) * whole // count * length
         batch = split.windows(starts, length)
         padding = starts[:, None] + np.arange(length) >= split.length - 1
-        yield Windows(batch.tokens, np.where(padding, -1, batch.targets), np.where(padding, -1, batch.positions))
+        yield DataBatch(batch.tokens, np.where(padding, -1, batch.targets), np.where(padding, -1, batch.positions))
 
 
 def _shuffled_starts(numbers: np.ndarray, tokens: int, length: int, seed: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.data import sources
-from mamba_rt.data.sources import Passage
+from mamba_rt.data.sources import TextChunk
 from mamba_rt.utils import disk
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.resources import cache_folder
@@ -130,7 +130,7 @@ def _cached(paths: list[Path], tokenizer: Tokenizer, name: str) -> TokenFile:
         with disk.locked(path.with_name(f"{subject}.lock"), wait=True):
             if not _open_cached(path, dtype, name):
                 for stale in path.parent.glob(f"{subject}-*"):
-                    with contextlib.suppress(PermissionError):  # Windows keeps a file that another run has open
+                    with contextlib.suppress(PermissionError):  # DataBatch keeps a file that another run has open
                         stale.unlink()
                 with disk.replacing(path) as partial, partial.open("wb") as file:
                     _write(file, _tokenised(paths, sum(state[0] for state in states), tokenizer), dtype)
@@ -184,7 +184,7 @@ def _tokenised(paths: list[Path], size: int, tokenizer: Tokenizer) -> Iterator[n
             yield np.concatenate(pieces)
 
 
-def _groups(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def _groups(passages: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
     group, size = [], 0
     for passage in passages:
         group.append(passage)

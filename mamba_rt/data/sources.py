@@ -27,7 +27,7 @@ MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\S\n(?=\S)", r".*\S(?= \S)", ".*")]
 
 
-class Passage(NamedTuple):
+class TextChunk(NamedTuple):
     text: str
     last: bool  # of its document
     scored: bool = True  # a prompt is not
@@ -54,7 +54,7 @@ def _inside(name: str) -> list[str]:
     return glob.glob(os.path.join(glob.escape(name), "**"), recursive=True) if os.path.isdir(name) else [name]
 
 
-def passages(path: Path, advance: Callable[[int], object]) -> Iterator[Passage]:
+def passages(path: Path, advance: Callable[[int], object]) -> Iterator[TextChunk]:
     """A file's documents, in pieces of bounded size. Calls `advance` with the bytes that it gets through."""
     name, done = path.name.lower(), 0
     with path.open("rb") as file:
@@ -95,21 +95,21 @@ def _decoded(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
         data, line = file.read(BLOCK), line + text.count("\n")
 
 
-def _text(blocks: Iterable[str], last: bool = True, scored: bool = True) -> Iterator[Passage]:
+def _text(blocks: Iterable[str], last: bool = True, scored: bool = True) -> Iterator[TextChunk]:
     """Cuts in the same places however the text arrives."""
     held = ""
     for block in blocks:
         held, start = held + block, 0
         while len(held) - start > BLOCK:
             end = next(match.end() for cut in CUTS if (match := cut.match(held, start, start + BLOCK)))
-            yield Passage(held[start:end], False, scored)
+            yield TextChunk(held[start:end], False, scored)
             start = end
         held = held[start:]
     if held:
-        yield Passage(held, last, scored)
+        yield TextChunk(held, last, scored)
 
 
-def _json_lines(blocks: Iterable[str], path: Path) -> Iterator[Passage]:
+def _json_lines(blocks: Iterable[str], path: Path) -> Iterator[TextChunk]:
     for number, line in enumerate(_lines(blocks, path), 1):
         if line.strip():
             try:
@@ -134,7 +134,7 @@ def _lines(blocks: Iterable[str], path: Path) -> Iterator[str]:
     yield begun.getvalue()
 
 
-def _parquet(file: BinaryIO, path: Path) -> Iterator[Passage]:
+def _parquet(file: BinaryIO, path: Path) -> Iterator[TextChunk]:
     try:
         pyarrow, parquet = map(importlib.import_module, ["pyarrow", "pyarrow.parquet"])
     except ImportError:
@@ -149,7 +149,7 @@ def _parquet(file: BinaryIO, path: Path) -> Iterator[Passage]:
         raise MambaError(f"{str(path)!r} is not a whole Parquet file: {str(error).splitlines()[0]}") from None
 
 
-def _record(record: Any, path: Path, number: int, unit: str) -> Iterator[Passage]:
+def _record(record: Any, path: Path, number: int, unit: str) -> Iterator[TextChunk]:
     text, prompt, completion = (record.get(field) if isinstance(record, dict) else None for field in FIELDS)
     if prompt is None or completion is None:
         prompt, completion = "", text

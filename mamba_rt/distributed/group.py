@@ -1,4 +1,4 @@
-"""The processes that train one model together. `launcher.py` forms a team of several."""
+"""The processes that train one model together. `launcher.py` forms a group of several."""
 
 from typing import TypeVar
 
@@ -8,27 +8,27 @@ from mamba_rt.backends.interface.collectives import Collectives
 Value = TypeVar("Value")
 
 
-class Team:
-    """A team of one. In a larger one, all ranks must call `each`, `collect` and `connect` in the same order."""
+class ProcessGroup:
+    """A group of one. In a larger one, all ranks must call `all_gather`, `gather` and `connect` in the same order."""
 
     rank, size = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the rank that prints and writes."""
         return self.rank == 0
 
-    def shares(self, span: slice, unit: int = 1) -> list[slice]:
+    def shards(self, span: slice, unit: int = 1) -> list[slice]:
         """Each rank's part of a span, in whole units and as even as can be."""
         units = (span.stop - span.start) // unit
         edges = [span.start + units * rank // self.size * unit for rank in range(self.size)]
         return list(map(slice, edges, [*edges[1:], span.stop]))
 
-    def each(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Waits for every rank's value."""
         return [value]
 
-    def collect(self, value: Value) -> list[Value]:
+    def gather(self, value: Value) -> list[Value]:
         """The same for the leader. The others get only their own back."""
         return [value]
 
@@ -37,4 +37,4 @@ class Team:
         return None
 
 
-ALONE = Team()
+ALONE = ProcessGroup()

@@ -13,7 +13,7 @@ from typing import Any
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.collectives import Collectives
-from mamba_rt.distributed.group import ALONE, Team, Value
+from mamba_rt.distributed.group import ALONE, ProcessGroup, Value
 from mamba_rt.utils.errors import MambaError
 
 # The variables that hold the number of ranks and this one's place on its machine, and the fewest ranks that count.
@@ -22,30 +22,30 @@ LAUNCHERS = [
     ("PMI_SIZE", "MPI_LOCALRANKID", 1),
     ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", 2),  # srun also starts ordinary jobs
 ]
-MOST_GPUS = 32  # in a machine
+MAX_GPUS = 32  # in a machine
 GRACE_SECONDS = 2.0  # that a failed rank waits to see whether all have failed
-PULSE_SECONDS, MOST_MISSED = 1.0, 120
+PULSE_SECONDS, MAX_MISSED = 1.0, 120
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[Team]:
+def joined() -> Iterator[ProcessGroup]:
     for size, place, fewest in LAUNCHERS:
         if place in os.environ and int(os.environ.get(size, 0)) >= fewest:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu_order(int(os.environ[place]))  # before MPI, which may start CUDA
-            team = MpiTeam(int(os.environ[size]))
-            with team.together():
-                yield team
+            group = MpiGroup(int(os.environ[size]))
+            with group.together():
+                yield group
             return
     yield ALONE
 
 
 def gpu_order(place: int) -> str:
     """Puts this rank's GPU first. The rest stay visible for NCCL; CUDA reads as far as the first that is missing."""
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(MOST_GPUS)))).split(",")
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(MAX_GPUS)))).split(",")
     return ",".join([gpus.pop(place % len(gpus)), *gpus])
 
 
-class MpiTeam(Team):
+class MpiGroup(ProcessGroup):
     def __init__(self, launched: int) -> None:
         try:
             self.mpi: Any = importlib.import_module("mpi4py.MPI")
@@ -58,14 +58,14 @@ class MpiTeam(Team):
             raise MambaError(f"{launched} ranks were started, but MPI sees {self.size}: {advice}")
         self._failures, self._pulses = self.world.Dup(), self.world.Dup()
 
-    def each(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         return self.world.allgather(value)
 
-    def collect(self, value: Value) -> list[Value]:
+    def gather(self, value: Value) -> list[Value]:
         return self.world.gather(value) or [value]
 
     def connect(self, ops: Backend) -> Collectives:
-        on_gpu = self.each(ops.asynchronous)
+        on_gpu = self.all_gather(ops.asynchronous)
         if any(on_gpu) and not all(on_gpu):
             raise MambaError(f"rank {on_gpu.index(False)} has no GPU: start one rank for each GPU, or pass device=cpu")
         return backends.open_collectives(ops, self, self.mpi)
@@ -73,7 +73,7 @@ class MpiTeam(Team):
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """Only the leader prints. An error that all ranks meet is raised by the leader, and any other ends the job."""
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(sys.stdout if self.leads else nowhere):
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(sys.stdout if self.is_main else nowhere):
             try:
                 with self._watching():
                     yield
@@ -82,7 +82,7 @@ class MpiTeam(Team):
                 if not self._all_failed():
                     plain = isinstance(error, MambaError | OSError | MemoryError | KeyboardInterrupt)
                     self._abort(str(error) or type(error).__name__ if plain else traceback.format_exc())
-                if self.leads:
+                if self.is_main:
                     raise
                 sys.exit(1)  # MPI holds this process until the leader has spoken and exits too
 
@@ -109,8 +109,8 @@ class MpiTeam(Team):
                 while heard.Test():
                     missed = 0
                     heard.Start()
-                if missed > MOST_MISSED:
-                    self._abort(f"rank {neighbour} has been silent for {MOST_MISSED * PULSE_SECONDS:g} s")
+                if missed > MAX_MISSED:
+                    self._abort(f"rank {neighbour} has been silent for {MAX_MISSED * PULSE_SECONDS:g} s")
             heard.Cancel()
             heard.Wait()
 

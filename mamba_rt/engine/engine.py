@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
-from mamba_rt.engine.fingerprint import Witness
+from mamba_rt.engine.fingerprint import WeightHasher
 from mamba_rt.engine.meter import Meter
-from mamba_rt.engine.output import NOT_FINITE, Piece, Reply
-from mamba_rt.engine.request import Request, Sampling, token_ids
-from mamba_rt.engine.runner import CHUNK, MOST_ROWS, Passage, Reader, Scores
-from mamba_rt.engine.scheduler import Engine
-from mamba_rt.engine.state import Memory, State
+from mamba_rt.engine.output import NOT_FINITE, OutputStream, Piece
+from mamba_rt.engine.request import Request, SamplingParams, token_ids
+from mamba_rt.engine.runner import CHUNK, MAX_ROWS, PrefillSequence, Reader, Scores
+from mamba_rt.engine.scheduler import Scheduler
+from mamba_rt.engine.state import SequenceState, State
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import power_of_two, round_up
@@ -24,17 +24,17 @@ KEPT_ENGINES = 2
 LONGEST = 2**31 - 1  # positions are int32
 
 
-class Server:
-    def __init__(self, network: LanguageModel, tokenizer: Callable[[], Tokenizer | None], witness: Witness) -> None:
+class Engine:
+    def __init__(self, network: LanguageModel, tokenizer: Callable[[], Tokenizer | None], hasher: WeightHasher) -> None:
         self.network, self.ops, self.config = network, network.ops, network.config
-        self.find_tokenizer, self._witness = functools.cache(tokenizer), witness
+        self.find_tokenizer, self._hasher = functools.cache(tokenizer), hasher
         self._grows = network.stack.state_widths(CHUNK) != network.stack.state_widths(2 * CHUNK)
-        self._engines: dict[tuple[int, int], Engine] = {}  # the idle ones, by slots and capacity; the newest last
+        self._engines: dict[tuple[int, int], Scheduler] = {}  # the idle ones, by slots and capacity; the newest last
         self._reader: Reader | None = None
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return self._witness.fingerprint(self.config)
+        return self._hasher.fingerprint(self.config)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -53,7 +53,7 @@ class Server:
         ids = self.tokenizer.encode(sequence) if isinstance(sequence, str) else sequence
         return token_ids(ids, name, 1, self.config.padded_vocab_size)
 
-    def memories(self, state: State | None, count: int) -> Sequence[Memory | None]:
+    def memories(self, state: State | None, count: int) -> Sequence[SequenceState | None]:
         if state is None:
             return [None] * count
         if not isinstance(state, State):
@@ -69,7 +69,7 @@ class Server:
                 raise MambaError("the state is damaged: its sizes are not this model's")
         return state._memories
 
-    def request(self, prompt: Any, name: str, sampling: Sampling, memory: Memory | None) -> Request:
+    def request(self, prompt: Any, name: str, sampling: SamplingParams, memory: SequenceState | None) -> Request:
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         request = Request(self.ids(prompt, name), sampling, seed, memory)
         if sampling.stop_ids:
@@ -81,12 +81,12 @@ class Server:
         self, requests: Sequence[Request], as_text: Sequence[bool], batch_size: int, meter: Meter | None = None
     ) -> Iterator[Piece]:
         replies = [
-            Reply(index, request, self.tokenizer if text or request.sampling.stop else None)
+            OutputStream(index, request, self.tokenizer if text or request.sampling.stop else None)
             for index, (request, text) in enumerate(zip(requests, as_text, strict=True))
         ]
         return self._pieces(replies, batch_size, meter)
 
-    def _pieces(self, replies: Sequence[Reply], batch_size: int, meter: Meter | None) -> Iterator[Piece]:
+    def _pieces(self, replies: Sequence[OutputStream], batch_size: int, meter: Meter | None) -> Iterator[Piece]:
         requests = [reply.request for reply in replies]
         yield from (reply.take([], []) for reply in replies if not reply.room)
         if not (count := sum(not request.finished for request in requests)):
@@ -106,21 +106,21 @@ class Server:
             pass
         self._engines[shape] = engine  # not after an error, which may have left NaN in its state
 
-    def read(self, passages: Sequence[Passage], meter: Meter | None = None) -> State:
+    def read(self, passages: Sequence[PrefillSequence], meter: Meter | None = None) -> State:
         memories = {}
         for reader, group in self._groups(passages, meter):
             used = reader.state[: len(group)]
             self.ops.write(used, np.zeros(used.shape, used.dtype))  # or columns that no token fills would be stale
             reader.read(group, meter)
             for passage, row in zip(group, self.ops.read(used), strict=True):
-                memories[passage] = Memory.from_row(passage.end, row, reader.widths)
+                memories[passage] = SequenceState.from_row(passage.end, row, reader.widths)
         return State(self.fingerprint, [memories[passage] for passage in passages])
 
     def score(
-        self, sequences: Sequence[np.ndarray], memories: Sequence[Memory | None], meter: Meter | None = None
+        self, sequences: Sequence[np.ndarray], memories: Sequence[SequenceState | None], meter: Meter | None = None
     ) -> list[Scores]:
         """Of each token but a sequence's first."""
-        passages = [Passage(ids[:-1], memory, ids[1:]) for ids, memory in zip(sequences, memories, strict=True)]
+        passages = [PrefillSequence(ids[:-1], memory, ids[1:]) for ids, memory in zip(sequences, memories, strict=True)]
         scores = dict.fromkeys(passages, Scores(np.zeros(0, self.ops.wide), np.zeros(0, bool)))
         for reader, group in self._groups([passage for passage in passages if len(passage.ids)], meter):
             scores.update(zip(group, reader.score(group, meter), strict=True))
@@ -129,7 +129,7 @@ class Server:
             raise MambaError(NOT_FINITE)
         return list(scores.values())
 
-    def _take_engine(self, slots: int, capacity: int) -> Engine:
+    def _take_engine(self, slots: int, capacity: int) -> Scheduler:
         """An engine leaves the idle ones while it runs, so that streams can be open side by side."""
         if engine := self._engines.pop((slots, capacity), None):
             return engine
@@ -137,16 +137,18 @@ class Server:
             del self._engines[next(iter(self._engines))]
         if self._engines:
             try:
-                return Engine(self.network, slots, capacity)
+                return Scheduler(self.network, slots, capacity)
             except MambaError:  # it may fit without the others
                 self._engines.clear()
-        return Engine(self.network, slots, capacity)
+        return Scheduler(self.network, slots, capacity)
 
-    def _groups(self, passages: Sequence[Passage], meter: Meter | None) -> Iterator[tuple[Reader, Sequence[Passage]]]:
+    def _groups(
+        self, passages: Sequence[PrefillSequence], meter: Meter | None
+    ) -> Iterator[tuple[Reader, Sequence[PrefillSequence]]]:
         if not passages:
             return
         ordered = sorted(passages, key=lambda passage: -len(passage.ids))
-        rows, capacity = min(len(ordered), MOST_ROWS), self.capacity(max(passage.end for passage in ordered))
+        rows, capacity = min(len(ordered), MAX_ROWS), self.capacity(max(passage.end for passage in ordered))
         if not self._reader or self._reader.state.shape[0] < rows or self._reader.capacity != capacity:
             self._reader = Reader(self.network, rows, capacity)
             self.ops.reserve("take fewer or shorter sequences at a time")

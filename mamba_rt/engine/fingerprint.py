@@ -14,7 +14,7 @@ from mamba_rt.nn.parameters import Parameters
 SAMPLE = 1 << 15  # a larger tensor gives about so many of its values, so that loading stays fast
 
 
-class Witness:
+class WeightHasher:
     """Stands in for `Parameters` while a checkpoint loads, to see the weights before any backend rounds them."""
 
     def __init__(self, parameters: Parameters) -> None:

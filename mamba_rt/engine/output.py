@@ -24,7 +24,7 @@ class Piece:
     finish: Finish | None  # set in the prompt's last piece
 
 
-class Reply:
+class OutputStream:
     """A stop id is left out of the ids. A stop string is left out of the text, and its tokens stay in the ids."""
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from mamba_rt.engine.state import Memory
+from mamba_rt.engine.state import SequenceState
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Natural, NotNegative, Positive, Rule, Seed, Share
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_new_tokens: Natural = 16
     temperature: NotNegative = 1.0  # 0 is greedy
     top_k: Natural = 0  # 0 is off
@@ -27,9 +27,9 @@ class Sampling:
 @dataclass(eq=False)
 class Request:
     prompt: np.ndarray  # at least one id
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
-    memory: Memory | None = None  # of what came before the prompt
+    memory: SequenceState | None = None  # of what came before the prompt
     finished: bool = False  # the caller sets this to give up the slot early
 
     @property

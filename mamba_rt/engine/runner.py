@@ -8,22 +8,22 @@ import numpy as np
 
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.engine.meter import Meter
-from mamba_rt.engine.state import Memory
+from mamba_rt.engine.state import SequenceState
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.utils.sizes import power_of_two, round_up
 
 CHUNK = 64  # pieces are whole chunks of the scan, so how a sequence is cut changes no bit
-MOST_ROWS = 16
+MAX_ROWS = 16
 GPU_TOKENS, CPU_TOKENS = 16384, 1024  # in one pass
 SMALL_PASS = 1024  # tokens that cost a GPU little more than one does
 SCORE_BLOCK = 1024  # tokens whose logits exist at one time
 
 
 @dataclass(frozen=True, eq=False)
-class Passage:
+class PrefillSequence:
     ids: np.ndarray
-    memory: Memory | None = None  # of what came before
+    memory: SequenceState | None = None  # of what came before
     targets: np.ndarray | None = None  # one for each id, to be scored
 
     @property
@@ -46,11 +46,14 @@ class Reader:
     def __init__(self, model: LanguageModel, rows: int, capacity: int) -> None:
         self.model, self.ops, self.capacity = model, model.ops, capacity
         self.widths = model.stack.state_widths(capacity)
-        self.state = self.ops.zeros((min(rows, MOST_ROWS), sum(self.widths)), self.ops.wide)
+        self.state = self.ops.zeros((min(rows, MAX_ROWS), sum(self.widths)), self.ops.wide)
         self._programs: dict[tuple[int, int, bool, bool], tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._kept: tuple[Memory | None, Tensor] = None, None  # the last memory, so that its forks cost one upload
+        self._kept: tuple[SequenceState | None, Tensor] = (
+            None,
+            None,
+        )  # the last memory, so that its forks cost one upload
 
-    def groups(self, passages: Sequence[Passage]) -> Iterator[slice]:
+    def groups(self, passages: Sequence[PrefillSequence]) -> Iterator[slice]:
         """Cuts passages, which come longest first, into groups that one `read` takes with little padding."""
         lengths, first = [round_up(len(passage.ids), CHUNK) for passage in passages], 0
         cheap = SMALL_PASS if self.ops.asynchronous else 0
@@ -61,11 +64,11 @@ class Reader:
             yield slice(first, first + rows)
             first += rows
 
-    def read(self, passages: Sequence[Passage], meter: Meter | None = None) -> None:
+    def read(self, passages: Sequence[PrefillSequence], meter: Meter | None = None) -> None:
         for _ in self._passes(passages, meter, scoring=False):
             pass
 
-    def score(self, passages: Sequence[Passage], meter: Meter | None = None) -> list[Scores]:
+    def score(self, passages: Sequence[PrefillSequence], meter: Meter | None = None) -> list[Scores]:
         fetched = [list(map(self.ops.fetch, pair)) for pair in self._passes(passages, meter, scoring=True)]
         likeliest, logprobs = (
             np.hstack([piece().reshape(len(passages), -1) for piece in pieces]) for pieces in zip(*fetched, strict=True)
@@ -75,7 +78,7 @@ class Reader:
             for row, passage in enumerate(passages)
         ]
 
-    def _passes(self, passages: Sequence[Passage], meter: Meter | None, scoring: bool) -> Iterator[Tensor]:
+    def _passes(self, passages: Sequence[PrefillSequence], meter: Meter | None, scoring: bool) -> Iterator[Tensor]:
         ops, rows = self.ops, len(passages)
         for row, passage in enumerate(passages):
             if passage.memory:
@@ -96,7 +99,7 @@ class Reader:
                 meter.count_read(ops, int(np.count_nonzero(packed[1] >= 0)), self.state[0][:1])
             done += length
 
-    def _recall(self, row: int, memory: Memory) -> None:
+    def _recall(self, row: int, memory: SequenceState) -> None:
         last, kept = self._kept
         if kept is None:
             kept = self.ops.zeros(self.state.shape[1:], self.ops.wide)
@@ -110,7 +113,7 @@ class Reader:
         ops, model, state = self.ops, self.model, self.state[:rows]
         inputs = ops.zeros((2 + scoring, rows * length), np.int32)
         batch = Batch(inputs[1].reshape(rows, length), aligned=aligned)
-        run = Pass(batch, Carry(state, state), capacity=self.capacity)
+        run = ForwardContext(batch, Carry(state, state), capacity=self.capacity)
 
         def function() -> Tensor:
             features = model.features(inputs[0], run)
@@ -135,7 +138,7 @@ def _piece(remaining: int) -> int:
     return length if 4 * needed >= 3 * length else length // 2
 
 
-def _pack(passages: Sequence[Passage], done: int, length: int, scoring: bool) -> np.ndarray:
+def _pack(passages: Sequence[PrefillSequence], done: int, length: int, scoring: bool) -> np.ndarray:
     """The tokens, the positions and maybe the targets of one pass."""
     packed = np.zeros((2 + scoring, len(passages), length), np.int32)
     packed[1] = -1

@@ -11,29 +11,29 @@ from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.backends.interface.sampling import Settings
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.request import Request
-from mamba_rt.engine.runner import Passage, Reader
+from mamba_rt.engine.runner import PrefillSequence, Reader
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 
 SHALLOW = 32  # a stack of up to so many blocks steps so fast that it takes longer bursts
 SETTINGS = len(Settings._fields)
 
 
-class Engine:
-    """Decodes `slots` sequences at a time, each of up to `capacity` tokens. `decode` runs `burst` steps."""
+class Scheduler:
+    """Decodes `slots` sequences at a time, each of up to `capacity` tokens. `decode` runs `decode_steps` steps."""
 
     def __init__(self, model: LanguageModel, slots: int, capacity: int) -> None:
         self.model, self.ops, self.slots, self.capacity = model, model.ops, slots, capacity
         ops = model.ops
-        self.burst = 1 if not ops.asynchronous else 8 if len(model.stack.blocks) <= SHALLOW else 4
+        self.decode_steps = 1 if not ops.asynchronous else 8 if len(model.stack.blocks) <= SHALLOW else 4
         self.reader = Reader(model, slots, capacity)
         self.state = ops.zeros((slots, self.reader.state.shape[1]), ops.wide)
         self.seen = ops.zeros((slots, model.config.vocab_size), np.uint8)
         # A row for each step: the slots' tokens, then their log-probabilities. A program ends on the last row.
-        self.drawn = ops.zeros((self.burst, 2 * slots), np.int32)
+        self.drawn = ops.zeros((self.decode_steps, 2 * slots), np.int32)
         # All that the host can work out for itself lies in one buffer, so that it takes one copy.
         self.controls = ops.zeros(((3 + SETTINGS) * slots,), np.int32)
-        self.decode = ops.compile(functools.partial(self._decode, self.burst))
+        self.decode = ops.compile(functools.partial(self._decode, self.decode_steps))
         self.step = ops.compile(functools.partial(self._decode, 1))
         ops.reserve("generate fewer sequences at a time, or use a 16-bit dtype")
 
@@ -62,7 +62,7 @@ class Engine:
                 if changed:
                     self.ops.write(self.controls, controls)
                 running = positions >= 0
-                steps = self.burst if (ends - positions)[running].min() >= self.burst else 1
+                steps = self.decode_steps if (ends - positions)[running].min() >= self.decode_steps else 1
                 program = self.decode if steps > 1 else self.step
                 meter.call(self.ops, program) if meter else program()
                 positions[running] += steps
@@ -85,15 +85,17 @@ class Engine:
         (seeds, settings, positions), slots = self._parts(self.controls), self.slots
         tokens = self.drawn[-1][:slots]
         for row in range(-steps, 0):
-            batch = Batch(positions.reshape(slots, 1), burst=(steps + row, steps))
-            logits = self.model.logits(tokens, Pass(batch, Carry(self.state, self.state), capacity=self.capacity))
+            batch = Batch(positions.reshape(slots, 1), decode_steps=(steps + row, steps))
+            logits = self.model.logits(
+                tokens, ForwardContext(batch, Carry(self.state, self.state), capacity=self.capacity)
+            )
             tokens, logprobs = self.drawn[row][:slots], self.drawn[row][slots:].view(np.float32)
             self.ops.sample(tokens, logprobs, positions, self.seen, logits, settings, seeds)
 
     def _admit(self, slots: list[int], requests: list[Request], controls: np.ndarray, meter: Meter | None) -> None:
         """Reads all but the last token of each prompt. The longest comes first."""
         ops, reader = self.ops, self.reader
-        passages = [Passage(request.prompt[:-1], request.memory) for request in requests]
+        passages = [PrefillSequence(request.prompt[:-1], request.memory) for request in requests]
         for group in reader.groups(passages):
             if any(passage.end for passage in passages[group]):
                 reader.read(passages[group], meter)

@@ -17,15 +17,15 @@ FORMAT, VERSION = "mamba-rt state", 1
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class SequenceState:
     """One sequence's row of the state, cut into the stack's blocks, after `length` tokens."""
 
     length: int
     blocks: list[np.ndarray]
 
     @staticmethod
-    def from_row(length: int, row: np.ndarray, widths: Sequence[int]) -> "Memory":
-        return Memory(length, np.split(row, np.cumsum(widths)[:-1]))
+    def from_row(length: int, row: np.ndarray, widths: Sequence[int]) -> "SequenceState":
+        return SequenceState(length, np.split(row, np.cumsum(widths)[:-1]))
 
     def row(self, widths: Sequence[int]) -> np.ndarray:
         """For any capacity that holds `length` tokens: blocks grow and shrink at their ends."""
@@ -38,7 +38,7 @@ class Memory:
 class State:
     """What a model remembers of some sequences. It never changes, so it can be continued any number of times."""
 
-    def __init__(self, fingerprint: str, memories: Sequence[Memory]) -> None:
+    def __init__(self, fingerprint: str, memories: Sequence[SequenceState]) -> None:
         self._fingerprint, self._memories = fingerprint, tuple(memories)
 
     def __len__(self) -> int:
@@ -96,7 +96,7 @@ class State:
                 lengths = file.get_tensor("lengths").tolist()
                 blocks = range((len(file.keys()) - 2) // max(len(lengths), 1))
                 memories = [
-                    Memory(operator.index(length), [file.get_tensor(f"{number}.{index}") for index in blocks])
+                    SequenceState(operator.index(length), [file.get_tensor(f"{number}.{index}") for index in blocks])
                     for number, length in enumerate(lengths)
                 ]
                 return State(metadata["model"], [memories[row] for row in file.get_tensor("rows").tolist()])

@@ -16,7 +16,7 @@ class Attention:
         heads, key_heads, head_dim = own.sizes(d_model)
         shape = AttentionShape(heads, key_heads, head_dim, float(own.softmax_scale or head_dim**-0.5))
         self.ops, self.shape = ops, shape
-        width, pairs = shape.channels + shape.entry, own.rotary_emb_dim // 2
+        width, pairs = shape.channels + shape.kv_width, own.rotary_emb_dim // 2
 
         self.in_proj = Linear(ops, scope.within("in_proj"), d_model, width, own.qkv_proj_bias)
         self.conv = Conv(ops, scope.within("conv1d"), width, own.d_conv, bias=True, silu=False) if own.d_conv else None
@@ -28,7 +28,7 @@ class Attention:
         self.conv_size = self.conv.state_size if self.conv else 0
 
     def state_size(self, capacity: int) -> int:
-        return self.conv_size + capacity * self.shape.entry
+        return self.conv_size + capacity * self.shape.kv_width
 
     def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         conv_state, cache = self._split(state)

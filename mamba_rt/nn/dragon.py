@@ -17,7 +17,7 @@ from mamba_rt.nn import init
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.layers import AddNorm, Linear, ternary
 from mamba_rt.nn.parameters import Initializer, Role, Scope
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.utils.sizes import round_up
 
 
@@ -110,49 +110,49 @@ class Dragon:
     def state_widths(self, capacity: int, closed: bool = False) -> list[int]:
         return [round_up(self.memory.state_size(capacity), 32)] * len(self.blocks)
 
-    def forward(self, embedded: Tensor, run: Pass) -> tuple[Tensor, list[Any]]:
+    def forward(self, embedded: Tensor, ctx: ForwardContext) -> tuple[Tensor, list[Any]]:
         """`embedded` is in the wide type."""
-        x, kept, first = self.norm.forward(embedded), [embedded], replace(run, batch=run.first_batch)
-        for index, state in enumerate(run.state.split(*self.state_widths(run.capacity))):
+        x, kept, first = self.norm.forward(embedded), [embedded], replace(ctx, batch=ctx.first_batch)
+        for index, state in enumerate(ctx.state.split(*self.state_widths(ctx.capacity))):
             layer = self._completed(Layer(x), first, state, index)
             x = self.norm.forward(x, layer.branch)
-            if run.batch.backward:
+            if ctx.batch.backward:
                 projections = Layer(layer.x, layer.a, layer.g, layer.decoded)
-                kept.append({"none": layer, "mixers": projections, "layers": Layer(layer.x)}[run.recompute])
+                kept.append({"none": layer, "mixers": projections, "layers": Layer(layer.x)}[ctx.recompute])
         return x, kept
 
-    def backward(self, kept: list[Any], dx: Tensor, run: Pass) -> Tensor:
+    def backward(self, kept: list[Any], dx: Tensor, ctx: ForwardContext) -> Tensor:
         """Empties `kept` as it goes, and returns the gradient of the input. Every layer adds to every weight's."""
-        ops, norm, widths = self.ops, self.norm, self.state_widths(run.capacity)
-        states, d_states = Carry(run.state.initial).split(*widths), run.d_state.split(*widths)
+        ops, norm, widths = self.ops, self.norm, self.state_widths(ctx.capacity)
+        states, d_states = Carry(ctx.state.initial).split(*widths), ctx.d_state.split(*widths)
         for index in reversed(range(len(self.blocks))):
             layer = kept.pop()
             if layer.branch is None:
-                layer = self._completed(layer, run, states[index], index)
+                layer = self._completed(layer, ctx, states[index], index)
             d_sum = norm.backward(dx, layer.x, layer.branch)
             du = ops.project_backward(norm.backward(d_sum, layer.decoded), layer.u, self.decoder)
-            du = self._dropout(du, run, index)
+            du = self._dropout(du, ctx, index)
             dc = ops.project_backward(ops.masked_product(du, layer.a, where=layer.g), layer.c, self.encoder_y)
-            dq, dv = self.memory.backward(layer.saved, norm.backward(dc, layer.read), run.batch, d_states[index])
+            dq, dv = self.memory.backward(layer.saved, norm.backward(dc, layer.read), ctx.batch, d_states[index])
             dx = ops.project_backward(ops.masked_product(du, layer.g, dq, where=layer.a), layer.x, self.encoder_x)
             dx = ops.scaled_sum(1, dx, ops.scaled_sum(1, dv, d_sum))
         return norm.backward(dx, kept.pop())
 
     def branches(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-        _, kept = self.forward(embedded, Pass(replace(batch, backward=True)))
+        _, kept = self.forward(embedded, ForwardContext(replace(batch, backward=True)))
         return tuple(layer.branch for layer in kept[1:])
 
-    def _completed(self, known: Layer, run: Pass, state: Carry, index: int) -> Layer:
+    def _completed(self, known: Layer, ctx: ForwardContext, state: Carry, index: int) -> Layer:
         ops, (x, a, g, decoded) = self.ops, known[:4]
         a = ops.project(x, self.encoder_x, self.relu) if a is None else a
-        read, saved = self.memory.forward(a, x, run.batch, state)
+        read, saved = self.memory.forward(a, x, ctx.batch, state)
         c = self.norm.forward(read)
         g = ops.project(c, self.encoder_y, self.relu) if g is None else g
-        u = self._dropout(ops.masked_product(a, g), run, index)
+        u = self._dropout(ops.masked_product(a, g), ctx, index)
         decoded = ops.project(u, self.decoder) if decoded is None else decoded
         return Layer(x, a, g, decoded, read, saved, c, u, self.norm.forward(decoded))
 
-    def _dropout(self, x: Tensor, run: Pass, index: int) -> Tensor:
-        if run.seed is None or not self.dropout_rate:
+    def _dropout(self, x: Tensor, ctx: ForwardContext, index: int) -> Tensor:
+        if ctx.seed is None or not self.dropout_rate:
             return x
-        return self.ops.dropout(x, self.dropout_rate, run.seed, index)
+        return self.ops.dropout(x, self.dropout_rate, ctx.seed, index)

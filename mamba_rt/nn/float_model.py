@@ -9,7 +9,7 @@ from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import FinetuneConfig, prepare
 from mamba_rt.nn.layers import Linear
 from mamba_rt.nn.parameters import Parameters, Scope
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.nn.trunk import trunk
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Count
@@ -44,23 +44,23 @@ class HeadModel:
     def embed(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.first.weight, self.first.bias, wide=True)
 
-    def outputs(self, x: Tensor, run: Pass) -> Tensor:
+    def outputs(self, x: Tensor, ctx: ForwardContext) -> Tensor:
         """In the wide type."""
-        return self._wide_outputs(self.stack.forward(self.embed(x), run)[0])
+        return self._wide_outputs(self.stack.forward(self.embed(x), ctx)[0])
 
-    def losses(self, x: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor, run: Pass) -> Tensor:
+    def losses(self, x: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor, ctx: ForwardContext) -> Tensor:
         """Each target's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
-        ops, weight = self.ops, weight if run.batch.backward else None
-        features, kept = self.stack.forward(self.embed(x), run)
+        ops, weight = self.ops, weight if ctx.batch.backward else None
+        features, kept = self.stack.forward(self.embed(x), ctx)
         losses = ops.empty(targets.shape, ops.wide)
         if self.head.classifies:
             d_outputs = self.last.forward(features)  # logits, until their gradient replaces them
             ops.cross_entropy(losses, d_outputs, targets, weight, loss_scale)
         else:
             d_outputs = ops.squared_error(losses, self._wide_outputs(features), targets, weight, loss_scale)
-        if run.batch.backward:
+        if ctx.batch.backward:
             d_embedded = ops.empty(features.shape, ops.dtype)
-            ops.convert(d_embedded, self.stack.backward(kept, self.last.backward(features, d_outputs), run))
+            ops.convert(d_embedded, self.stack.backward(kept, self.last.backward(features, d_outputs), ctx))
             self.first.backward(x, d_embedded)
         return losses
 

@@ -8,14 +8,14 @@ from mamba_rt.nn import dragon, init
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig, prepare
 from mamba_rt.nn.parameters import Parameters, Role, Scope
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.nn.trunk import trunk
 
 LOSS_BLOCK = 8192  # tokens whose logits exist at one time
 
 
 @dataclass(frozen=True)
-class Lesson:
+class LossInputs:
     """The tensors that a loss is computed from. The first three hold an int32 for each token."""
 
     tokens: Tensor
@@ -42,17 +42,17 @@ class LanguageModel:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.ops.embed(tokens, self.embedding)
 
-    def features(self, tokens: Tensor, run: Pass) -> Tensor:
-        return self.stack.forward(self.embed(tokens), run)[0]
+    def features(self, tokens: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.stack.forward(self.embed(tokens), ctx)[0]
 
-    def logits(self, tokens: Tensor, run: Pass) -> Tensor:
+    def logits(self, tokens: Tensor, ctx: ForwardContext) -> Tensor:
         """In the wide type, over the padded vocabulary."""
-        return self.ops.linear(self.features(tokens, run), self.head, wide=True)
+        return self.ops.linear(self.features(tokens, ctx), self.head, wide=True)
 
-    def losses(self, lesson: Lesson, run: Pass) -> Tensor:
+    def losses(self, lesson: LossInputs, ctx: ForwardContext) -> Tensor:
         """Each token's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
-        ops, learning = self.ops, run.batch.backward
-        features, kept = self.stack.forward(self.embed(lesson.tokens), run)
+        ops, learning = self.ops, ctx.batch.backward
+        features, kept = self.stack.forward(self.embed(lesson.tokens), ctx)
         losses, d_features = ops.empty(lesson.tokens.shape, ops.wide), ops.empty(features.shape, ops.dtype)
         for first in range(0, features.shape[0], LOSS_BLOCK):
             block = slice(first, first + LOSS_BLOCK)
@@ -62,7 +62,7 @@ class LanguageModel:
             if learning:
                 ops.linear_backward(logits, features[block], self.head, dx=d_features[block])
         if learning:
-            d_embedded = self.stack.backward(kept, d_features, run)
+            d_embedded = self.stack.backward(kept, d_features, ctx)
             if self.embedding.grad is not None:
                 ops.embed_backward(d_embedded, lesson.tokens, lesson.order, self.embedding)
         return losses

@@ -31,7 +31,7 @@ Recompute = Literal["none", "mixers", "layers"]
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardContext:
     """The circumstances of one pass through the stack."""
 
     batch: Batch
@@ -40,7 +40,9 @@ class Pass:
     capacity: int = 0  # the longest document that the state has room for, where a mixer's state grows
     seed: Tensor = None  # of dropout, which is off without one
     recompute: Recompute = "none"
-    closed: bool = False  # whether the state has no room for Mamba-2's open tokens, which a packed batch does without
+    closed: bool = (
+        False  # whether the state has no room for Mamba-2's pending tokens, which a packed batch does without
+    )
 
     @property
     def first_batch(self) -> Batch:
@@ -48,7 +50,7 @@ class Pass:
         return replace(self.batch, backward=False) if self.recompute != "none" and self.batch.length > 1 else self.batch
 
 
-class Kept(NamedTuple):
+class Saved(NamedTuple):
     """What a block leaves for its backward pass, which makes again whatever is None."""
 
     residual: Tensor
@@ -86,39 +88,39 @@ class Stack:
         """Each block's columns of the state, padded to keep the next block's aligned."""
         return [round_up(mixer.state_size(capacity) - closed * open_size(mixer), 32) for _, mixer in self.blocks]
 
-    def forward(self, residual: Tensor, run: Pass) -> tuple[Tensor, list[Any]]:
+    def forward(self, residual: Tensor, ctx: ForwardContext) -> tuple[Tensor, list[Any]]:
         """`residual` is in the wide type."""
-        if self.bidirectional and (run.state.initial is not None or run.state.final is not None):
+        if self.bidirectional and (ctx.state.initial is not None or ctx.state.final is not None):
             raise MambaError("'model.bidirectional' layers cannot carry a state")
-        residual, branch, kept = self._dropout(residual, run, -1), None, []
-        states = run.state.split(*self.state_widths(run.capacity, run.closed))
+        residual, branch, kept = self._dropout(residual, ctx, -1), None, []
+        states = ctx.state.split(*self.state_widths(ctx.capacity, ctx.closed))
         for index, (norm, mixer) in enumerate(self.blocks):
             u, residual = norm.forward(residual, branch)
             projected = mixer.in_proj.forward(u)
-            y, saved = mixer.forward(projected, run.first_batch, states[index])
-            branch = self._dropout(mixer.out_proj.forward(y), run, index)
-            if run.batch.backward and run.recompute == "none":
-                kept.append(Kept(residual, projected, u, y, saved))
-            elif run.batch.backward:
-                kept.append(Kept(residual, projected if run.recompute == "mixers" and not mixer.overwrites else None))
+            y, saved = mixer.forward(projected, ctx.first_batch, states[index])
+            branch = self._dropout(mixer.out_proj.forward(y), ctx, index)
+            if ctx.batch.backward and ctx.recompute == "none":
+                kept.append(Saved(residual, projected, u, y, saved))
+            elif ctx.batch.backward:
+                kept.append(Saved(residual, projected if ctx.recompute == "mixers" and not mixer.overwrites else None))
         out, residual = self.last_norm.forward(residual, branch)
         return out, [*kept, residual]
 
-    def backward(self, kept: list[Any], d_out: Tensor, run: Pass) -> Tensor:
+    def backward(self, kept: list[Any], d_out: Tensor, ctx: ForwardContext) -> Tensor:
         """Empties `kept` as it goes, and returns the gradient of the input."""
-        widths = self.state_widths(run.capacity, run.closed)
-        states, d_states = Carry(run.state.initial).split(*widths), run.d_state.split(*widths)
+        widths = self.state_widths(ctx.capacity, ctx.closed)
+        states, d_states = Carry(ctx.state.initial).split(*widths), ctx.d_state.split(*widths)
         d_residual, d_branch = self.last_norm.backward(kept.pop(), d_out, None)
         for index, (norm, mixer) in reversed(list(enumerate(self.blocks))):
             residual, projected, u, y, saved = kept.pop()
             if u is None:
                 u, _ = norm.forward(residual, None)
                 projected = mixer.in_proj.forward(u) if projected is None else projected
-                y, saved = mixer.forward(projected, run.batch, states[index])
-            dy = mixer.out_proj.backward(y, self._dropout(d_branch, run, index))
-            du = mixer.in_proj.backward(u, mixer.backward(saved, dy, run.batch, d_states[index]))
+                y, saved = mixer.forward(projected, ctx.batch, states[index])
+            dy = mixer.out_proj.backward(y, self._dropout(d_branch, ctx, index))
+            du = mixer.in_proj.backward(u, mixer.backward(saved, dy, ctx.batch, d_states[index]))
             d_residual, d_branch = norm.backward(residual, du, d_residual)
-        return self._dropout(d_residual, run, -1)
+        return self._dropout(d_residual, ctx, -1)
 
     def branches(self, residual: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         """What each block adds, for finding a fault."""
@@ -129,7 +131,7 @@ class Stack:
             branches.append(mixer.out_proj.forward(y))
         return tuple(branches[1:])
 
-    def _dropout(self, x: Tensor, run: Pass, block: int) -> Tensor:
-        if run.seed is None or not self.dropout_rate:
+    def _dropout(self, x: Tensor, ctx: ForwardContext, block: int) -> Tensor:
+        if ctx.seed is None or not self.dropout_rate:
             return x
-        return self.ops.dropout(x, self.dropout_rate, run.seed, block + 1)
+        return self.ops.dropout(x, self.dropout_rate, ctx.seed, block + 1)

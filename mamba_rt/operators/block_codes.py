@@ -7,7 +7,7 @@ from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array
 from mamba_rt.backends.interface.extras.block_codes import code_type, stored_sizes
 from mamba_rt.backends.interface.runtime import Tensor
-from mamba_rt.operators.call import F32, MOST_AXES, Call
+from mamba_rt.operators.call import F32, MAX_AXES, Call
 from mamba_rt.operators.replay import replayed
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -32,8 +32,8 @@ def dequantize_blocks(
     """What `quantize_blocks` stored, as float32 of that shape."""
     call, bits = Call(stream), BITS[schema.convert(Format, format, "format")]
     shape = schema.convert(tuple[schema.Count, ...], shape, "shape")
-    if len(shape) > MOST_AXES:
-        raise MambaError(f"'shape' must have at most {MOST_AXES} axes, not {len(shape)}")
+    if len(shape) > MAX_AXES:
+        raise MambaError(f"'shape' must have at most {MAX_AXES} axes, not {len(shape)}")
     count = schema.convert(schema.Count, math.prod(shape), "the product of shape")
     call.sizes["bytes"], call.sizes["blocks"] = stored_sizes(count, bits)
     codes, scales = call.take("codes", codes, "bytes", code_type(bits)), call.take("scales", scales, "blocks", F32)

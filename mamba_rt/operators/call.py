@@ -16,7 +16,7 @@ F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf
 I32 = np.dtype(np.int32)
 INDICES = I32, np.dtype(np.int64)
 DEFAULT_STREAM, PER_THREAD = Stream(1), 2
-MOST_AXES = 32  # that NumPy broadcasts
+MAX_AXES = 32  # that NumPy broadcasts
 WATCHED: ContextVar[list["Call"] | None] = ContextVar("watched", default=None)  # a list that each call joins as it runs
 
 # The names of a result's axes, or its shape, and its type. None stands for a result that this call does not have.
@@ -121,8 +121,8 @@ def to_gpu(values: Any) -> Any:
 @functools.lru_cache(4096)
 def _matched(name: str, shape: tuple[int, ...], pattern: str, *known: tuple[str, Any]) -> dict[str, Any]:
     """The sizes of the known axes and of this array's."""
-    if len(shape) > MOST_AXES:
-        raise MambaError(f"{name!r} must have at most {MOST_AXES} axes, not {len(shape)}")
+    if len(shape) > MAX_AXES:
+        raise MambaError(f"{name!r} must have at most {MAX_AXES} axes, not {len(shape)}")
     axes, sizes = pattern.split(), dict(known)
     found: Sequence[Any] = shape
     if axes[:1] == ["..."] and (lead := len(shape) - len(axes) + 1) >= 0:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.checkpoint.quantized import Parts, Scheme, open_foreign
 from mamba_rt.operators.call import BF16, F16, F32, FLOATS, I32, Call
@@ -86,7 +86,7 @@ def sparse_linear_backward(
     arranged = _take_sparse(call, weight)
     x, bias = _take_inputs(call, x, bias, (weight.dtype,))
     arguments = call.take("d_out", d_out, "... N", x.dtype), x, arranged, weight.shape, bias is not None
-    results = [("... K", x.dtype), None if bias is None else ("N", wide(x.dtype))]
+    results = [("... K", x.dtype), None if bias is None else ("N", accum_dtype(x.dtype))]
     dx, d_bias = call.run(_sparse_linear_backward, x.dtype, arguments, results)
     return dx, None, d_bias
 
@@ -146,7 +146,7 @@ def _take_sparse(call: Call, weight: SparseWeight) -> Array:
 
 def _take_inputs(call: Call, x: Any, bias: Any, types: tuple[np.dtype, ...]) -> tuple[Array, Array]:
     x = call.take("x", x, "... K", types)
-    return x, call.take("bias", bias, "N", [wide(x.dtype), x.dtype], optional=True)
+    return x, call.take("bias", bias, "N", [accum_dtype(x.dtype), x.dtype], optional=True)
 
 
 def _fetched(call: Call, array: Array) -> np.ndarray:

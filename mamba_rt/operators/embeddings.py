@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.bags import Bagging, Mode
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import I32, INDICES, Call
@@ -14,7 +14,7 @@ from mamba_rt.operators.replay import replayed
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-MOST_INDICES = 2**30 - 1
+MAX_INDICES = 2**30 - 1
 
 
 @replayed
@@ -84,7 +84,7 @@ class _Request:
         indices = call.take("indices", indices, "N" if bags else "...", INDICES, empty=True)
         offsets = call.take("offsets", bags[0], "B", INDICES, empty=True) if bags else None
         for name, array in ("indices", indices), ("offsets", offsets):
-            if array is not None and math.prod(array.shape) > MOST_INDICES:
+            if array is not None and math.prod(array.shape) > MAX_INDICES:
                 raise MambaError(f"{name!r} must have fewer than 2**30 elements, and has the shape {array.shape}")
         padding = -1 if padding_idx is None else schema.convert(schema.Natural, padding_idx, "padding_idx")
         if padding >= table.shape[0]:
@@ -101,7 +101,7 @@ class _Request:
         call, dtype = self.call, self.dtype
         d_out = call.take("d_out", d_out, self.axes, dtype, empty=True)
         winners = call.take("winners", winners, self.axes, I32, optional=True, empty=True)
-        target = call.take("into", into, "V D", [dtype, wide(dtype)], optional=True)
+        target = call.take("into", into, "V D", [dtype, accum_dtype(dtype)], optional=True)
         if isinstance(target, np.ndarray) and not (target.flags.writeable and np.may_share_memory(target, into)):
             raise MambaError("'into' must be an array that can be written")
         results = [("V D", dtype) if into is None else None]

@@ -9,8 +9,18 @@ import numpy as np
 
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
-from mamba_rt.backends.interface.extras.matmul import FP8, I8, I32, PER_BYTE, U8, Activation, Packing, Product, Recipe
+from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras.matmul import (
+    FP8,
+    I8,
+    I32,
+    PER_BYTE,
+    U8,
+    Activation,
+    Matmul,
+    MatmulOptions,
+    Packing,
+)
 from mamba_rt.operators.call import BF16, F16, F32, F64, FLOATS, Call
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -21,7 +31,7 @@ AXES = "... M K", "... K N", "... M N", "N", "... M N"
 OVERLAP_WORK: Any = 10_000  # candidates that NumPy may try before it gives up on deciding
 
 
-class Options(NamedTuple):
+class GivenOptions(NamedTuple):
     """As the caller gave them."""
 
     alpha: Any
@@ -33,17 +43,17 @@ class Options(NamedTuple):
 
 
 class Checked(NamedTuple):
-    group: list[Product]
-    recipe: Recipe
+    group: list[Matmul]
+    options: MatmulOptions
 
     @property
     def arguments(self) -> tuple[Any, ...]:
         """Of `multiply`, for `Call.run`, which looks into plain tuples only."""
-        return tuple(map(tuple, self.group)), self.recipe
+        return tuple(map(tuple, self.group)), self.options
 
 
-def multiply(ops: Backend, group: tuple[tuple[Array, ...], ...], recipe: Recipe) -> list[Any]:
-    return ops.products([Product(*each) for each in group], recipe)
+def multiply(ops: Backend, group: tuple[tuple[Array, ...], ...], options: MatmulOptions) -> list[Any]:
+    return ops.matmuls([Matmul(*each) for each in group], options)
 
 
 def is_group(given: Any) -> bool:
@@ -60,37 +70,37 @@ def members(name: str, given: Any, a: Any) -> list[Any]:
     return [None] * len(a) if given is None else given
 
 
-def check(call: Call, given: Product, options: Options, operands: Sequence[np.dtype] = OPERANDS) -> Checked:
+def check(call: Call, given: Matmul, asked: GivenOptions, operands: Sequence[np.dtype] = OPERANDS) -> Checked:
     if (grouped := is_group(given.a)) and not given.a:
         raise MambaError("'a' must not be an empty list")
-    if options.packing is not None:
-        schema.convert(Packing, options.packing, "packing")
+    if asked.packing is not None:
+        schema.convert(Packing, asked.packing, "packing")
         operands = [U8]
-    group: list[Product] = []
-    columns = (members(name, each, given.a) for name, each in zip(Product._fields, given, strict=True))
+    group: list[Matmul] = []
+    columns = (members(name, each, given.a) for name, each in zip(Matmul._fields, given, strict=True))
     for index, row in enumerate(zip(*columns, strict=True)):
         label = f"[{index}]" if grouped else ""
         if group:
             types = [None if each is None else [each.dtype] for each in group[0]]
-            product = _taken(call, Product(*row), label, Product(*types))
+            product = _taken(call, Matmul(*row), label, Matmul(*types))
         else:
-            product = _first(call, Product(*row), label, options, operands)
-            recipe = _recipe(options, product)
-        _check_shapes(product, recipe, label)
+            product = _first(call, Matmul(*row), label, asked, operands)
+            options = _options(asked, product)
+        _check_shapes(product, options, label)
         if product.out is not None:
             _check_writable(call, "out" + label, row[-1], product.out)
         group.append(product)
-    return Checked(group, recipe)
+    return Checked(group, options)
 
 
-def check_apart(call: Call, group: list[Product]) -> None:
+def check_apart(call: Call, group: list[Matmul]) -> None:
     """An `out` may be its product's c, and must share no memory with it otherwise, or with the other inputs."""
     ops = backends.eager_backend(call.gpu, F32)
     for *inputs, out in group:
         if out is None:
             return
         target = _Region(out, *ops.footprint(out))
-        for name, array in zip(Product._fields, inputs, strict=False):
+        for name, array in zip(Matmul._fields, inputs, strict=False):
             source = None if array is None else _Region(array, *ops.footprint(array))
             if source and source.meets(target) and not (name == "c" and source.steps == target.steps):
                 raise MambaError(f"'out' must not overlap {name!r}" + ", unless it is that array" * (name == "c"))
@@ -134,20 +144,20 @@ class _Region(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def _first(call: Call, given: Product, label: str, options: Options, operands: Sequence[np.dtype]) -> Product:
+def _first(call: Call, given: Matmul, label: str, asked: GivenOptions, operands: Sequence[np.dtype]) -> Matmul:
     """The first product of a group settles the types."""
     a = _take(call, "a" + label, given.a, "... M K", operands)
-    results = _result_types(a.dtype, options.packing, options.dtype)
-    return _taken(call, given, label, Product(None, [a.dtype], results, _bias_types(a.dtype), results))._replace(a=a)
+    results = _result_types(a.dtype, asked.packing, asked.dtype)
+    return _taken(call, given, label, Matmul(None, [a.dtype], results, _bias_types(a.dtype), results))._replace(a=a)
 
 
-def _taken(call: Call, given: Product, label: str, types: Product) -> Product:
+def _taken(call: Call, given: Matmul, label: str, types: Matmul) -> Matmul:
     """Only the arrays that have `types`. The last three may be absent."""
     arrays = []
-    for name, each, axes, allowed in zip(Product._fields, given, AXES, types, strict=True):
+    for name, each, axes, allowed in zip(Matmul._fields, given, AXES, types, strict=True):
         wanted = allowed and (each is not None or name in ("a", "b"))
         arrays.append(_take(call, name + label, each, axes, allowed) if wanted else None)
-    return Product(*arrays)
+    return Matmul(*arrays)
 
 
 def _take(call: Call, name: str, given: Any, axes: str, types: Sequence[np.dtype]) -> Array:
@@ -173,44 +183,44 @@ def _result_types(operand: np.dtype, packing: Packing | None, wanted: Any) -> li
 def _bias_types(operand: np.dtype) -> list[np.dtype]:
     if operand.itemsize == 1:
         return [F32, *[I32] * (operand not in FP8), BF16, F16]
-    return [wide(operand), operand]
+    return [accum_dtype(operand), operand]
 
 
-def _recipe(options: Options, first: Product) -> Recipe:
-    operand, packing = first.a.dtype, options.packing
+def _options(asked: GivenOptions, first: Matmul) -> MatmulOptions:
+    operand, packing = first.a.dtype, asked.packing
     given = [each.dtype for each in (first.out, first.c) if each is not None]
-    dtype = (given or _result_types(operand, packing, options.dtype))[0]
-    alpha, beta = (schema.convert(float, each, name) for name, each in zip(("alpha", "beta"), options, strict=False))
+    dtype = (given or _result_types(operand, packing, asked.dtype))[0]
+    alpha, beta = (schema.convert(float, each, name) for name, each in zip(("alpha", "beta"), asked, strict=False))
     for name, value in ("alpha", alpha), ("beta", beta):
-        if not abs(value) <= float(np.finfo(wide(operand)).max):
-            raise MambaError(f"{name!r} must be a finite {wide(operand)}, not {value}")
-    activation = schema.convert(Activation | None, options.activation, "activation")
-    if (tf32 := schema.convert(bool, options.tf32, "tf32")) and operand != F32:
+        if not abs(value) <= float(np.finfo(accum_dtype(operand)).max):
+            raise MambaError(f"{name!r} must be a finite {accum_dtype(operand)}, not {value}")
+    activation = schema.convert(Activation | None, asked.activation, "activation")
+    if (tf32 := schema.convert(bool, asked.tf32, "tf32")) and operand != F32:
         raise MambaError(f"'tf32' is for operands of float32, not {operand}")
     if dtype == I32 and (alpha != 1 or activation or first.c is not None or first.bias is not None):
         raise MambaError(
             "an int32 result is the plain sums: 'alpha', 'c', 'bias' and 'activation' need another 'dtype'"
         )
-    return Recipe(dtype, alpha, beta, activation, packing, tf32)
+    return MatmulOptions(dtype, alpha, beta, activation, packing, tf32)
 
 
-def _check_shapes(product: Product, recipe: Recipe, label: str) -> None:
-    (_, n, k), rows, a, b = product.sizes(recipe), product.b.shape[-2], "a" + label, "b" + label
+def _check_shapes(product: Matmul, options: MatmulOptions, label: str) -> None:
+    (_, n, k), rows, a, b = product.sizes(options), product.b.shape[-2], "a" + label, "b" + label
     if k == 0:
         raise MambaError(f"{a!r} must have at least one column")
-    if rows not in (k, k // PER_BYTE[recipe.packing]):
-        wanted = f"{product.a.shape[-1]} rows, or {k} if it is packed along N," if recipe.packing else f"{k} rows"
+    if rows not in (k, k // PER_BYTE[options.packing]):
+        wanted = f"{product.a.shape[-1]} rows, or {k} if it is packed along N," if options.packing else f"{k} rows"
         raise MambaError(f"{b!r} must have {wanted} to follow {a!r}, not {rows}")
-    if recipe.nibbles and n % 2:
+    if options.nibbles and n % 2:
         raise MambaError(f"a packed result needs an even N, and {b!r} has {n} columns: choose another 'dtype'")
     try:
-        shape = product.result_shape(recipe)
+        shape = product.result_shape(options)
     except ValueError:
         leads = f"{product.a.shape[:-2]} and {product.b.shape[:-2]}"
         raise MambaError(f"the leading axes of {a!r} and {b!r} must broadcast, and are {leads}") from None
     for name, array in ("c", product.c), ("out", product.out):
-        if array is not None and (array.shape, array.dtype) != (shape, recipe.dtype):
-            raise MambaError(f"{name + label!r} must be {recipe.dtype} {shape}, not {array.dtype} {array.shape}")
+        if array is not None and (array.shape, array.dtype) != (shape, options.dtype):
+            raise MambaError(f"{name + label!r} must be {options.dtype} {shape}, not {array.dtype} {array.shape}")
     if product.bias is not None and product.bias.shape != (n,):
         raise MambaError(f"{'bias' + label!r} must have the shape ({n},), not {product.bias.shape}")
 

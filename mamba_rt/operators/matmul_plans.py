@@ -1,4 +1,4 @@
-"""Products that are checked and compiled once, and then run with no allocation."""
+"""Matmuls that are checked and compiled once, and then run with no allocation."""
 
 import math
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, dense_strides, wide
-from mamba_rt.backends.interface.extras.matmul import FP8, U8, Activation, Packing, Product
-from mamba_rt.operators.call import F32, F64, MOST_AXES, Call
-from mamba_rt.operators.matmul_checks import Checked, Options, as_dtype, check, check_apart, is_group, multiply
+from mamba_rt.backends.interface.eager import Array, accum_dtype, dense_strides
+from mamba_rt.backends.interface.extras.matmul import FP8, U8, Activation, Matmul, Packing
+from mamba_rt.operators.call import F32, F64, MAX_AXES, Call
+from mamba_rt.operators.matmul_checks import Checked, GivenOptions, as_dtype, check, check_apart, is_group, multiply
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -57,8 +57,8 @@ class MatmulPlan:
         self.kernels: tuple[str, ...] = ()  # in the order of their launches
         self.workspace = 0  # bytes
         self.precision: Precision | None = None
-        self._given = Product(*(list(each) if is_group(each) else each for each in (a, b, c, bias, out)))
-        self._options = Options(alpha, beta, activation, None, packing, tf32)
+        self._given = Matmul(*(list(each) if is_group(each) else each for each in (a, b, c, bias, out)))
+        self._options = GivenOptions(alpha, beta, activation, None, packing, tf32)
         try:
             self._prepare(Call())
         except MambaError as error:
@@ -84,7 +84,7 @@ class MatmulPlan:
             raise MambaError(self.reason)
         call, given, arguments, new = Call(stream), self._given, self._arguments, (a, b, c, bias, out)
         if self._described or any(each is not None for each in new):
-            given = Product(*(old if each is None else each for old, each in zip(given, new, strict=True)))
+            given = Matmul(*(old if each is None else each for old, each in zip(given, new, strict=True)))
             arguments = self._replaced(call, given)
         else:
             for each in self._ours:  # they keep track of their streams
@@ -96,19 +96,21 @@ class MatmulPlan:
         if self._given.out is None:
             raise MambaError("a plan needs 'out'")
         self._described, self._ours = _holding(self._given, ArraySpec), _leaves(self._given, backends.GpuArray)
-        checked = check(call, Product(*(_mapped(_placeholder, each) for each in self._given)), self._options)
+        checked = check(call, Matmul(*(_mapped(_placeholder, each) for each in self._given)), self._options)
         if not self._described:
             check_apart(call, checked.group)
         self._gpu, self._arguments, self._layouts = call.gpu, checked.arguments, _layouts(call, checked)
-        self._routine = call.prepare(multiply, wide(checked.group[0].a.dtype), checked.arguments, [], gpu_f64=True)
+        self._routine = call.prepare(
+            multiply, accum_dtype(checked.group[0].a.dtype), checked.arguments, [], gpu_f64=True
+        )
         self.kernels, self.workspace = self._routine.kernels, self._routine.workspace
         self.precision = _precision(checked, self.kernels)
 
-    def _replaced(self, call: Call, given: Product) -> tuple[Any, ...]:
+    def _replaced(self, call: Call, given: Matmul) -> tuple[Any, ...]:
         if name := _holding(given, ArraySpec):
             raise MambaError(f"the plan only has a description of {name!r}, so `run` needs the array")
         checked = check(call, given, self._options)
-        for name, found, wanted in zip(Product._fields, _layouts(call, checked), self._layouts, strict=True):
+        for name, found, wanted in zip(Matmul._fields, _layouts(call, checked), self._layouts, strict=True):
             if found != wanted or call.gpu is not self._gpu:
                 raise MambaError(f"{name!r} must have the device, shape, type, strides and alignment that were planned")
         check_apart(call, checked.group)
@@ -136,7 +138,7 @@ def _leaves(given: Any, kind: type) -> list[Any]:
     return [each for each in found if isinstance(each, kind)]
 
 
-def _holding(given: Product, kind: type) -> str | None:
+def _holding(given: Matmul, kind: type) -> str | None:
     """The name of the first argument that is one of this kind, or has one."""
     return next((name for name, each in given._asdict().items() if _leaves([each], kind)), None)
 
@@ -145,8 +147,8 @@ def _placeholder(given: Any) -> Any:
     if not isinstance(given, ArraySpec):
         return given
     shape = schema.convert(tuple[schema.Natural, ...], given.shape, "shape")
-    if math.prod(shape) >= 2**48 or len(shape) > MOST_AXES:
-        raise MambaError(f"'shape' must have at most {MOST_AXES} axes and under 2**48 elements, not {shape}")
+    if math.prod(shape) >= 2**48 or len(shape) > MAX_AXES:
+        raise MambaError(f"'shape' must have at most {MAX_AXES} axes and under 2**48 elements, not {shape}")
     strides = schema.convert(
         tuple[int, ...], dense_strides(shape) if given.strides is None else given.strides, "strides"
     )
@@ -169,10 +171,10 @@ def _layouts(call: Call, checked: Checked) -> list[list[Any]]:
 
 def _precision(checked: Checked, kernels: tuple[str, ...]) -> Precision:
     """Tensor cores cut each term off below the largest one's 23rd bit, or for fp8 its 13th, and do not round."""
-    dtype, recipe = checked.group[0].a.dtype, checked.recipe
-    terms = max(each.sizes(recipe)[2] for each in checked.group)
+    dtype, options = checked.group[0].a.dtype, checked.options
+    terms = max(each.sizes(options)[2] for each in checked.group)
     if dtype.kind in "iu":
-        return Precision(recipe.packing or dtype.name, "int32", 0.0)
-    unit = 2**-52 if dtype == F64 else 2**-23 if dtype == F32 and not recipe.tf32 else 2**-22
-    extra = 2**-10 + 2**-20 if recipe.tf32 else 2**-5 if dtype in FP8 and "product_wgmma" in kernels else 0
-    return Precision("tf32" if recipe.tf32 else dtype.name, wide(dtype).name, terms * unit + extra)
+        return Precision(options.packing or dtype.name, "int32", 0.0)
+    unit = 2**-52 if dtype == F64 else 2**-23 if dtype == F32 and not options.tf32 else 2**-22
+    extra = 2**-10 + 2**-20 if options.tf32 else 2**-5 if dtype in FP8 and "matmul_wgmma" in kernels else 0
+    return Precision("tf32" if options.tf32 else dtype.name, accum_dtype(dtype).name, terms * unit + extra)

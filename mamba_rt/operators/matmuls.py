@@ -5,20 +5,20 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.matmul import (
     I8,
     PER_BYTE,
     U8,
     UNPACKED,
     Activation,
+    Matmul,
+    MatmulOptions,
     Packing,
-    Product,
-    Recipe,
     Storage,
 )
 from mamba_rt.operators.call import F32, FLOATS, Call, Result, like
-from mamba_rt.operators.matmul_checks import Options, check, check_apart, is_group, members, multiply
+from mamba_rt.operators.matmul_checks import GivenOptions, check, check_apart, is_group, members, multiply
 from mamba_rt.operators.replay import replayed
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -42,10 +42,10 @@ def matmul(
 ) -> Any:
     """activation(alpha a b + beta c + bias), for a (..., M, K) and b (..., K, N). Lists of arrays make a group."""
     call = Call(stream)
-    checked = check(call, Product(a, b, c, bias, out), Options(alpha, beta, activation, dtype, packing, tf32))
+    checked = check(call, Matmul(a, b, c, bias, out), GivenOptions(alpha, beta, activation, dtype, packing, tf32))
     check_apart(call, checked.group)
-    forms = [(each.result_shape(checked.recipe), checked.recipe.dtype) for each in checked.group if out is None]
-    results = call.run(multiply, wide(checked.group[0].a.dtype), checked.arguments, forms, gpu_f64=True)
+    forms = [(each.result_shape(checked.options), checked.options.dtype) for each in checked.group if out is None]
+    results = call.run(multiply, accum_dtype(checked.group[0].a.dtype), checked.arguments, forms, gpu_f64=True)
     return out if out is not None else list(results) if is_group(a) else results[0]
 
 
@@ -65,16 +65,16 @@ def matmul_backward(
 ) -> tuple[Any, Any, Any, Any]:
     """The gradients of a, b, c and bias, for floats of 16 bits or more. A group's are lists."""
     call = Call(stream)
-    checked = check(call, Product(a, b, c, bias), Options(alpha, beta, activation, None, None, tf32), FLOATS)
+    checked = check(call, Matmul(a, b, c, bias), GivenOptions(alpha, beta, activation, None, None, tf32), FLOATS)
     dtype, d_outs = checked.group[0].a.dtype, []
     results: list[Result] = []
     for index, (given, product) in enumerate(zip(members("d_out", d_out, a), checked.group, strict=True)):
-        name, shape = f"d_out[{index}]" if is_group(a) else "d_out", product.result_shape(checked.recipe)
-        types = [checked.recipe.dtype] if c is not None else [dtype, wide(dtype)]
+        name, shape = f"d_out[{index}]" if is_group(a) else "d_out", product.result_shape(checked.options)
+        types = [checked.options.dtype] if c is not None else [dtype, accum_dtype(dtype)]
         d_outs.append(call.take(name, given, " ".join(map(str, shape)), types, empty=True))
         results += like(*product[:3])
-        results.append(None if bias is None else (product.bias.shape, wide(dtype)))
-    found = call.run(_backward, wide(dtype), (tuple(d_outs), *checked.arguments), results, gpu_f64=True)
+        results.append(None if bias is None else (product.bias.shape, accum_dtype(dtype)))
+    found = call.run(_backward, accum_dtype(dtype), (tuple(d_outs), *checked.arguments), results, gpu_f64=True)
     d_a, d_b, d_c, d_bias = (list(found[i::4]) if is_group(a) and results[i] else found[i] for i in range(4))
     return d_a, d_b, d_c, d_bias
 
@@ -99,8 +99,10 @@ def unpack_values(packed: Any, packing: Storage, *, stream: Any = None) -> Any:
     return call.run(_unpack, F32, (packed, packing), [(shape, UNPACKED[packing])])[0]
 
 
-def _backward(ops: Backend, d_outs: tuple[Array, ...], group: tuple[tuple[Array, ...], ...], recipe: Recipe) -> Any:
-    return ops.products_backward(d_outs, [Product(*each) for each in group], recipe)
+def _backward(
+    ops: Backend, d_outs: tuple[Array, ...], group: tuple[tuple[Array, ...], ...], options: MatmulOptions
+) -> Any:
+    return ops.matmuls_backward(d_outs, [Matmul(*each) for each in group], options)
 
 
 def _pack(ops: Backend, values: Array, packing: Storage) -> list[Any]:

@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.memories import Memory, Wiring
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, Result
@@ -27,7 +27,9 @@ def memory_step(
     """What each cell reads from `state`, and the state after every cell's write."""
     call = Call(stream)
     q, *others = _take(call, q, v, decay, state, hub_weights, wiring)
-    return call.run(_step, q.dtype, (q, *others, wiring), [(_read_axes(wiring), q.dtype), (STATE, wide(q.dtype))])
+    return call.run(
+        _step, q.dtype, (q, *others, wiring), [(_read_axes(wiring), q.dtype), (STATE, accum_dtype(q.dtype))]
+    )
 
 
 def memory_step_backward(
@@ -47,7 +49,7 @@ def memory_step_backward(
     inputs = _take(call, q, v, decay, state, hub_weights, wiring)
     dtype = inputs[0].dtype
     d_out = call.take("d_out", d_out, _read_axes(wiring), dtype)
-    d_state = call.take("d_state", d_state, STATE, wide(dtype), optional=True)
+    d_state = call.take("d_state", d_state, STATE, accum_dtype(dtype), optional=True)
     results: list[Result] = [(each.shape, each.dtype) if _is_array(each) else None for each in inputs]
     return call.run(_step_backward, dtype, (d_out, d_state, *inputs, wiring), results)
 
@@ -62,10 +64,10 @@ def _take(call: Call, q: Any, v: Any, decay: Any, state: Any, hub_weights: Any, 
     call.sizes |= {"cells": wiring.cells, "slots": wiring.slots, "hubs": wiring.hubs}
     q = call.take("q", q, "B cells H L")
     v = call.take("v", v, "B cells H|1 E", q.dtype)
-    state = call.take("state", state, STATE, wide(q.dtype), optional=True)
+    state = call.take("state", state, STATE, accum_dtype(q.dtype), optional=True)
     if decay is None or isinstance(decay, numbers.Real):
         decay = schema.convert(float, 1 if decay is None else decay, "decay")
-    elif (decay := call.take("decay", decay, "...", wide(q.dtype))).shape not in ((), q.shape[2:3], q.shape[2:]):
+    elif (decay := call.take("decay", decay, "...", accum_dtype(q.dtype))).shape not in ((), q.shape[2:3], q.shape[2:]):
         raise MambaError(
             f"'decay' must have the shape (), (H) or (H, L) with (H, L) = {q.shape[2:]}, not {decay.shape}"
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.projections import (
     INT8_TOKENS,
     LARGEST_CODE,
@@ -105,7 +105,7 @@ def bit_quantize(x: Array, *, format: CodeFormat, per: Per = "tensor", stream: A
         raise MambaError(f"'per' must be 'tensor' for the format {format!r}")
     call = Call(stream)
     x, codes = call.take("x", x, "... E"), U8 if format == "uint8" else I8
-    results = [("... E", codes), ("... 1" if coding.per_token else (1,), wide(x.dtype))]
+    results = [("... E", codes), ("... 1" if coding.per_token else (1,), accum_dtype(x.dtype))]
     return call.run(_quantize, x.dtype, (x, coding, codes), results)
 
 
@@ -115,13 +115,13 @@ class _Problem:
     def __init__(self, x: Array, weight: Array, bias: Array, mask: Array, settings: _Settings, stream: Any) -> None:
         call = self.call = Call(stream)
         x, tokens = call.take("x", x, "... E"), call.sizes.pop("...")
-        either = [x.dtype, wide(x.dtype)]
+        either = [x.dtype, accum_dtype(x.dtype)]
         weight = call.take("weight", weight, "... L E", either if settings.weights else x.dtype)
         if len(heads := call.sizes["..."]) > 1:
             raise MambaError(f"'weight' must have the shape (L, E) or (H, L, E), not {weight.shape}")
         if heads and tokens[-1:] not in (heads, (1,)):
             raise MambaError(f"'x' must have the shape (..., H or 1, E) with H = {heads[0]}, not {x.shape}")
-        bias = call.take("bias", bias, "... L", wide(x.dtype), optional=True)
+        bias = call.take("bias", bias, "... L", accum_dtype(x.dtype), optional=True)
         mask = call.take("mask", mask, "L", [BOOL, *either], optional=True)
         call.sizes["..."] = (*tokens[:-1], *heads) if heads else tokens
         self.dtype, self.arguments = x.dtype, (x, weight, bias, mask, settings)
@@ -131,7 +131,7 @@ class _Problem:
 
     def backward(self, d_out: Array) -> tuple[Array, Array, Array]:
         d_out, (x, *parameters) = self.call.take("d_out", d_out, "... L", self.dtype), self.arguments[:3]
-        results = [None if each is None else (each.shape, wide(self.dtype)) for each in parameters]
+        results = [None if each is None else (each.shape, accum_dtype(self.dtype)) for each in parameters]
         return self.call.run(_backward, self.dtype, (d_out, *self.arguments), [(x.shape, self.dtype), *results])
 
 

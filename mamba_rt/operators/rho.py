@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.operators.call import I32, Call, like
@@ -30,7 +30,7 @@ def rho_attention(
     q, v, resets = _take_tokens(call, q, v, resets)
     memory = _settings(q, v, position, slopes, theta)
     arguments = q, v, *_take_attention(call, memory, q.dtype, decay, state, start), resets, memory
-    return call.run(_attention, q.dtype, arguments, [("B T H E", q.dtype), ("B H R E", wide(q.dtype))])
+    return call.run(_attention, q.dtype, arguments, [("B T H E", q.dtype), ("B H R E", accum_dtype(q.dtype))])
 
 
 @replayed
@@ -45,7 +45,7 @@ def rho_attention_backward(
     memory = _settings(q, v, position, slopes, theta)
     arguments = q, v, *_take_attention(call, memory, q.dtype, decay, state, start), resets, memory
     d_out = call.take("d_out", d_out, "B T H E", q.dtype)
-    d_state = call.take("d_state", d_state, "B H R E", wide(q.dtype), optional=True)
+    d_state = call.take("d_state", d_state, "B H R E", accum_dtype(q.dtype), optional=True)
     return call.run(_attention_backward, q.dtype, (d_out, d_state, *arguments), like(*arguments[:4]))
 
 
@@ -57,9 +57,9 @@ def rwkv8(
     """y, the final state and the final norm. Each row of the state, over its norm, is a fading average of v."""
     call = Call(stream)
     q, v, resets = _take_tokens(call, q, v, resets)
-    raw_decay = call.take("raw_decay", raw_decay, "H L", wide(q.dtype))
+    raw_decay = call.take("raw_decay", raw_decay, "H L", accum_dtype(q.dtype))
     arguments = q, v, raw_decay, *_take_rwkv8_states(call, q.dtype, state, norm), resets
-    results = [("B T H E", q.dtype), ("B H L E", wide(q.dtype)), ("B H L", wide(q.dtype))]
+    results = [("B T H E", q.dtype), ("B H L E", accum_dtype(q.dtype)), ("B H L", accum_dtype(q.dtype))]
     return call.run(_rwkv8, q.dtype, arguments, results)
 
 
@@ -71,7 +71,7 @@ def rwkv8_backward(
     """The gradients of q, v, raw_decay, state and norm. `d_state` and `d_norm` are those of the final ones."""
     call = Call(stream)
     q, v, resets = _take_tokens(call, q, v, resets)
-    raw_decay = call.take("raw_decay", raw_decay, "H L", wide(q.dtype))
+    raw_decay = call.take("raw_decay", raw_decay, "H L", accum_dtype(q.dtype))
     arguments = q, v, raw_decay, *_take_rwkv8_states(call, q.dtype, state, norm), resets
     given = call.take("d_out", d_out, "B T H E", q.dtype), *_take_rwkv8_states(call, q.dtype, d_state, d_norm, "d_")
     return call.run(_rwkv8_backward, q.dtype, (*given, *arguments), like(*arguments[:5]))
@@ -102,14 +102,14 @@ def _take_attention(
     if memory.decay and decay is not None:
         raise MambaError("'decay' cannot be given with position='alibi', which sets it from the slopes")
     call.sizes["R"] = memory.rows
-    decay = call.take("decay", decay, "H", wide(dtype), optional=True)
-    state = call.take("state", state, "B H R E", wide(dtype), optional=True)
+    decay = call.take("decay", decay, "H", accum_dtype(dtype), optional=True)
+    state = call.take("state", state, "B H R E", accum_dtype(dtype), optional=True)
     return decay, state, call.take("start", start, "B", I32, optional=True)
 
 
 def _take_rwkv8_states(call: Call, dtype: np.dtype, state: Array, norm: Array, prefix: str = "") -> tuple[Array, Array]:
-    state = call.take(f"{prefix}state", state, "B H L E", wide(dtype), optional=True)
-    return state, call.take(f"{prefix}norm", norm, "B H L", wide(dtype), optional=True)
+    state = call.take(f"{prefix}state", state, "B H L E", accum_dtype(dtype), optional=True)
+    return state, call.take(f"{prefix}norm", norm, "B H L", accum_dtype(dtype), optional=True)
 
 
 def _attention(

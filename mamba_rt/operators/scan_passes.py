@@ -115,7 +115,7 @@ class Mamba1Pass(Pass):
 
 
 class Mamba2Pass(Pass):
-    """A packed batch has no open tokens, so the state ends with S."""
+    """A packed batch has no pending tokens, so the state ends with S."""
 
     INPUTS = "x", "B", "C", "dt"
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.mamba2 import ScanShape
 from mamba_rt.backends.interface.mamba3 import Mamba3Shape
 from mamba_rt.nn.config import Limits
@@ -22,7 +22,7 @@ from mamba_rt.utils.errors import MambaError
 
 Activation = Literal["silu"] | None
 RateActivation = Literal["heavy_tail", "softplus"]
-MOST_TAPS = MOST_RANK = 8
+MAX_TAPS = MAX_RANK = 8
 WIDEST_STATE = 256  # of Mamba-1, whose threads keep their share of it in local memory
 WIDEST_KEY = 1024  # of Mamba-3, whose backward pass keeps a token's keys in shared memory
 
@@ -126,19 +126,19 @@ class _Request:
         self._take(arrays, axes, optional, self.dtype)
 
     def weights(self, axes: str, optional: bool = False, **arrays: Any) -> None:
-        self._take(arrays, axes, optional, wide(self.dtype))
+        self._take(arrays, axes, optional, accum_dtype(self.dtype))
 
     def sizes(self, axes: str) -> tuple[int, ...]:
         return self.call.shape(axes)
 
     def forward(self, state: Any, resets: Any) -> tuple[Any, Any]:
-        results = [(self.axes, self.dtype), *((axes, wide(self.dtype)) for axes in self.state_axes)]
+        results = [(self.axes, self.dtype), *((axes, accum_dtype(self.dtype)) for axes in self.state_axes)]
         out, *final = self.call.run(self.kind.outputs, self.dtype, self._arguments(state, resets), results)
         return out, _whole(final)
 
     def backward(self, d_out: Any, state: Any, resets: Any, d_state: Any) -> tuple[Any, ...]:
         given = self.call.take("d_out", d_out, self.axes, self.dtype), self._parts("d_state", d_state)
-        results = self.gradients + [(axes, wide(self.dtype)) for axes in self.state_axes if state is not None]
+        results = self.gradients + [(axes, accum_dtype(self.dtype)) for axes in self.state_axes if state is not None]
         found = self.call.run(self.kind.all_gradients, self.dtype, self._arguments(state, resets) + given, results)
         return *found[: len(self.named)], None if state is None else _whole(found[len(self.named) :])
 
@@ -159,7 +159,7 @@ class _Request:
             raise MambaError(f"{name!r} must be a tuple of {count} arrays")
         parts = {f"{name}[{index}]": part for index, part in enumerate(state)} if count > 1 else {name: state}
         pairs = zip(parts.items(), self.state_axes, strict=True)
-        return tuple(self.call.take(*part, axes, wide(self.dtype), empty=True) for part, axes in pairs)
+        return tuple(self.call.take(*part, axes, accum_dtype(self.dtype), empty=True) for part, axes in pairs)
 
 
 def _whole(parts: Sequence[Any]) -> Any:
@@ -170,8 +170,8 @@ def _conv(x: Any, weight: Any, bias: Any, activation: Any, stream: Any) -> _Requ
     request = _Request(ConvPass, x, "B T D", stream)
     request.weights("D K", weight=weight)
     request.weights("D", optional=True, bias=bias)
-    if (taps := request.sizes("K")[0]) > MOST_TAPS:
-        raise MambaError(f"'weight' must have at most {MOST_TAPS} taps, not {taps}")
+    if (taps := request.sizes("K")[0]) > MAX_TAPS:
+        raise MambaError(f"'weight' must have at most {MAX_TAPS} taps, not {taps}")
     request.state_axes = [f"B {taps - 1} D"]
     request.settings = (schema.convert(Activation, activation, "activation") == "silu",)
     return request
@@ -223,9 +223,9 @@ def _mamba3(inputs: tuple, weights: tuple, mimo: tuple, eps: Any, floor: Any, ac
 
     rank, pairs = request.sizes(f"{ranks or 1} M")
     shape = Mamba3Shape(*_heads(request), rank, pairs, is_mimo)
-    if shape.state % 2 or shape.state > WIDEST_KEY or rank > MOST_RANK:
+    if shape.state % 2 or shape.state > WIDEST_KEY or rank > MAX_RANK:
         raise MambaError(
-            f"'B' must have an even N up to {WIDEST_KEY} and R up to {MOST_RANK}, not {shape.state} and {rank}"
+            f"'B' must have an even N up to {WIDEST_KEY} and R up to {MAX_RANK}, not {shape.state} and {rank}"
         )
     if 2 * pairs > shape.state:
         raise MambaError(f"'angles' must turn at most N / 2 = {shape.state // 2} pairs, not {pairs}")

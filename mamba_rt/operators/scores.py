@@ -3,7 +3,7 @@
 from typing import Any
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.eager import Array, wide
+from mamba_rt.backends.interface.eager import Array, accum_dtype
 from mamba_rt.backends.interface.extras.scores import Scored
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, like
@@ -49,7 +49,7 @@ def l1_attention_backward(
 
 def _take(call: Call, q: Any, slopes: Any) -> tuple[Array, Array]:
     q = call.take("q", q, "B T H L")
-    return q, call.take("slopes", slopes, "H", wide(q.dtype), optional=True)
+    return q, call.take("slopes", slopes, "H", accum_dtype(q.dtype), optional=True)
 
 
 def _scored(ops: Backend, q: Array, slopes: Array) -> Scored:

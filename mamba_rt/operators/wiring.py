@@ -9,7 +9,7 @@ from mamba_rt.operators.call import Call
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-MOST_EDGES = 2**30  # and cells, and slots, so that a table of them has 32-bit indices
+MAX_EDGES = 2**30  # and cells, and slots, so that a table of them has 32-bit indices
 LOCAL_READ, COARSE_READ, PYRAMID_READS = 0, 2, 3
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (8, 4, 2, 1))
 
@@ -97,5 +97,5 @@ def _neighbours(height: int, width: int, radius: int, diagonals: bool, itself: b
 
 
 def _check_size(count: int) -> None:
-    if count >= MOST_EDGES:
+    if count >= MAX_EDGES:
         raise MambaError(f"a wiring must have fewer than 2**30 cells, slots and edges, and this one needs {count:,}")

@@ -8,12 +8,12 @@ import numpy as np
 
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.backends.interface.runtime import Tensor, split
-from mamba_rt.distributed.group import ALONE, Team
+from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.parameters import ALIGNMENT, Entry, Parameters, Role
 from mamba_rt.utils.schema import Fraction, Natural, NotNegative, Positive, Rule
 
 FIRST_LOSS_SCALE = 2.0**16  # in f16; other types have the range to do without
-PATIENCE = 1000  # clean updates before the loss scale doubles
+GROWTH_INTERVAL = 1000  # clean updates before the loss scale doubles
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class OptimConfig:
 class AdamW:
     """Building one takes no memory yet; `reset` comes before the first step, unless the tensors are restored.
 
-    In a team, each rank keeps the moments of one shard of the weights, updates that shard and sends it to the others.
+    In a group, each rank keeps the moments of one shard of the weights, updates that shard and sends it to the others.
     """
 
-    def __init__(self, parameters: Parameters, config: OptimConfig, team: Team = ALONE) -> None:
+    def __init__(self, parameters: Parameters, config: OptimConfig, group: ProcessGroup = ALONE) -> None:
         self.parameters, self.config, self.ops = parameters, config, parameters.ops
         self.scales_loss = self.ops.dtype == np.float16
-        self.collectives = team.connect(self.ops)
-        self._shards = {role: team.shares(span, ALIGNMENT) for role, span in parameters.spans.items()}
-        own = {role: shards[team.rank] for role, shards in self._shards.items()}
+        self.collectives = group.connect(self.ops)
+        self._shards = {role: group.shards(span, ALIGNMENT) for role, span in parameters.spans.items()}
+        own = {role: shards[group.rank] for role, shards in self._shards.items()}
         sizes = [shard.stop - shard.start for shard in own.values()]
         self.moments = self.ops.zeros((2, sum(sizes)), self.ops.wide)
         self._own = {role: (own[role], part) for role, part in zip(own, split(self.moments, *sizes), strict=True)}
@@ -64,10 +64,10 @@ class AdamW:
         self.ops.write(self._learning_rate, np.array([learning_rate]))
         self.program()
 
-    def add_up_gradients(self) -> None:
+    def all_reduce_gradients(self) -> None:
         """An op, which ends the last backward pass before a `step`."""
         if self.collectives:
-            self.collectives.add_up(self.parameters.grads)
+            self.collectives.all_reduce(self.parameters.grads)
 
     def gather_masters(self) -> None:
         """Comes before weights are read, since a step sends the other ranks only the 16-bit copy of a matrix."""
@@ -83,7 +83,9 @@ class AdamW:
 
     def _update(self) -> None:
         flat, config, matrices = self.parameters, self.config, self.parameters.spans[Role.MATRIX].start
-        self.ops.judge_gradients(self.status, self.loss_scale, flat.grads, config.clip, PATIENCE * self.scales_loss)
+        self.ops.clip_and_unscale(
+            self.status, self.loss_scale, flat.grads, config.clip, GROWTH_INTERVAL * self.scales_loss
+        )
         copies: dict[Role, Tensor] = {} if flat.copy is None else {Role.MATRIX: flat.copy}
         for role, (shard, moments) in self._own.items():
             if shard.stop > shard.start:
@@ -102,4 +104,6 @@ class AdamW:
 
     def _share(self, flat: Tensor, role: Role, start: int = 0) -> None:
         if self.collectives:
-            self.collectives.share([flat[shard.start - start : shard.stop - start] for shard in self._shards[role]])
+            self.collectives.all_gather(
+                [flat[shard.start - start : shard.stop - start] for shard in self._shards[role]]
+            )

@@ -14,15 +14,15 @@ from mamba_rt.utils.resources import shipped
 
 Settings = dict[str, Any]
 
-MOST_BYTES = 1 << 16
-MOST_DEPTH = 16  # of nesting, and of `extends`
-MOST_VALUES = 10_000  # counting each use of an alias
+MAX_BYTES = 1 << 16
+MAX_DEPTH = 16  # of nesting, and of `extends`
+MAX_VALUES = 10_000  # counting each use of an alias
 TAG = "tag:yaml.org,2002:"
 WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_settings(name: str, overrides: Sequence[str]) -> Settings:
-    settings = _read_file(name, Path(), MOST_DEPTH)
+    settings = _read_file(name, Path(), MAX_DEPTH)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
@@ -39,10 +39,10 @@ def parse(source: str | bytes, name: str) -> Any:
         depth = 0
         for event in yaml.parse(source, yaml.SafeLoader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MOST_DEPTH:
-                raise _refusal(event, f"nested more than {MOST_DEPTH} deep")
+            if depth > MAX_DEPTH:
+                raise _refusal(event, f"nested more than {MAX_DEPTH} deep")
         root = yaml.compose(source, yaml.SafeLoader)
-        return None if root is None else _value(root, iter(range(1, MOST_VALUES + 1)), MOST_DEPTH)
+        return None if root is None else _value(root, iter(range(1, MAX_VALUES + 1)), MAX_DEPTH)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise MambaError(f"{name}, line {line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
@@ -59,9 +59,9 @@ def _read_file(name: str, beside: Path, depth: int) -> Settings:
     if not os.path.exists(path) or path.is_dir():
         raise MambaError(f"no config file at {str(beside / name)!r}")
     with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise MambaError(f"{str(path)!r} is larger than a config may be ({MOST_BYTES:,} bytes)")
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise MambaError(f"{str(path)!r} is larger than a config may be ({MAX_BYTES:,} bytes)")
     written = parse(data, repr(str(path)))
     if not isinstance(written, dict):
         raise MambaError(f"{str(path)!r} must be a mapping of keys to values")
@@ -75,7 +75,7 @@ def _read_file(name: str, beside: Path, depth: int) -> Settings:
 
 def _value(node: yaml.Node, allowance: Iterator[int], depth: int) -> Any:
     if not next(allowance, 0) or depth < 0:
-        raise _refusal(node, f"more than {MOST_VALUES:,} values or {MOST_DEPTH} levels, with its aliases written out")
+        raise _refusal(node, f"more than {MAX_VALUES:,} values or {MAX_DEPTH} levels, with its aliases written out")
     kind = node.tag.removeprefix(TAG)
     if isinstance(node, yaml.MappingNode) and kind == "map":
         mapping: Settings = {}
@@ -101,7 +101,7 @@ def _refusal(where: Any, problem: str) -> yaml.MarkedYAMLError:
 
 def _nested(key: str, value: Any) -> Settings:
     """`train.steps` and 200 as {"train": {"steps": 200}}."""
-    for part in reversed(key.split(".", MOST_DEPTH)):
+    for part in reversed(key.split(".", MAX_DEPTH)):
         value = {part: value}
     return value
 

@@ -5,25 +5,25 @@ import math
 import numpy as np
 
 from mamba_rt.backends.interface.runtime import Batch
-from mamba_rt.data.batches import Windows
-from mamba_rt.training.step import Learner, Loss
+from mamba_rt.data.batches import DataBatch
+from mamba_rt.training.step import Loss, TrainStep
 
 
-def first_fault(learner: Learner, step: int, windows: Windows) -> str:
+def first_fault(train_step: TrainStep, step: int, windows: DataBatch) -> str:
     """Runs the step again without its update, and looks through it in the order in which it is computed."""
-    ops, parameters = learner.ops, learner.network.parameters
-    learner.optimizer.gather_masters()
+    ops, parameters = train_step.ops, train_step.network.parameters
+    train_step.optimizer.gather_masters()
     for name in parameters.entries:
         if not _finite(parameters.read(name)):
             return f"{name} is not finite"
     for entry in parameters.learned.values():
         ops.write(entry.parameter.grad, np.zeros(entry.shape, ops.wide))  # a later step may have begun to add to it
-    if learner.carried is not None:
-        ops.write(learner.carried, np.zeros(learner.carried.shape, ops.wide))
-    if not math.isfinite(Loss(list(learner.passes(step, windows)), 1, learner.team).wait()):
-        for batch in map(Windows, *windows):
-            for segment in learner.segments:
-                for layer in filter(None, learner.team.each(_first_output(learner, batch.part(segment)))):
+    if train_step.carried is not None:
+        ops.write(train_step.carried, np.zeros(train_step.carried.shape, ops.wide))
+    if not math.isfinite(Loss(list(train_step.passes(step, windows)), 1, train_step.group).wait()):
+        for batch in map(DataBatch, *windows):
+            for segment in train_step.segments:
+                for layer in filter(None, train_step.group.all_gather(_first_output(train_step, batch.part(segment)))):
                     return f"the output of {layer} is not finite"
         return "the loss is not finite, though the output of every layer is"
     largest = 0.0, ""
@@ -35,9 +35,9 @@ def first_fault(learner: Learner, step: int, windows: Windows) -> str:
     return f"the gradient's norm is not finite (on a second pass, {largest[1]} has the largest, {largest[0]:.3g})"
 
 
-def _first_output(learner: Learner, batch: Windows) -> str | None:
-    ops, network = learner.ops, learner.network
-    positions, values = ops.zeros(learner.shape, np.int32), batch.tokens.shape[2:]
+def _first_output(train_step: TrainStep, batch: DataBatch) -> str | None:
+    ops, network = train_step.ops, train_step.network
+    positions, values = ops.zeros(train_step.shape, np.int32), batch.tokens.shape[2:]
     inputs = ops.zeros((batch.positions.size, *values), ops.dtype if values else np.int32)
     program = ops.compile(lambda: network.stack.branches(network.embed(inputs), Batch(positions)))
     ops.write(inputs, batch.tokens)

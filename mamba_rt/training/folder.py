@@ -14,7 +14,7 @@ from mamba_rt.training import snapshot
 from mamba_rt.training.head_recipe import BACKBONE
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from mamba_rt.utils import disk
 from mamba_rt.utils.errors import MambaError
 
@@ -55,15 +55,15 @@ class RunFolder:
             self._check()
             yield
 
-    def begin(self, learner: Learner, progress: Progress) -> None:
+    def begin(self, train_step: TrainStep, progress: Progress) -> None:
         """Forgets what was logged after the checkpoint, and finishes whatever its saving left undone."""
         with self._writing():
             with disk.replacing(self.path / snapshot.CONFIG) as partial:
-                partial.write_text(snapshot.config_text(learner.config))
+                partial.write_text(snapshot.config_text(train_step.config))
             with self.metrics.open("ab") as file:
                 file.truncate(min(progress.metrics_bytes, file.tell()))
             if progress.step:
-                self._settle(progress, learner.config.train.keep_checkpoints)
+                self._settle(progress, train_step.config.train.keep_checkpoints)
 
     def log(self, record: dict[str, Any]) -> None:
         with self._writing(), self.metrics.open("ab") as file:
@@ -72,15 +72,15 @@ class RunFolder:
     def records(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics.read_bytes().splitlines()]
 
-    def save(self, recipe: Recipe, learner: Learner, progress: Progress) -> None:
+    def save(self, recipe: Recipe, train_step: TrainStep, progress: Progress) -> None:
         with self._writing():
             with self.metrics.open("ab") as file:
                 os.fsync(file.fileno())
                 progress.metrics_bytes = file.tell()
             (self.path / "checkpoints").mkdir(exist_ok=True)
             with disk.replacing(self.path / "checkpoints" / f"step-{progress.step:010}") as partial:
-                snapshot.write(partial, recipe, learner, progress)
-            self._settle(progress, learner.config.train.keep_checkpoints)
+                snapshot.write(partial, recipe, train_step, progress)
+            self._settle(progress, train_step.config.train.keep_checkpoints)
 
     def _settle(self, progress: Progress, keep: int) -> None:
         """Makes the newest checkpoint the folder's model, and perhaps the best, and drops old ones."""
@@ -125,11 +125,11 @@ class FollowedFolder(RunFolder):
     def claimed(self) -> Iterator[None]:
         yield
 
-    def begin(self, learner: Learner, progress: Progress) -> None:
+    def begin(self, train_step: TrainStep, progress: Progress) -> None:
         pass
 
     def log(self, record: dict[str, Any]) -> None:
         pass
 
-    def save(self, recipe: Recipe, learner: Learner, progress: Progress) -> None:
-        snapshot.contribute(learner)
+    def save(self, recipe: Recipe, train_step: TrainStep, progress: Progress) -> None:
+        snapshot.contribute(train_step)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.nn.float_model import HeadModel
-from mamba_rt.nn.stack import Pass, Recompute
+from mamba_rt.nn.stack import ForwardContext, Recompute
 
 SCALARS = 4  # int32 words ahead of the positions: the dropout seed and the loss's weight
 
@@ -53,7 +53,7 @@ class HeadLossProgram:
             ops.zeros((steps,), np.int32) if model.head.classifies else ops.zeros((steps, outputs), ops.wide)
         )
         batch, targets = Batch(feed.positions, backward=loss_scale is not None, packed=True), self._targets
-        run = Pass(batch, state, d_state, seed=feed.seed if dropout else None, recompute=recompute)
+        run = ForwardContext(batch, state, d_state, seed=feed.seed if dropout else None, recompute=recompute)
 
         def program() -> Tensor:
             losses = model.losses(feed.x, targets, feed.weight, loss_scale, run)
@@ -75,7 +75,9 @@ class HitsProgram:
 
     def __init__(self, model: HeadModel, shape: tuple[int, int], state: Carry) -> None:
         ops, feed = self.ops, self._feed = model.ops, _Feed(model, shape)
-        self.program = ops.compile(lambda: model.outputs(feed.x, Pass(Batch(feed.positions, packed=True), state)))
+        self.program = ops.compile(
+            lambda: model.outputs(feed.x, ForwardContext(Batch(feed.positions, packed=True), state))
+        )
 
     def __call__(self, x: np.ndarray, targets: np.ndarray, positions: np.ndarray) -> Callable[[], np.ndarray]:
         self._feed.write(x, positions)

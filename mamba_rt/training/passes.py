@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
-from mamba_rt.nn.lm import LanguageModel, Lesson
-from mamba_rt.nn.stack import Pass, Recompute
+from mamba_rt.nn.lm import LanguageModel, LossInputs
+from mamba_rt.nn.stack import ForwardContext, Recompute
 from mamba_rt.utils.sizes import round_up
 
 SCALARS = 4  # int32 words ahead of the tokens: the dropout seed and the loss's weight
@@ -34,9 +34,9 @@ class LossProgram:
         # Everything that a batch brings lies in one buffer, so that it takes one copy.
         self._inputs = self.ops.zeros((SCALARS + 4 * round_up(shape[0] * shape[1], 4),), np.int32)
         seed, weight, tokens, targets, order, positions = self._parts(self._inputs)
-        lesson = Lesson(tokens, targets, order, weight, loss_scale)
+        lesson = LossInputs(tokens, targets, order, weight, loss_scale)
         batch = Batch(positions.reshape(*shape), backward=self.learning, packed=True)
-        run = Pass(batch, state, d_state, capacity, seed if dropout else None, recompute)
+        run = ForwardContext(batch, state, d_state, capacity, seed if dropout else None, recompute)
         self._packed = np.zeros(self._inputs.shape, np.int32)
         self._host_parts, self._one_document = self._parts(self._packed), np.tile(np.arange(shape[1]), shape[0])
 

@@ -12,7 +12,7 @@ from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
 from mamba_rt.data import batches, sources
 from mamba_rt.data.arrays import Examples
-from mamba_rt.data.batches import Split, Windows
+from mamba_rt.data.batches import DataBatch, Split
 from mamba_rt.data.corpus import Corpus, is_binary
 from mamba_rt.nn.parameters import Parameters
 from mamba_rt.training.config import Name, RunConfig, TrainConfig, dotted, plain
@@ -30,7 +30,7 @@ class Data:
     def digest(self) -> str:
         return "".join(split.corpus.digest[:32] for split in (self.train, self.val) if split)
 
-    def validation(self, train: TrainConfig) -> Iterator[Windows]:
+    def validation(self, train: TrainConfig) -> Iterator[DataBatch]:
         assert self.val
         sizes = (train.batch_size, train.seq_len), train.eval_tokens
         return self.val.validation(*sizes) if isinstance(self.val, Examples) else batches.validation(self.val, *sizes)

@@ -15,7 +15,7 @@ from mamba_rt.nn.parameters import Entry, Parameters
 from mamba_rt.training.config import RunConfig, dotted, plain
 from mamba_rt.training.config_file import parse
 from mamba_rt.training.recipe import Recipe
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -53,23 +53,23 @@ class Stored(NamedTuple):
     tensor: Tensor
     first: int | None = None  # the element that the tensor starts at, unless every rank has them all
 
-    def read(self, learner: Learner) -> list[np.ndarray]:
+    def read(self, train_step: TrainStep) -> list[np.ndarray]:
         """In parts. The leader gets all of them."""
-        part = learner.ops.read(self.tensor).ravel()
-        return [part] if self.first is None else learner.team.collect(part)
+        part = train_step.ops.read(self.tensor).ravel()
+        return [part] if self.first is None else train_step.group.gather(part)
 
-    def write(self, learner: Learner, values: np.ndarray) -> None:
-        learner.ops.write(self.tensor, values.ravel()[self.first :][: self.tensor.size])
+    def write(self, train_step: TrainStep, values: np.ndarray) -> None:
+        train_step.ops.write(self.tensor, values.ravel()[self.first :][: self.tensor.size])
 
 
 def config_text(config: RunConfig) -> str:
     return yaml.safe_dump(plain(config), sort_keys=False, default_flow_style=False)
 
 
-def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) -> None:
+def write(folder: Path, recipe: Recipe, train_step: TrainStep, progress: Progress) -> None:
     """Refuses values that are not finite."""
-    parameters = learner.network.parameters
-    learner.optimizer.gather_masters()
+    parameters = train_step.network.parameters
+    train_step.optimizer.gather_masters()
 
     def checked(name: str, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
@@ -85,19 +85,19 @@ def write(folder: Path, recipe: Recipe, learner: Learner, progress: Progress) ->
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, checked(name, values), allow_pickle=False)
 
-        for stored in _stored(learner):
-            add(stored.name, np.concatenate(stored.read(learner)).reshape(stored.shape))
+        for stored in _stored(train_step):
+            add(stored.name, np.concatenate(stored.read(train_step)).reshape(stored.shape))
         for name in _unmerged(parameters):
             add(name, parameters.read(name, merged=False))
-    (folder / CONFIG).write_text(config_text(learner.config))
+    (folder / CONFIG).write_text(config_text(train_step.config))
     (folder / PROGRESS).write_text(json.dumps({"format_version": VERSION, **vars(progress)}, indent=2) + "\n")
 
 
-def contribute(learner: Learner) -> None:
+def contribute(train_step: TrainStep) -> None:
     """What the other ranks do while the leader is in `write`."""
-    learner.optimizer.gather_masters()
-    for stored in _stored(learner):
-        stored.read(learner)
+    train_step.optimizer.gather_masters()
+    for stored in _stored(train_step):
+        stored.read(train_step)
 
 
 def read_progress(folder: Path) -> Progress:
@@ -126,19 +126,19 @@ def changes(folder: Path, config: RunConfig) -> list[str]:
     return found
 
 
-def restore(folder: Path, recipe: Recipe, learner: Learner) -> None:
-    parameters = learner.network.parameters
+def restore(folder: Path, recipe: Recipe, train_step: TrainStep) -> None:
+    parameters = train_step.network.parameters
     try:
         recipe.source(folder).load_into(parameters)
     except MambaError as error:
         raise MambaError(f"{error}; delete {str(folder)!r} to resume from the checkpoint before") from None
-    learner.optimizer.reset()
+    train_step.optimizer.reset()
     try:
         with zipfile.ZipFile(folder / TENSORS) as archive:
-            for stored in _stored(learner):
+            for stored in _stored(train_step):
                 if stored.name == "loss_scale" and "loss_scale.npy" not in archive.namelist():
                     continue  # the run was not in f16 before
-                stored.write(learner, _array(archive, stored.name, stored.shape))
+                stored.write(train_step, _array(archive, stored.name, stored.shape))
             for name, entry in _unmerged(parameters).items():
                 parameters.write(name, _array(archive, name, entry.shape))
     except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
@@ -158,16 +158,16 @@ def _unmerged(parameters: Parameters) -> dict[str, Entry]:
     return {name: entry for name, entry in parameters.entries.items() if entry.adapter} | parameters.adapters
 
 
-def _stored(learner: Learner) -> Iterator[Stored]:
+def _stored(train_step: TrainStep) -> Iterator[Stored]:
     """By the parameters' names, so that the file depends on neither the flat buffers' layout nor the ranks."""
-    optimizer = learner.optimizer
+    optimizer = train_step.optimizer
     yield Stored("status", optimizer.status.shape, optimizer.status)
     if optimizer.scales_loss:
         yield Stored("loss_scale", (1,), optimizer.loss_scale)
-    if learner.carried is not None:
-        shape = learner.config.train.batch_size, learner.carried.shape[1]
-        yield Stored("carried_state", shape, learner.carried, learner.rows.start * shape[1])
-    for name, entry in learner.network.parameters.learned.items():
+    if train_step.carried is not None:
+        shape = train_step.config.train.batch_size, train_step.carried.shape[1]
+        yield Stored("carried_state", shape, train_step.carried, train_step.rows.start * shape[1])
+    for name, entry in train_step.network.parameters.learned.items():
         moments, first = optimizer.moments_of(entry)
         for row, moment in enumerate(["mean", "square"]):
             yield Stored(f"{name}.{moment}", entry.parameter.grad.shape, moments[row], first)

@@ -10,8 +10,8 @@ import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Carry, Tensor
-from mamba_rt.data.batches import Windows
-from mamba_rt.distributed.group import ALONE, Team
+from mamba_rt.data.batches import DataBatch
+from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.float_model import HeadModel
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW
@@ -29,11 +29,11 @@ class Loss:
 
     parts: list[Pending]
     scored: int
-    team: Team = ALONE  # whose losses are added up
+    group: ProcessGroup = ALONE  # whose losses are added up
 
     def wait(self) -> float:
         total = sum(float(part().sum(dtype=np.float64)) for part in self.parts)
-        return sum(self.team.each(total)) / max(1, self.scored)
+        return sum(self.group.all_gather(total)) / max(1, self.scored)
 
 
 def _network(ops: Backend, config: RunConfig) -> tuple[LanguageModel | HeadModel, Callable[..., Program]]:
@@ -45,16 +45,16 @@ def _network(ops: Backend, config: RunConfig) -> tuple[LanguageModel | HeadModel
     return network, functools.partial(LossProgram, network)
 
 
-class Learner:
-    """Building one only plans its memory. It is given only its own `rows` of each of the team's batches."""
+class TrainStep:
+    """Building one only plans its memory. It is given only its own `rows` of each of the group's batches."""
 
-    def __init__(self, ops: Backend, config: RunConfig, team: Team = ALONE) -> None:
-        self.ops, self.config, self.team, train = ops, config, team, config.train
+    def __init__(self, ops: Backend, config: RunConfig, group: ProcessGroup = ALONE) -> None:
+        self.ops, self.config, self.group, train = ops, config, group, config.train
         self.network, program = _network(ops, config)
-        self.optimizer = AdamW(self.network.parameters, config.optim, team)
+        self.optimizer = AdamW(self.network.parameters, config.optim, group)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
-        self._first_seed += team.rank << 44
-        self.rows = team.shares(slice(0, train.batch_size))[team.rank]
+        self._first_seed += group.rank << 44
+        self.rows = group.shards(slice(0, train.batch_size))[group.rank]
         self.shape = self.rows.stop - self.rows.start, train.seq_len // train.segments
         self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
 
@@ -71,41 +71,41 @@ class Learner:
         scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
         self._backward = self._last_backward = program(self.shape, scale, True, *options)
         if self.optimizer.collectives:
-            add_up = self.optimizer.add_up_gradients
-            self._last_backward = program(self.shape, scale, True, *options, then=add_up)
+            all_reduce = self.optimizer.all_reduce_gradients
+            self._last_backward = program(self.shape, scale, True, *options, then=all_reduce)
         self._forward = program(self.shape, dropout=True, state=self.state) if segmented else None
         state = self.state if segmented else Carry()
         self._score, self._hits = program(self.shape, state=state), None
         if isinstance(self.network, HeadModel) and config.head.classifies:
             self._hits = HitsProgram(self.network, self.shape, state)
 
-    def step(self, step: int, windows: Windows, meanwhile: Callable[[], None] = lambda: None) -> Loss:
+    def step(self, step: int, windows: DataBatch, meanwhile: Callable[[], None] = lambda: None) -> Loss:
         """Calls `meanwhile` whenever the device has just been given a pass to work on."""
-        parts, scored = [], sum(self.team.each(windows.scored))
+        parts, scored = [], sum(self.group.all_gather(windows.scored))
         for part in self.passes(step, windows, scored):
             parts.append(part)
             meanwhile()
         self.optimizer.step(self.config.optim.learning_rate(step, self.config.train.steps))
-        return Loss(parts, scored, self.team)
+        return Loss(parts, scored, self.group)
 
-    def passes(self, step: int, windows: Windows, scored: int | None = None) -> Iterator[Pending]:
+    def passes(self, step: int, windows: DataBatch, scored: int | None = None) -> Iterator[Pending]:
         """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
-        scored = sum(self.team.each(windows.scored)) if scored is None else scored
+        scored = sum(self.group.all_gather(windows.scored)) if scored is None else scored
         weight, train = 1 / max(1, scored), self.config.train
-        for number, batch in enumerate(map(Windows, *windows), step * train.accumulate):
+        for number, batch in enumerate(map(DataBatch, *windows), step * train.accumulate):
             ending = self._backward if (number + 1) % train.accumulate else self._last_backward
             yield from self._through_time(batch, weight, self._first_seed + number * train.segments, ending)
 
-    def evaluate(self, batches: Iterable[Windows]) -> float:
+    def evaluate(self, batches: Iterable[DataBatch]) -> float:
         """Waits for the mean loss, without dropout."""
         return self._mean(self._score, batches)
 
-    def accuracy(self, batches: Iterable[Windows]) -> float:
+    def accuracy(self, batches: Iterable[DataBatch]) -> float:
         """Waits for the share of the targets that are a classifier's likeliest class."""
         assert self._hits
         return self._mean(self._hits, batches)
 
-    def _mean(self, program: Program, batches: Iterable[Windows]) -> float:
+    def _mean(self, program: Program, batches: Iterable[DataBatch]) -> float:
         total, scored = 0.0, 0
         waiting: deque[Pending] = deque()
         for batch in batches:
@@ -116,7 +116,7 @@ class Learner:
                     self.ops.copy(self.state.initial, self.state.final)
                 if len(waiting) > 4:
                     total += Loss([waiting.popleft()], 1).wait()
-        return sum(self.team.each(total + Loss(list(waiting), 1).wait())) / sum(self.team.each(scored))
+        return sum(self.group.all_gather(total + Loss(list(waiting), 1).wait())) / sum(self.group.all_gather(scored))
 
     def profile(self) -> list[tuple[Any, float]]:
         """Each launch of a GPU's step, with its seconds."""
@@ -125,7 +125,7 @@ class Learner:
         runs += [(self._forward, batches * (segments - 1))] if self._forward else []
         return [timing for owner, count in runs for timing in owner.program.profile() * count]
 
-    def _through_time(self, batch: Windows, weight: float, seed: int, ending: Program) -> Iterator[Pending]:
+    def _through_time(self, batch: DataBatch, weight: float, seed: int, ending: Program) -> Iterator[Pending]:
         """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""
         ops, state, d_state, last = self.ops, self.state, self.d_state, len(self._starts)
 

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.data import batches
-from mamba_rt.data.batches import Windows
+from mamba_rt.data.batches import DataBatch
 from mamba_rt.training.diagnosis import first_fault
 from mamba_rt.training.folder import RunFolder
 from mamba_rt.training.recipe import Data, Recipe
 from mamba_rt.training.reports import Reports
 from mamba_rt.training.snapshot import Progress
-from mamba_rt.training.step import Learner, Loss, Pending
+from mamba_rt.training.step import Loss, Pending, TrainStep
 from mamba_rt.utils.errors import MambaError
 
 WATCH_TOKENS = 1 << 14  # on a GPU, smaller steps are not all looked at
-MOST_AHEAD = 8  # steps
-MOST_OVERFLOWS = 32  # in a row, in f16: by then the loss scale has long been 1
+MAX_AHEAD = 8  # steps
+MAX_OVERFLOWS = 32  # in a row, in f16: by then the loss scale has long been 1
 
 
 class Watched(NamedTuple):
@@ -32,45 +32,47 @@ class Watched(NamedTuple):
     status: Pending
 
 
-def steps_after(done: int, learner: Learner, data: Data) -> Iterator[Windows]:
-    train = learner.config.train
+def steps_after(done: int, train_step: TrainStep, data: Data) -> Iterator[DataBatch]:
+    train = train_step.config.train
     shape = train.accumulate, train.batch_size, train.seq_len
-    return batches.training(data.train, shape, learner.config.seed, done, train.carry_state, learner.rows)
+    return batches.training(data.train, shape, train_step.config.seed, done, train.carry_state, train_step.rows)
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, learner: Learner, data: Data, folder: RunFolder, progress: Progress) -> None:
-        self.recipe, self.learner, self.data, self.folder, self.progress = recipe, learner, data, folder, progress
-        self.ops, self.train = learner.ops, learner.config.train
-        self.reports = Reports(folder, self.train, progress.step, learner.team.leads)
+    def __init__(
+        self, recipe: Recipe, train_step: TrainStep, data: Data, folder: RunFolder, progress: Progress
+    ) -> None:
+        self.recipe, self.train_step, self.data, self.folder, self.progress = recipe, train_step, data, folder, progress
+        self.ops, self.train = train_step.ops, train_step.config.train
+        self.reports = Reports(folder, self.train, progress.step, train_step.group.is_main)
         self.stopped_by = self._signal = 0  # a signal that any rank has had, and that this one has
         self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
         self._watched: deque[Watched] = deque()
         self._first_step = progress.step + 1
-        self._status = Status(*self.ops.read(learner.optimizer.status).tolist())
+        self._status = Status(*self.ops.read(train_step.optimizer.status).tolist())
         self._origin = time.perf_counter() - progress.elapsed
         self._lap = progress.step, time.perf_counter()
 
     def run(self) -> None:
-        train, learner, done = self.train, self.learner, self.progress.step
+        train, train_step, done = self.train, self.train_step, self.progress.step
         stride = max(1, WATCH_TOKENS // train.step_tokens) if self.ops.asynchronous else 1
-        ahead = min(stride, MOST_AHEAD)
-        windows = steps_after(done, learner, self.data)
+        ahead = min(stride, MAX_AHEAD)
+        windows = steps_after(done, train_step, self.data)
         with self._catching_signals(), contextlib.closing(self.reports):
             for step in range(done + 1, train.steps + 1):
-                loss = learner.step(step, next(windows), functools.partial(self._catch_up, step - ahead))
-                self.stopped_by = max(learner.team.each(self._signal))
+                loss = train_step.step(step, next(windows), functools.partial(self._catch_up, step - ahead))
+                self.stopped_by = max(train_step.group.all_gather(self._signal))
                 stopping = bool(self.stopped_by)
                 validating = self.data.val is not None and self._due(step, train.eval_every)
                 saving = stopping or self._due(step, train.save_every)
                 pausing = validating or saving or step == self._first_step
                 if pausing or step % stride == 0 or step % train.log_every == 0:
-                    self._watched.append(Watched(step, loss, self.ops.fetch(learner.optimizer.status)))
+                    self._watched.append(Watched(step, loss, self.ops.fetch(train_step.optimizer.status)))
                 if pausing or not self.ops.asynchronous:
                     self._catch_up(step, validating)
                 if saving or self.progress.best_step == step:
                     self.progress.step, self.progress.elapsed = step, time.perf_counter() - self._origin
-                    self.folder.save(self.recipe, learner, self.progress)
+                    self.folder.save(self.recipe, train_step, self.progress)
                 if pausing:
                     self._lap = step, time.perf_counter()
                 if stopping:
@@ -100,9 +102,9 @@ class Trainer:
         record: dict[str, Any] = {"step": step, "loss": loss}
         if validating:
             record["val_loss"] = self._validate(step)
-            if self.learner.config.head.classifies:
-                record["val_accuracy"] = self.learner.accuracy(self._held_out())
-        record["lr"] = self.learner.config.optim.learning_rate(step, self.train.steps)
+            if self.train_step.config.head.classifies:
+                record["val_accuracy"] = self.train_step.accuracy(self._held_out())
+        record["lr"] = self.train_step.config.optim.learning_rate(step, self.train.steps)
         if math.isfinite(status.gradient_norm):
             record["grad_norm"] = status.gradient_norm
         if status.skipped:
@@ -113,7 +115,7 @@ class Trainer:
 
     def _check(self, step: int, loss: float, status: Status) -> None:
         """The device has skipped any update that was not finite. Only in f16 is that no reason to stop."""
-        tolerated = MOST_OVERFLOWS if self.learner.optimizer.scales_loss else 0
+        tolerated = MAX_OVERFLOWS if self.train_step.optimizer.scales_loss else 0
         if tolerated and status.updates > self._status.updates:
             self._status = status
         if status.skipped > self._status.skipped + tolerated:
@@ -121,11 +123,11 @@ class Trainer:
         if not math.isfinite(loss):
             self._fail(step)
 
-    def _held_out(self) -> Iterator[Windows]:
-        return (batch.part(self.learner.rows) for batch in self.data.validation(self.train))
+    def _held_out(self) -> Iterator[DataBatch]:
+        return (batch.part(self.train_step.rows) for batch in self.data.validation(self.train))
 
     def _validate(self, step: int) -> float:
-        progress, loss = self.progress, self.learner.evaluate(self._held_out())
+        progress, loss = self.progress, self.train_step.evaluate(self._held_out())
         if not math.isfinite(loss):
             self._fail(step + 1)
         if progress.best_loss is None or loss < progress.best_loss:
@@ -133,7 +135,7 @@ class Trainer:
         return loss
 
     def _fail(self, step: int) -> NoReturn:
-        fault = first_fault(self.learner, step, next(steps_after(step - 1, self.learner, self.data)))
+        fault = first_fault(self.train_step, step, next(steps_after(step - 1, self.train_step, self.data)))
         kept = f"the checkpoint of step {self.progress.step} is intact" if self.progress.step else "nothing was saved"
         raise MambaError(f"step {step}: {fault}; {kept}; try a lower 'optim.lr'")
 

@@ -7,7 +7,7 @@ from backends import GPU, assert_same_bits, tensor
 from families import MAIN, WIDE, paired
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Batch
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import model, network, tokens
@@ -61,7 +61,9 @@ def test_training_and_prefill_however_cut_between_chunks_give_the_same_logits(ca
     net, ids = network(case, name, vocab_size=61), tokens(1, 150 if name == EMULATOR else 300)
     ops, specimen = net.ops, Model(net)
     flat, where = tensor(ops, ids[0], np.int32), tensor(ops, np.arange(ids.size)[None], np.int32)
-    training = ops.read(ops.compile(lambda: net.logits(flat, Pass(Batch(where, backward=True, packed=True))))())[None]
+    training = ops.read(
+        ops.compile(lambda: net.logits(flat, ForwardContext(Batch(where, backward=True, packed=True))))()
+    )[None]
     first, state = specimen.forward(ids[:, :64])
     assert_same_bits(np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1), training)
     assert_same_bits(specimen.forward(ids[:, :37])[0], training[:, :37])

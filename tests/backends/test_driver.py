@@ -38,6 +38,6 @@ def test_launches_reach_their_streams_and_the_brief_ones_after_the_first_start_e
     program, calls = (part.splitlines() for part in done.stdout.split("operators\n"))
     assert program[:5] == ["convert on 77", "convert on 77, early", "convert on 77", *["graph on 77"] * 2]
     assert calls == [
-        *("mark 77", "hold 1", "product_wgmma on 1"),
-        *("mark 1", "hold 500", "mark 1", "hold 500", "product_wgmma on 500"),
+        *("mark 77", "hold 1", "matmul_wgmma on 1"),
+        *("mark 1", "hold 500", "mark 1", "hold 500", "matmul_wgmma on 500"),
     ]

@@ -18,10 +18,10 @@ from mamba_rt import MambaError, backends
 from mamba_rt.backends.cuda import collectives
 from mamba_rt.cli import commands
 from mamba_rt.distributed import mpi
-from mamba_rt.distributed.group import Team
+from mamba_rt.distributed.group import ProcessGroup
 from mamba_rt.training.config import RunConfig
 from mamba_rt.training.config_file import read_settings
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from mamba_rt.utils import schema
 from mamba_rt.utils.resources import cache_folder
 from runs import SCRIPT, assert_same_run, metrics, move_in, refusal, train
@@ -32,14 +32,14 @@ MISHAP = """
 import signal
 from mamba_rt import launcher
 from mamba_rt.cli.train import main
-from mamba_rt.training.learner import Learner
-mpi.PULSE_SECONDS, mpi.MOST_MISSED = 0.02, 10_000
-def step(learner, number, *rest, step=Learner.step):
-    rank = learner.team.rank
+from mamba_rt.training.learner import TrainStep
+mpi.PULSE_SECONDS, mpi.MAX_MISSED = 0.02, 10_000
+def step(learner, number, *rest, step=TrainStep.step):
+    rank = learner.group.rank
     if number == 3:
         {}
     return step(learner, number, *rest)
-Learner.step = step
+TrainStep.step = step
 main()
 """
 # For more ranks than free cores, a user who may be root, and no process left behind.
@@ -122,7 +122,7 @@ def test_a_signal_to_one_rank_stops_all_and_they_resume_to_the_same_bytes():
     ("action", "message"),
     [
         ("if rank: signal.raise_signal(signal.SIGKILL)", ""),
-        ("launcher.MOST_MISSED = 10; rank and signal.raise_signal(signal.SIGSTOP)", "rank 1 has been silent"),
+        ("launcher.MAX_MISSED = 10; rank and signal.raise_signal(signal.SIGSTOP)", "rank 1 has been silent"),
         ("if rank: mpi.GRACE_SECONDS = 0; raise OSError('the disk is gone')", "error on rank 1: the disk is gone"),
     ],
     ids=["killed", "frozen", "failed"],
@@ -156,14 +156,14 @@ def test_each_rank_puts_its_own_gpu_first(monkeypatch):
 
 
 def test_buckets_leave_during_the_last_backward_pass_and_moments_are_sharded():
-    class Eight(Team):
+    class Eight(ProcessGroup):
         rank, size = 3, 8
 
         def connect(self, ops):
             return collectives.CudaCollectives(ops, collectives.Transport)
 
     config = schema.build(RunConfig, {"model": {"d_model": 768, "n_layer": 24}, "train": {"accumulate": 2}})
-    learner = Learner(backends.planning_backend(), config, Eight())
+    learner = TrainStep(backends.planning_backend(), config, Eight())
     size = learner.network.parameters.size
     assert learner.optimizer.moments.shape[1] == pytest.approx(size / 8, rel=1e-4)
     assert "start_sum" not in [launch.name for launch in learner._backward.program.launches]
@@ -188,7 +188,7 @@ def test_two_emulated_gpus_match_one(monkeypatch):
 
 @pytest.mark.parametrize("options", ["dtype=bf16", "dtype=f32 graphs=false", "dtype=f16 train.accumulate=2"])
 def test_nccl_with_one_rank_gives_the_bits_of_a_plain_run(options, monkeypatch):
-    class OverNccl(Team):
+    class OverNccl(ProcessGroup):
         def connect(self, ops):
             return backends.open_collectives(ops, self, None)
 

@@ -20,7 +20,7 @@ def values(*shape, seed=0):
 
 
 def inputs(where, capacity, shape=SHAPE):
-    return values(where.size, shape.channels + shape.entry), values(len(where), capacity * shape.entry, seed=1)
+    return values(where.size, shape.channels + shape.kv_width), values(len(where), capacity * shape.kv_width, seed=1)
 
 
 def attend(name, qkv, where, cache):
@@ -53,10 +53,10 @@ def test_entries_from_the_position_on_are_never_read(name, length):
     starts = [0, 1, 70]
     where = np.add.outer(starts, np.arange(length))
     qkv, cache = inputs(where, capacity=80)
-    unused = np.arange(cache.shape[1]) // SHAPE.entry >= where[:, :1]
+    unused = np.arange(cache.shape[1]) // SHAPE.kv_width >= where[:, :1]
     y, final = attend(name, qkv, where, np.where(unused, np.nan, cache))
     assert_same_bits(y, attend(name, qkv, where, cache)[0])
-    assert (np.isnan(final) == (np.arange(cache.shape[1]) // SHAPE.entry > where[:, -1:])).all()
+    assert (np.isnan(final) == (np.arange(cache.shape[1]) // SHAPE.kv_width > where[:, -1:])).all()
 
 
 @each_backend
@@ -67,7 +67,7 @@ def test_padding_and_positions_beyond_the_capacity_write_nothing(name, length):
     y, final = attend(name, qkv, where, cache)
     written = qkv[: min(length, 3), SHAPE.channels :].ravel()
     assert_close(y, attend("cpu-f64", qkv, where, cache)[0], name)
-    cache[0, 7 * SHAPE.entry :][: written.size] = written
+    cache[0, 7 * SHAPE.kv_width :][: written.size] = written
     assert_same_bits(final, cache.astype(final.dtype))
 
 
@@ -78,7 +78,7 @@ def test_a_step_does_not_depend_on_the_capacity_or_the_batch(name, position):
     qkv, cache = inputs(where, capacity=position + 200)
     y, _ = attend(name, qkv, where, cache)
     assert_close(y[0], attend("cpu-f64", qkv, where, cache)[0][0], name)
-    assert_same_bits(attend(name, qkv[:1], where[:1], cache[:1, : (position + 1) * SHAPE.entry])[0][0], y[0])
+    assert_same_bits(attend(name, qkv[:1], where[:1], cache[:1, : (position + 1) * SHAPE.kv_width])[0][0], y[0])
 
 
 def check_gradients(name, shape, scale=1):

@@ -10,7 +10,7 @@ import pytest
 
 from backends import GPU, KERNELS, assert_same_bits, backend, tensor
 from mamba_rt.backends.cuda.launch import gemm
-from mamba_rt.backends.cuda.launch.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, Cut, Tiling
+from mamba_rt.backends.cuda.launch.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, SmallMTiling, Tiling
 
 LAYOUTS = {"y": (False, True), "dx": (False, False), "dw": (True, False)}
 
@@ -98,12 +98,12 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
 @pytest.mark.parametrize(
     ("rows", "cut"),
     [
-        (1, Cut(8, 24, 1, 1, 4)),
-        (5, Cut(8, 96, 1, 1, 2)),
-        (5, Cut(8, 16, 1, 6, 1)),
-        (29, Cut(32, 32, 2, 2, 2)),
-        (61, Cut(64, 16, 4, 1, 3)),
-        (37, Cut(16, 32, 2, 2, 2)),
+        (1, SmallMTiling(8, 24, 1, 1, 4)),
+        (5, SmallMTiling(8, 96, 1, 1, 2)),
+        (5, SmallMTiling(8, 16, 1, 6, 1)),
+        (29, SmallMTiling(32, 32, 2, 2, 2)),
+        (61, SmallMTiling(64, 16, 4, 1, 3)),
+        (37, SmallMTiling(16, 32, 2, 2, 2)),
     ],
     ids=str,
 )
@@ -111,7 +111,7 @@ def test_hopper_kernels_on_the_emulator(layout, shape, tiling):
 def test_every_cut_of_few_rows_gives_the_same_bits(name, rows, cut, monkeypatch):
     ops = backend(name, isolate=True)
     (a, b), bias = operands(ops, rows, 72, 384), np.linspace(-3, 3, 72)
-    monkeypatch.setattr(gemm, "choose_cut", lambda *_: cut)
+    monkeypatch.setattr(gemm, "choose_small_m_tiling", lambda *_: cut)
     assert_same_bits(product(ops, a, b, "y", bias=bias), product(ops, a, b, "y", bias=bias, tiling=Tiling(1, 1)))
 
 

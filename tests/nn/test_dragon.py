@@ -14,9 +14,9 @@ from families import config_of
 from mamba_rt import BackboneState, MambaError, backends
 from mamba_rt.backends.cuda import collectives
 from mamba_rt.cli import infer
-from mamba_rt.distributed.group import Team
+from mamba_rt.distributed.group import ProcessGroup
 from mamba_rt.training.config import RunConfig, plain
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from mamba_rt.utils import schema
 from runs import assert_same_run, metrics, move_in, refusal, train
 from specimens import model, network, tokens
@@ -145,7 +145,7 @@ def test_a_backbone_with_rotations_refuses_positions_that_would_wrap():
 
 
 def test_ranks_add_up_a_shared_gradient_only_after_every_layer_has_added_to_it(monkeypatch):
-    class Pair(Team):
+    class Pair(ProcessGroup):
         size = 2
 
         def connect(self, ops):
@@ -153,7 +153,7 @@ def test_ranks_add_up_a_shared_gradient_only_after_every_layer_has_added_to_it(m
 
     monkeypatch.setattr(collectives, "BUCKET", 1024)
     config = schema.build(RunConfig, {"model": plain(config_of("dragon-rwkv8"))})
-    learner = Learner(backends.planning_backend(), config, Pair())
+    learner = TrainStep(backends.planning_backend(), config, Pair())
     grads, sent = learner.network.parameters.grads, []
     for launch in learner._last_backward.program.launches[:-1]:
         spans = [(each.offset, each.offset + each.span) for each in launch.tensors() if each.buffer is grads.buffer]

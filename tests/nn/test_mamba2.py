@@ -6,7 +6,7 @@ import pytest
 from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
 from families import mamba2
 from mamba_rt.backends.interface.runtime import Batch, Carry
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from specimens import network, tokens
 
 CASES = [("mamba2", name) for name in EMULATED] + [("mamba2-odd", EMULATED[0]), ("mamba2-tiles", EMULATED[1])]
@@ -19,7 +19,10 @@ def serve(net, ids, where, state=None):
     state = tensor(
         ops, np.full((len(ids), sum(net.stack.state_widths(0))), np.nan) if state is None else state, ops.wide
     )
-    flat, run = tensor(ops, ids.ravel(), np.int32), Pass(Batch(tensor(ops, where, np.int32)), Carry(state, state))
+    flat, run = (
+        tensor(ops, ids.ravel(), np.int32),
+        ForwardContext(Batch(tensor(ops, where, np.int32)), Carry(state, state)),
+    )
     return ops.read(ops.compile(lambda: net.logits(flat, run))()).reshape(*ids.shape, -1), ops.read(state)
 
 

@@ -8,8 +8,8 @@ from backends import ALL, EMULATED, GPU, assert_close, assert_same_bits, tensor
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Carry
-from mamba_rt.engine.request import Request, Sampling
-from mamba_rt.engine.scheduler import Engine
+from mamba_rt.engine.request import Request, SamplingParams
+from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.training.passes import LossProgram
 from mamba_rt.utils.errors import MambaError
 from specimens import model, network, positions, tokens, train_pass, weights_of
@@ -71,12 +71,12 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
 
 @pytest.mark.parametrize(("case", "name"), paired(["mamba3", CASE], EMULATED + GPU, further="emulator-f32"))
 def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
-    """The second prompt starts its document in a burst, and the other slots only pad."""
+    """The second prompt starts its document in a decode_steps, and the other slots only pad."""
 
-    def generated(burst):
-        engine = Engine(network(case, name, n_layer=1), slots=3 if name in EMULATED else 64, capacity=64)
-        engine.burst = burst
-        requests = [Request(tokens(length), Sampling(9, logprobs=True), seed=1) for length in (3, 1)]
+    def generated(decode_steps):
+        engine = Scheduler(network(case, name, n_layer=1), slots=3 if name in EMULATED else 64, capacity=64)
+        engine.decode_steps = decode_steps
+        requests = [Request(tokens(length), SamplingParams(9, logprobs=True), seed=1) for length in (3, 1)]
         pieces = list(engine.run(requests))
         return [each for row in range(2) for index, _, logprobs in pieces if index == row for each in logprobs], engine
 

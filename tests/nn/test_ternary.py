@@ -14,7 +14,7 @@ from formulas import coded
 from mamba_rt import MambaError, Model
 from mamba_rt.backends import planning_backend
 from mamba_rt.backends.interface.extras import projections
-from mamba_rt.engine.scheduler import Engine
+from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
@@ -85,7 +85,7 @@ def test_the_codes_follow_each_update(case, name):
 def test_decoding_codes_only_the_activations(case):
     ops = planning_backend()
     ops.reserve = lambda advice: None
-    engine = Engine(LanguageModel(ops, config_of(case, ternary=True)), slots=1, capacity=0)
+    engine = Scheduler(LanguageModel(ops, config_of(case, ternary=True)), slots=1, capacity=0)
     assert {launch.name for launch in engine.step.launches} & {"token_codes", "tensor_codes"} == {"token_codes"}
 
 

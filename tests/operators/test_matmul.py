@@ -1,4 +1,4 @@
-"""Products: plain loops check NumPy, finite differences check its backward pass, and NumPy checks the kernels."""
+"""Matmuls: plain loops check NumPy, finite differences check its backward pass, and NumPy checks the kernels."""
 
 import collections
 import math
@@ -164,8 +164,8 @@ def test_every_tiling_gives_the_same_bits(short, name, kind, forms, monkeypatch)
     ops, results = eager_backend(gpu_of(name.split("-")[0]), F32), []
     sizes = [(2328, 1360, 784), (8, 16, 4112)] if name in GPUS else [(264, 272, 272), (8, 16, 784)]
     sizes = [(m, n, 144 if short else k) for m, n, k in sizes]
-    ending = {} if kind == "binary" else {"c": "N", "bias": F32, "activation": "relu"}
-    given = group_of([problem(kind, *size, forms, ((2,), ()), **ending) for size in sizes])
+    epilogue = {} if kind == "binary" else {"c": "N", "bias": F32, "activation": "relu"}
+    given = group_of([problem(kind, *size, forms, ((2,), ()), **epilogue) for size in sizes])
     for index in range(6):
         monkeypatch.setattr(matmul_tables, "_fastest", lambda _, shapes, *__, i=index: Tiling(*shapes[i % len(shapes)]))
         ops._routines.cache_clear()
@@ -249,9 +249,9 @@ def test_emulated_backward():
 @pytest.mark.parametrize("kind", ["bf16", "f32", "f64"])
 @pytest.mark.parametrize("name", [THOROUGH[1], *GPUS])
 def test_backward(name, kind, activation):
-    ending = {"bias": TYPES[kind], "activation": activation} | ({"c": "P"} if activation == "gelu" else {})
+    epilogue = {"bias": TYPES[kind], "activation": activation} | ({"c": "P"} if activation == "gelu" else {})
     shapes = (4200 if name in GPUS else 40, 24, 16, "NT"), (0, 8, 8), (9, 5, 3, "SU", ((2, 1), (3,)))
-    assert_backward(name, kind, group_of([problem(kind, *each, **ending) for each in shapes]))
+    assert_backward(name, kind, group_of([problem(kind, *each, **epilogue) for each in shapes]))
     assert_backward(name, kind, problem(kind, 16, 8, 24, "TN", ((), (5,)), activation=activation))
 
 

@@ -28,7 +28,7 @@ def test_a_plan_runs_in_its_workspace_and_allocates_nothing(name, monkeypatch):
     gpu = gpu_of(name.split("-")[0])
     out = placed(name, np.zeros((5, 24), np.int32))
     plan = MatmulPlan(**on_device(name, BINARY), out=out)
-    assert plan.supported and plan.kernels[:2] == ("product_operand",) * 2 and len(plan.kernels) == 3
+    assert plan.supported and plan.kernels[:2] == ("matmul_operand",) * 2 and len(plan.kernels) == 3
     assert plan.precision == ("binary", "int32", 0) and plan.workspace > 0
     other, workspace, small = placed(name, ~BINARY["a"]), room(name, plan.workspace), room(name, plan.workspace - 1)
 
@@ -78,7 +78,7 @@ def test_a_group_is_one_launch_with_no_workspace(name):
     given = group_of([problem("bf16", 8 * i, 16, 24, "NT", bias=F32, seed=i) for i in range(1, 65)])
     outs = placed(name, [np.zeros((8 * i, 16), BF16) for i in range(1, 65)])
     plan = MatmulPlan(**on_device(name, given), out=outs)
-    assert plan.kernels in [("product_wgmma",), ("product_tiled",)] and plan.workspace == 0
+    assert plan.kernels in [("matmul_wgmma",), ("matmul_tiled",)] and plan.workspace == 0
     for found, wanted in zip(fetched(plan.run()), fetched(matmul(**on_device(name, given))), strict=True):
         assert_same_bits(found, wanted)
 

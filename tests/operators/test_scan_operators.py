@@ -8,7 +8,7 @@ import pytest
 from backends import GPU, assert_close, assert_same_bits, backend
 from formulas import rms, sigmoid, silu, softplus
 from mamba_rt import MambaError, operators
-from mamba_rt.backends.interface.eager import wide
+from mamba_rt.backends.interface.eager import accum_dtype
 from operands import assert_gradients, dtype_of, fetched, placed, run
 
 MAMBA1 = {"x": "BTE", "dt": "BTE", "A_log": "EN", "B": "BTN", "C": "BTN", "D": "E", "z": "BTE", "dt_bias": "E"}
@@ -52,7 +52,7 @@ class Problem:
 
         def draw(axes, mean=0):
             values = random.normal(mean, 0.5, [sizes[axis] for axis in axes]).astype(dtype)
-            return values.astype(dtype if "T" in axes else wide(dtype))
+            return values.astype(dtype if "T" in axes else accum_dtype(dtype))
 
         self.arrays = {key: each and draw(each, -2 * (key == "dt_bias")) for key, each in axes.items()}
         self.state, self.d_state = (whole([draw(each) for each in state_axes]) for _ in range(2))

@@ -39,7 +39,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(name):
 
 @pytest.mark.parametrize("name", ["emulator-f16", "cuda-f16"])
 def test_the_loss_scale_follows_overflows(name, monkeypatch):
-    monkeypatch.setattr(adamw, "PATIENCE", 2)
+    monkeypatch.setattr(adamw, "GROWTH_INTERVAL", 2)
     ops, parameters, optimizer = prepared(name)
     scales = []
     for value in (np.inf, np.inf, 1, 1, 1):

@@ -39,7 +39,7 @@ class Transport:
             values, total = self.travelling.pop()
             values[:] = total
 
-    def share(self, parts, stream):
+    def all_gather(self, parts, stream):
         for owner, part in enumerate(parts):
             self.world.Bcast(bytes_of(part), owner)
 
@@ -47,5 +47,5 @@ class Transport:
 if __name__ == "__main__":
     collectives.BUCKET = 500
     backends.open_backend = lambda device, dtype, *_: CudaBackend(Emulator(), DTYPES[dtype])
-    backends.open_collectives = lambda ops, team, mpi: collectives.CudaCollectives(ops, Transport(mpi.COMM_WORLD))
+    backends.open_collectives = lambda ops, group, mpi: collectives.CudaCollectives(ops, Transport(mpi.COMM_WORLD))
     main()

@@ -17,10 +17,10 @@ from mamba_rt import backends
 from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.cli import profiling
-from mamba_rt.data.batches import Split, Windows
+from mamba_rt.data.batches import DataBatch, Split
 from mamba_rt.data.corpus import Corpus
 from mamba_rt.training.config import RunConfig, plain
-from mamba_rt.training.step import Learner, Loss
+from mamba_rt.training.step import Loss, TrainStep
 from mamba_rt.utils import schema
 from runs import TEXT, assert_same_run, metrics, move_in, refusal, start, train
 from specimens import tokens, weights_of
@@ -35,7 +35,7 @@ def workplace(tmp_path, monkeypatch):
 
 def learner_of(case, name, **train):
     config = schema.build(RunConfig, {"model": plain(config_of(case)), "train": train})
-    learner = Learner(backend(name), config)
+    learner = TrainStep(backend(name), config)
     learner.optimizer.reset()
     for key, values in weights_of(config.model).items():
         learner.network.parameters.write(key, values)
@@ -43,7 +43,7 @@ def learner_of(case, name, **train):
 
 
 def windows_of(ids):
-    return Windows(ids[..., :-1], ids[..., 1:], np.broadcast_to(np.arange(ids.shape[-1] - 1), ids[..., 1:].shape))
+    return DataBatch(ids[..., :-1], ids[..., 1:], np.broadcast_to(np.arange(ids.shape[-1] - 1), ids[..., 1:].shape))
 
 
 def losses_of(learner, windows):
@@ -154,7 +154,7 @@ def test_packed_documents_do_not_leak(case):
 @pytest.mark.parametrize("case", RECURRENT)
 def test_carried_state_equals_one_long_window(case, name):
     whole = windows_of(tokens(1, 2, 31))
-    halves = Windows(*(np.concatenate(np.split(array, 2, axis=-1)) for array in whole))
+    halves = DataBatch(*(np.concatenate(np.split(array, 2, axis=-1)) for array in whole))
     carried = losses_of(learner_of(case, name, batch_size=2, seq_len=15, accumulate=2, carry_state=True), halves)
     expected = losses_of(learner_of(case, name, batch_size=2, seq_len=30), whole)
     assert_close(np.hstack(carried.reshape(2, 2, 15)).ravel(), expected, name)

@@ -15,7 +15,7 @@ import pytest
 from backends import backend
 from mamba_rt import backends
 from mamba_rt.backends.reference import CpuBackend
-from mamba_rt.training.step import Learner
+from mamba_rt.training.step import TrainStep
 from runs import assert_same_run, metrics, move_in, refusal, start, train
 
 EVERYTHING = "model.dropout=0.1 train.carry_state=true train.accumulate=2 train.eval_every=3 optim.warmup_steps=2"
@@ -32,14 +32,14 @@ def checkpoints(out):
 
 
 def before_step(monkeypatch, number, action):
-    step = Learner.step
+    step = TrainStep.step
 
     def patched(learner, current, *rest):
         if current == number:
             action(learner)
         return step(learner, current, *rest)
 
-    monkeypatch.setattr(Learner, "step", patched)
+    monkeypatch.setattr(TrainStep, "step", patched)
 
 
 def wait_for_a_step(process, out):
@@ -141,7 +141,7 @@ def test_a_write_that_stops_halfway_loses_nothing(limit, monkeypatch):
 
 def test_the_last_few_and_the_best_are_kept(monkeypatch):
     losses = iter([3, 1, 2, 2, 2, 2] * 2)
-    monkeypatch.setattr(Learner, "evaluate", lambda *_: next(losses))
+    monkeypatch.setattr(TrainStep, "evaluate", lambda *_: next(losses))
     train("out=few train.eval_every=1 train.save_every=1 train.keep_checkpoints=2")
     train("out=all train.eval_every=1 train.save_every=0")
     assert checkpoints("few") == ["5", "6"] and checkpoints("all") == ["1", "2", "6"]

@@ -4,14 +4,14 @@
 
 constexpr int STAGES = sizeof(T) == 2 ? 3 : 2, TERMS = ROW_TILES + 1;
 
-struct Memory {
+struct SharedStorage {
     Shared left[STAGES], right[STAGES];
 };
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 4 : 2)
 rho_read(Matrix<T> y, Vector<T> reads, Vector<T> states, Vector<T> scores, Matrix<T> v, Vector<int> positions, int length,
          int value_step, int summed) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int block = gridDim.x - 1 - blockIdx.x;  // what the walk wrote last is still in L2
     int strip = block % STRIPS, heads = HEADS / summed;
     wait_for_inputs();
@@ -35,4 +35,4 @@ rho_read(Matrix<T> y, Vector<T> reads, Vector<T> states, Vector<T> scores, Matri
     store(own.values(y, WIDTH, strip, true), sum);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -8,7 +8,7 @@
 
 constexpr int STAGES = sizeof(T) == 2 && !BY_ROW ? 4 : 2;
 
-struct Memory {
+struct SharedStorage {
     Shared k[STAGES], r[BY_ROW ? STAGES : 1], operands;  // the last two only BY_ROW
     Decays decays[STAGES];
 };
@@ -23,7 +23,7 @@ template <class Exponent> inline void store_decayed(Window<T> to, Shared& from, 
 extern "C" __global__ void __launch_bounds__(WARPGROUP)
 rho_scores(Vector<T> all_scores, Vector<T> reads, Vector<T> writes, Vector<Across> all_across, Matrix<T> r, Matrix<T> k,
            Vector<float> decay, Vector<int> positions, int length, int backward) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     wait_for_inputs();
     Chunk chunk = Chunk::numbered(blockIdx.x / HEADS, blockIdx.x % HEADS, positions, length);
     Exponents exponents(chunk, positions);
@@ -66,4 +66,4 @@ rho_scores(Vector<T> all_scores, Vector<T> reads, Vector<T> writes, Vector<Acros
     store(chunk.scores(all_scores), scores);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -18,7 +18,7 @@ struct Afterwards {
     float d_w[4][TILE], d_across[TILE];  // the first by warp
 };
 
-struct Memory {
+struct SharedStorage {
     union {
         Stage stages[STAGES];
         Afterwards afterwards;
@@ -48,7 +48,7 @@ inline void unscale(Tile& d, ColumnSums& d_w, const X& x, const Decays& decays, 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && !BY_ROW && !LEARNED ? 3 : 1)
 rho_scores_backward(Matrix<Out> dr, Matrix<Out> dk, Matrix<float> d_decay, Matrix<T> dy, Matrix<T> r, Matrix<T> k, Matrix<T> v,
                     Vector<T> states, Vector<T> d_states, Vector<float> decay, Vector<int> positions, int length, int value_step) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     Afterwards& room = memory.afterwards;
     Shared &keys = memory.inputs[0], &readers = memory.inputs[BY_ROW];
     const Decays& decays = memory.decays;
@@ -126,4 +126,4 @@ rho_scores_backward(Matrix<Out> dr, Matrix<Out> dk, Matrix<float> d_decay, Matri
     store(chunk.keys(dk, tile, true), d_writes);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -9,7 +9,7 @@
 
 constexpr int STAGES = sizeof(T) == 2 ? 4 : 2;
 
-struct Memory {
+struct SharedStorage {
     Shared keys[STAGES], values[STAGES];
     Across across[STAGES];
 };
@@ -18,7 +18,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 3 : 2)
 rho_walk(Vector<T> states, Matrix<float> final, Matrix<float> initial, Vector<T> writes, Matrix<T> v,
          Vector<T> d_states, Matrix<float> d_initial, Matrix<float> d_final, Vector<T> reads, Matrix<T> dy,
          Vector<Across> all_across, Vector<int> positions, int length, int value_step, int walks) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     bool back = blockIdx.x >= walks;
     int walk = blockIdx.x % walks, strip = walk % STRIPS, tile = walk / STRIPS % ROW_TILES;
     int head = walk / (STRIPS * ROW_TILES) % HEADS, sequence = walk / (STRIPS * ROW_TILES) / HEADS;
@@ -52,4 +52,4 @@ rho_walk(Vector<T> states, Matrix<float> final, Matrix<float> initial, Vector<T>
     if (final) store(carried(final), state);
 }
 
-LAUNCH(WARPGROUP, sizeof(Memory))
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

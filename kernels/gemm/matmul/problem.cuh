@@ -70,7 +70,7 @@ template <bool HALVED, class E> inline Two read(const E* row, int col, int cols)
 }
 
 // A thread's part of a problem's output, from `top` and `left` on. Places says where its pairs lie.
-template <class Places> struct Ending {
+template <class Places> struct Epilogue {
     const Problem& problem;
     int slot, top, left;
 

@@ -16,7 +16,7 @@ struct alignas(1024) Stage {
 };
 
 // The sums go straight out, which leaves room for a further stage.
-template <> struct Memory<Stage> {
+template <> struct SharedStorage<Stage> {
     static constexpr int STAGES = smaller(12, (SHARED_LIMIT - 1024) / sizeof(Stage));
 
     Stage stages[STAGES];
@@ -73,4 +73,4 @@ sparse_wgmma(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_
         });
 }
 
-LAUNCH(THREADS, sizeof(Memory<Stage>))
+LAUNCH(THREADS, sizeof(SharedStorage<Stage>))

@@ -10,12 +10,12 @@ from mamba_rt.checkpoint.backbone import Settings
 from mamba_rt.nn.layers import Linear
 from mamba_rt.nn.mamba2 import Mamba2
 from mamba_rt.nn.parameters import Parameters, Scope
-from mamba_rt.nn.stack import Pass, open_size
+from mamba_rt.nn.stack import ForwardContext, open_size
 from mamba_rt.nn.trunk import trunk
 
 
 class Network:
-    """Callers see closed states. Only steps work on an open one, which has room for Mamba-2's open tokens."""
+    """Callers see closed states. Only steps work on an open one, which has room for Mamba-2's pending tokens."""
 
     def __init__(self, ops: Backend, settings: Settings) -> None:
         config, scope = settings.model, Scope({})
@@ -37,14 +37,14 @@ class Network:
             self.why_stateless = "attention layers carry a state only if the backbone is given a 'capacity'"
         self.state_size = 0 if self.why_stateless else sum(self.stack.state_widths(self.capacity, closed=True))
 
-    def forward(self, x: Tensor, run: Pass) -> tuple[Tensor, Any]:
+    def forward(self, x: Tensor, run: ForwardContext) -> tuple[Tensor, Any]:
         ops, first, last = self.ops, self.first, self.last
         residual = ops.linear(x, first.weight, first.bias, wide=True) if first else self._copy(x, ops.wide)
         features, kept = self.stack.forward(residual, run)
         y = ops.linear(features, last.weight, last.bias, wide=True) if last else features
         return y, (x, kept, features)
 
-    def backward(self, saved: Any, dy: Tensor, run: Pass) -> Tensor:
+    def backward(self, saved: Any, dy: Tensor, run: ForwardContext) -> Tensor:
         x, kept, features = saved
         d_residual = self.stack.backward(kept, self.last.backward(features, dy) if self.last else dy, run)
         return self.first.backward(x, self._copy(d_residual, self.ops.dtype)) if self.first else d_residual

@@ -7,7 +7,7 @@ import numpy as np
 from mamba_rt.api.backbone import arrays
 from mamba_rt.api.backbone.network import Network
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 
 SEED_WORDS = 4  # ahead of the positions, which they keep aligned
 
@@ -28,7 +28,7 @@ class Passes:
         self._d_state = Carry(state(continues and learning), state(learning))
         batch = Batch(self._words[SEED_WORDS:].reshape(*shape), backward=learning, packed=True)
         seed = self._words[:2].view(np.uint64) if learning else None
-        run = Pass(batch, self._state, self._d_state, network.capacity, seed, closed=True)
+        run = ForwardContext(batch, self._state, self._d_state, network.capacity, seed, closed=True)
         saved: list[Any] = []
 
         def forward() -> Tensor:

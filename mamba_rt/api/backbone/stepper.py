@@ -9,7 +9,7 @@ from mamba_rt.api.backbone import arrays
 from mamba_rt.api.backbone.network import Network
 from mamba_rt.api.backbone.state import BackboneState, check_room, next_positions, unpack
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
-from mamba_rt.nn.stack import Pass
+from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import round_up
 
@@ -31,7 +31,7 @@ class Stepper:
 
         self._opened = opened = ops.zeros((sequences, sum(network.stack.state_widths(network.capacity))), ops.wide)
         self._closed = closed = ops.zeros((sequences, network.state_size), ops.wide)
-        run = Pass(Batch(positions), Carry(opened, opened), capacity=network.capacity)
+        run = ForwardContext(Batch(positions), Carry(opened, opened), capacity=network.capacity)
         self._step = ops.compile(lambda: network.forward(x, run)[0])
         self._close = ops.compile(lambda: network.close(closed, opened, positions))
         self._reopen = ops.compile(lambda: network.reopen(opened, closed))

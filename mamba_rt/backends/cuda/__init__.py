@@ -4,7 +4,7 @@ from mamba_rt.backends.cuda.launch.attention import Attention
 from mamba_rt.backends.cuda.launch.extras.bags import Bags
 from mamba_rt.backends.cuda.launch.extras.block_codes import BlockCodes
 from mamba_rt.backends.cuda.launch.extras.compressed import Compressed
-from mamba_rt.backends.cuda.launch.extras.matmul import Products
+from mamba_rt.backends.cuda.launch.extras.matmul import Matmuls
 from mamba_rt.backends.cuda.launch.extras.memories import Memories
 from mamba_rt.backends.cuda.launch.extras.projections import Projections
 from mamba_rt.backends.cuda.launch.extras.rho import Rho
@@ -19,7 +19,7 @@ from mamba_rt.backends.cuda.launch.quantized import QuantizedLinear
 from mamba_rt.backends.cuda.launch.sampling import Sampling
 
 
-class _Operators(Products, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+class _Operators(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
     """What the operator library and the Dragon add to the Mambas' ops."""
 
 

@@ -1,4 +1,4 @@
-"""Collectives as part of a GPU's programs. Sums go in buckets, beside the launches that follow them."""
+"""Collectives as part of a GPU's programs. Reductions go in buckets, beside the launches that follow them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,14 +19,14 @@ class Transport(Protocol):
 
     def finish_sums(self, stream: int) -> None: ...
 
-    def share(self, parts: Sequence[Tensor], stream: int) -> None: ...
+    def all_gather(self, parts: Sequence[Tensor], stream: int) -> None: ...
 
 
 class CudaCollectives:
     def __init__(self, ops: CudaRuntime, transport: Transport) -> None:
         self.ops, self.transport = ops, transport
 
-    def add_up(self, vector: Tensor) -> None:
+    def all_reduce(self, vector: Tensor) -> None:
         launches, size = self.ops.recording, BUCKET * vector.dtype.itemsize
         buckets = [vector[start : start + BUCKET] for start in range(0, vector.size, BUCKET)]
         # After so many launches. The first stays first, since it alone waits for all earlier work.
@@ -43,8 +43,8 @@ class CudaCollectives:
             )
         self.ops.record(_call("finish_sums", [vector], self.transport.finish_sums))
 
-    def share(self, parts: Sequence[Tensor]) -> None:
-        self.ops.record(_call("share", list(parts), self.transport.share, parts))
+    def all_gather(self, parts: Sequence[Tensor]) -> None:
+        self.ops.record(_call("all_gather", list(parts), self.transport.all_gather, parts))
 
     def clear(self, vector: Tensor) -> None:
         self.ops.record(_call("clear", [vector], lambda _: self.ops.device.fill(vector.address, 0, vector.span)))

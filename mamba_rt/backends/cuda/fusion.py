@@ -12,7 +12,10 @@ from mamba_rt.backends.cuda.device import Launch, Work
 from mamba_rt.backends.cuda.tensor import Tensor
 
 WIDEST = 8192  # of a token that a block can hold in registers
-JOINED = {"gemm_few": "gemm/gemm_token", "quantized_lone": "gemm/quantized/quantized_token"}  # for each product
+JOINED = {
+    "gemm_small_m_hopper": "gemm/gemv_fused",
+    "quantized_gemv": "gemm/quantized/quantized_gemv_fused",
+}  # for each product
 
 
 def fuse(launches: list[Work]) -> list[Work]:
@@ -34,7 +37,9 @@ def fuse(launches: list[Work]) -> list[Work]:
 
 
 def _is_lone(product: Launch) -> bool:
-    return product.name == "gemm_few" and (shape := product.tensors()[1].shape)[0] == 1 and shape[1] <= WIDEST
+    return (
+        product.name == "gemm_small_m_hopper" and (shape := product.tensors()[1].shape)[0] == 1 and shape[1] <= WIDEST
+    )
 
 
 def _feeds(norm: Launch, product: Launch) -> bool:

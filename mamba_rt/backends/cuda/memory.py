@@ -9,7 +9,7 @@ from mamba_rt.utils.errors import MambaError
 HEADROOM = 256 << 20  # for kernels and graphs, which the driver allocates
 
 
-class Memory:
+class Allocator:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.lasting: weakref.WeakSet[Buffer] = weakref.WeakSet()

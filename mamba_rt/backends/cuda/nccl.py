@@ -66,7 +66,7 @@ class Nccl:
         check(cu.cuEventRecord(self._join, self._side))
         check(cu.cuStreamWaitEvent(stream, self._join, 0))
 
-    def share(self, parts: Sequence[Tensor], stream: int) -> None:
+    def all_gather(self, parts: Sequence[Tensor], stream: int) -> None:
         _call("ncclGroupStart")
         for owner, part in enumerate(parts):
             if part.size:

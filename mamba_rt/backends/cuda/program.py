@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Generic
 
 from mamba_rt.backends.cuda.device import Launch, Work
-from mamba_rt.backends.cuda.memory import Memory
+from mamba_rt.backends.cuda.memory import Allocator
 from mamba_rt.backends.cuda.planner import plan
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.runtime import Result
 
 
 class Program(Generic[Result]):
-    def __init__(self, memory: Memory, launches: list[Work], result: Result, graph: bool, isolate: bool) -> None:
+    def __init__(self, memory: Allocator, launches: list[Work], result: Result, graph: bool, isolate: bool) -> None:
         self.memory, self.launches, self.result, self.graph, self.isolate = memory, launches, result, graph, isolate
         results = [each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, Tensor)]
         uses = [*(launch.tensors() for launch in launches), results]

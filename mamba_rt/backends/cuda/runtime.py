@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from mamba_rt.backends.cuda.compiler import Constant, Kernel
 from mamba_rt.backends.cuda.device import Argument, Device, Launch, Work
 from mamba_rt.backends.cuda.fusion import fuse
-from mamba_rt.backends.cuda.memory import Memory
+from mamba_rt.backends.cuda.memory import Allocator
 from mamba_rt.backends.cuda.program import Program
 from mamba_rt.backends.cuda.tensor import Buffer, Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Parameter, Result
@@ -37,7 +37,7 @@ class CudaRuntime:
         self.description = f"cuda ({device.name})"
         self.dtype: np.dtype = np.dtype(dtype)
         self.wide: np.dtype = np.dtype(np.float32)
-        self.memory = Memory(device)
+        self.memory = Allocator(device)
         self._recordings: list[list[Work]] = []
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:

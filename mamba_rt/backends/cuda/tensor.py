@@ -73,7 +73,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A matrix as Hopper's copy engine sees it: it moves boxes of `rows` rows by 128 bytes, swizzled."""
+    """A matrix as TMA sees it: it moves boxes of `rows` rows by 128 bytes, swizzled."""
 
     tensor: Tensor
     rows: int = 64

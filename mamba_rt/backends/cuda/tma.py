@@ -1,4 +1,4 @@
-"""Encodes tensor maps for Hopper's copy engine."""
+"""Encodes tensor maps for TMA."""
 
 import ctypes
 import functools

@@ -8,7 +8,7 @@ from mamba_rt.backends.interface.eager import EagerOps
 from mamba_rt.backends.interface.extras.bags import BagsOps
 from mamba_rt.backends.interface.extras.block_codes import BlockCodesOps
 from mamba_rt.backends.interface.extras.compressed import CompressedOps
-from mamba_rt.backends.interface.extras.matmul import ProductsOps
+from mamba_rt.backends.interface.extras.matmul import MatmulOps
 from mamba_rt.backends.interface.extras.memories import MemoriesOps
 from mamba_rt.backends.interface.extras.projections import ProjectionsOps
 from mamba_rt.backends.interface.extras.rho import RhoOps
@@ -24,7 +24,7 @@ from mamba_rt.backends.interface.sampling import SamplingOps
 
 class _OperatorOps(
     EagerOps,
-    ProductsOps,
+    MatmulOps,
     CompressedOps,
     BagsOps,
     ScansOps,

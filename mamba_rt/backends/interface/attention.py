@@ -29,11 +29,11 @@ class AttentionShape:
         return self.heads * self.head_dim
 
     @property
-    def entry(self) -> int:
+    def kv_width(self) -> int:
         return 2 * self.key_heads * self.head_dim
 
     def capacity(self, cache: Tensor) -> int:
-        return 0 if cache is None else cache.shape[1] // self.entry
+        return 0 if cache is None else cache.shape[1] // self.kv_width
 
 
 @dataclass(frozen=True)

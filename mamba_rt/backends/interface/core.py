@@ -108,8 +108,10 @@ class CoreOps(Protocol):
         Given a `weight`, returns the outputs' gradient, for sum(losses) * weight * loss_scale.
         """
 
-    def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
-        """Sets `Status`. An overflow halves the loss scale and `patience` clean updates double it, unless 0."""
+    def clip_and_unscale(
+        self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, growth_interval: int
+    ) -> None:
+        """Sets `Status`. An overflow halves the loss scale and `growth_interval` clean updates double it, unless 0."""
 
     def adamw(
         self,

@@ -36,7 +36,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def wide(dtype: np.dtype) -> np.dtype:
+def accum_dtype(dtype: np.dtype) -> np.dtype:
     """The type of the states, and of the small parameters, that go with activations of this type."""
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.utils.sizes import round_up
 
-OPEN_TOKENS = 64
+PENDING_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class ScanShape:
 
 @dataclass(frozen=True)
 class Mamba2Scan:
-    """The state is S, as (heads, head_dim, state), and then room for 64 open tokens, each a row of x, b and dt.
+    """The state is S, as (heads, head_dim, state), and then room for 64 pending tokens, each a row of x, b and dt.
 
     A backend may leave the tokens since the last multiple of 64 open, instead of adding them to S. That lets it give
-    the same bits however a sequence is cut into passes. Packed batches neither read nor write open tokens.
-    Last come a GPU's tags and its mirror of S, which counts for nothing if they are 0: see open_chunk.cuh.
+    the same bits however a sequence is cut into passes. Packed batches neither read nor write pending tokens.
+    Last come a GPU's tags and its 16-bit copy of S, which counts for nothing if they are 0: see pending.cuh.
     """
 
     shape: ScanShape
@@ -52,10 +52,10 @@ class Mamba2Scan:
 
     @property
     def open_widths(self) -> tuple[int, int, int]:
-        """The open tokens, the tags and the mirror."""
+        """The pending tokens, the tags and the 16-bit copy."""
         shape = self.shape
         strips, token = shape.heads * round_up(shape.head_dim, 64) // 64, shape.channels + shape.keys + shape.heads
-        return OPEN_TOKENS * round_up(token, 8), round_up(strips, 32), strips * 32 * round_up(shape.state, 64)
+        return PENDING_TOKENS * round_up(token, 8), round_up(strips, 32), strips * 32 * round_up(shape.state, 64)
 
 
 class ScanInputs(NamedTuple):
@@ -75,4 +75,4 @@ class Mamba2Ops(Protocol):
         """Fills `d_inputs` and `d_state.initial`."""
 
     def mamba2_close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
-        """Fills `target` with the S of a scan's state, its open tokens added. `positions` are the next tokens'."""
+        """Fills `target` with the S of a scan's state, its pending tokens added. `positions` are the next tokens'."""

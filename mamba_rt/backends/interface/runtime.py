@@ -67,7 +67,10 @@ class Batch:
     backward: bool = False  # whether a backward pass follows
     packed: bool = False  # whether rows may hold several documents, as in training; see Mamba2Scan for the difference
     aligned: bool = False  # a promise that saves work: every row starts at a multiple of 64
-    burst: tuple[int, int] = (0, 1)  # another: this is step i of n in one program, and only they read the state between
+    decode_steps: tuple[int, int] = (
+        0,
+        1,
+    )  # another: this is step i of n in one program, and only they read the state between
 
     @property
     def sequences(self) -> int:

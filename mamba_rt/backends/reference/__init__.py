@@ -4,7 +4,7 @@ from mamba_rt.backends.reference.attention import Attention
 from mamba_rt.backends.reference.extras.bags import Bags
 from mamba_rt.backends.reference.extras.block_codes import BlockCodes
 from mamba_rt.backends.reference.extras.compressed import Compressed
-from mamba_rt.backends.reference.extras.matmul import Products
+from mamba_rt.backends.reference.extras.matmul import Matmuls
 from mamba_rt.backends.reference.extras.memories import Memories
 from mamba_rt.backends.reference.extras.projections import Projections
 from mamba_rt.backends.reference.extras.rho import Rho
@@ -19,7 +19,7 @@ from mamba_rt.backends.reference.quantized import QuantizedLinear
 from mamba_rt.backends.reference.sampling import Sampling
 
 
-class _Operators(Products, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+class _Operators(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
     """What the operator library and the Dragon add to the Mambas' ops."""
 
 

@@ -24,31 +24,31 @@ class Attention(CpuRuntime):
         a[...], b[...] = a * cos - b * sin, a * sin + b * cos
 
     def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
-        q, entries = split(qkv, shape.channels, shape.entry)
+        q, kv = split(qkv, shape.channels, shape.kv_width)
         y, documents = np.zeros_like(q), []
         for row, tokens, position in _documents(batch):
             earlier = _slots(shape, cache.initial, row)[:position]
-            documents.append(_Document(shape, q[tokens], np.concatenate([earlier, entries[tokens]])))
+            documents.append(_Document(shape, q[tokens], np.concatenate([earlier, kv[tokens]])))
             documents[-1].forward(y[tokens])
         if cache.final is not None:
             _carry_over(shape, cache.final, cache.initial)
-            for slots, written in _writes(shape, cache.final, entries, batch):
+            for slots, written in _writes(shape, cache.final, kv, batch):
                 slots[...] = written
         return y, documents
 
     def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
-        d_qkv = np.zeros((len(dy), shape.channels + shape.entry), dy.dtype)
-        dq, d_entries = split(d_qkv, shape.channels, shape.entry)
+        d_qkv = np.zeros((len(dy), shape.channels + shape.kv_width), dy.dtype)
+        dq, d_kv = split(d_qkv, shape.channels, shape.kv_width)
         if d_cache.final is not None:
-            for d_slots, d_written in _writes(shape, d_cache.final, d_entries, batch):
+            for d_slots, d_written in _writes(shape, d_cache.final, d_kv, batch):
                 d_written += d_slots
         if d_cache.initial is not None:
             _carry_over(shape, d_cache.initial, d_cache.final)
-            for d_slots, _ in _writes(shape, d_cache.initial, d_entries, batch):
+            for d_slots, _ in _writes(shape, d_cache.initial, d_kv, batch):
                 d_slots[...] = 0
         for (row, tokens, _), document in zip(_documents(batch), saved, strict=True):
             d_earlier, d_own = np.split(document.backward(dq[tokens], dy[tokens]), [document.past])
-            d_entries[tokens] += d_own
+            d_kv[tokens] += d_own
             if d_cache.initial is not None:
                 _slots(shape, d_cache.initial, row)[: document.past] += d_earlier
         return d_qkv
@@ -57,9 +57,9 @@ class Attention(CpuRuntime):
 class _Document:
     """The queries of a document's tokens in one row, and every entry that they see: `past` ones, then their own."""
 
-    def __init__(self, shape: AttentionShape, q: np.ndarray, entries: np.ndarray) -> None:
-        self.shape, self.entries, self.past = shape, entries, len(entries) - len(q)
-        self.q, (self.k, self.v) = self._heads(q) * shape.scale, self._keys_and_values(entries)
+    def __init__(self, shape: AttentionShape, q: np.ndarray, kv: np.ndarray) -> None:
+        self.shape, self.kv, self.past = shape, kv, len(kv) - len(q)
+        self.q, (self.k, self.v) = self._heads(q) * shape.scale, self._keys_and_values(kv)
 
     def forward(self, y: np.ndarray) -> None:
         for queries, keys, weights in self._blocks():
@@ -67,8 +67,8 @@ class _Document:
 
     def backward(self, dq: np.ndarray, dy: np.ndarray) -> np.ndarray:
         """Fills `dq`, and returns the gradient of the entries."""
-        d_entries = np.zeros_like(self.entries)
-        dk, dv = self._keys_and_values(d_entries)
+        d_kv = np.zeros_like(self.kv)
+        dk, dv = self._keys_and_values(d_kv)
         for queries, keys, weights in self._blocks():
             d_out = self._heads(dy)[queries]
             d_weights = d_out @ self.v[keys].mT
@@ -76,7 +76,7 @@ class _Document:
             self._heads(dq)[queries] = d_scores @ self.k[keys] * self.shape.scale
             dk[keys] += (d_scores.mT @ self.q[queries]).sum(axis=1, keepdims=True)
             dv[keys] += (weights.mT @ d_out).sum(axis=1, keepdims=True)
-        return d_entries
+        return d_kv
 
     def _blocks(self) -> Iterator[tuple[Any, Any, np.ndarray]]:
         """The index of some queries, that of the keys that they see, and the softmax between the two."""
@@ -93,8 +93,8 @@ class _Document:
         """A view as (key heads, heads that share one, tokens, head_dim)."""
         return x.reshape(len(x), self.shape.key_heads, -1, self.shape.head_dim).transpose(1, 2, 0, 3)
 
-    def _keys_and_values(self, entries: np.ndarray) -> list[np.ndarray]:
-        return [self._heads(half) for half in np.split(entries, 2, axis=1)]
+    def _keys_and_values(self, kv: np.ndarray) -> list[np.ndarray]:
+        return [self._heads(half) for half in np.split(kv, 2, axis=1)]
 
 
 def _documents(batch: Batch) -> Iterator[tuple[int, slice, int]]:
@@ -108,19 +108,19 @@ def _documents(batch: Batch) -> Iterator[tuple[int, slice, int]]:
 def _slots(shape: AttentionShape, cache: Tensor, row: int) -> np.ndarray:
     """A view of one sequence's cache, with an entry in each row."""
     if cache is None:
-        return np.empty((0, shape.entry), np.float32)
-    return cache[row, : shape.capacity(cache) * shape.entry].reshape(-1, shape.entry)
+        return np.empty((0, shape.kv_width), np.float32)
+    return cache[row, : shape.capacity(cache) * shape.kv_width].reshape(-1, shape.kv_width)
 
 
 def _carry_over(shape: AttentionShape, target: Tensor, source: Tensor) -> None:
     """In place this costs nothing: NumPy skips copying a view onto itself."""
-    used = np.s_[:, : shape.capacity(target) * shape.entry]
+    used = np.s_[:, : shape.capacity(target) * shape.kv_width]
     target[used] = 0 if source is None else source[used]
 
 
-def _writes(shape: AttentionShape, cache: Tensor, entries: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+def _writes(shape: AttentionShape, cache: Tensor, kv: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """For each row, views of the slots that its last document writes and of the entries that go there."""
     last = {row: (tokens, position) for row, tokens, position in _documents(batch)}
     for row, (tokens, position) in last.items():
         slots = _slots(shape, cache, row)[position:][: tokens.stop - tokens.start]
-        yield slots, entries[tokens][: len(slots)]
+        yield slots, kv[tokens][: len(slots)]

@@ -12,11 +12,11 @@ class MpiCollectives:
     def __init__(self, mpi: Any) -> None:
         self.mpi = mpi
 
-    def add_up(self, vector: np.ndarray) -> None:
+    def all_reduce(self, vector: np.ndarray) -> None:
         for piece in _pieces(vector):
             self.mpi.COMM_WORLD.Allreduce(self.mpi.IN_PLACE, piece)
 
-    def share(self, parts: Sequence[np.ndarray]) -> None:
+    def all_gather(self, parts: Sequence[np.ndarray]) -> None:
         for owner, part in enumerate(parts):
             for piece in _pieces(part):
                 self.mpi.COMM_WORLD.Bcast(piece, owner)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.backends.interface.mamba2 import OPEN_TOKENS, Mamba2Scan, ScanInputs, ScanShape
+from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs, ScanShape
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.runtime import CpuRuntime
@@ -66,10 +66,10 @@ def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Te
     edges = np.cumsum([shape.channels, shape.keys, shape.heads])
 
     def parts(side: np.ndarray) -> list[np.ndarray]:
-        return np.split(side.reshape(batch.sequences, OPEN_TOKENS, -1), edges, axis=2)[:3]
+        return np.split(side.reshape(batch.sequences, PENDING_TOKENS, -1), edges, axis=2)[:3]
 
     if initial is not None:
-        counted = np.arange(OPEN_TOKENS) < np.maximum(batch.positions[:, :1], 0) % OPEN_TOKENS
+        counted = np.arange(PENDING_TOKENS) < np.maximum(batch.positions[:, :1], 0) % PENDING_TOKENS
         if parts(opened.initial)[2][counted].any():
             x, b, dt = (
                 np.where(counted[..., None], part, 0).reshape(counted.size, -1) for part in parts(opened.initial)

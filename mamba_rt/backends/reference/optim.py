@@ -10,15 +10,17 @@ from mamba_rt.backends.reference.runtime import CpuRuntime
 
 
 class Optim(CpuRuntime):
-    def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
+    def clip_and_unscale(
+        self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, growth_interval: int
+    ) -> None:
         old, scale = Status(*status), float(loss_scale[0])
         norm = math.sqrt(np.square(grads).sum()) / scale
         finite = math.isfinite(norm)
         factor = (min(1, clip / (norm + 1e-6)) if clip else 1) / scale if finite else 0
         clean_run = old.clean_run + 1 if finite else 0
-        if patience and not finite:
+        if growth_interval and not finite:
             loss_scale[0] = max(scale / 2, 1)
-        if patience and clean_run == patience:
+        if growth_interval and clean_run == growth_interval:
             loss_scale[0], clean_run = scale * 2, 0
         status[...] = Status(old.updates + finite, old.skipped + (not finite), clean_run, norm, factor)
 

@@ -1,4 +1,4 @@
-"""Products with quantised weights in NumPy, which unpacks a block of rows at a time."""
+"""Matmuls with quantised weights in NumPy, which unpacks a block of rows at a time."""
 
 import copy
 

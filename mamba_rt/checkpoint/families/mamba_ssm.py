@@ -24,7 +24,7 @@ IDLE |= {"transformers_version", "bos_token_id", "eos_token_id", "pad_token_id"}
 IDLE_IN_MIXER = {"dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor", "conv_init", "A_init_range", "dropout"}
 IDLE_IN_MIXER |= {"chunk_size", "use_fast_path", "use_mem_eff_path", "sequence_parallel", "fuse_pregate_headwise_norm"}
 
-MOST_LAYERS = 1 << 16
+MAX_LAYERS = 1 << 16
 
 
 def read(keys: Keys) -> Keys:
@@ -32,8 +32,8 @@ def read(keys: Keys) -> Keys:
     require(keys, "d_model", "n_layer", "vocab_size")
     refuse_others(keys, {*MODEL, *IDLE, "ssm_cfg", "attn_cfg", "attn_layer_idx"})
     fields = {"pad_vocab_size_multiple": 8} | translate(keys, MODEL, ModelConfig)
-    if fields["n_layer"] > MOST_LAYERS:
-        raise MambaError(f"'n_layer' must be at most {MOST_LAYERS}, not {fields['n_layer']}")
+    if fields["n_layer"] > MAX_LAYERS:
+        raise MambaError(f"'n_layer' must be at most {MAX_LAYERS}, not {fields['n_layer']}")
     kind, mixer = _read_mixer(section_of(keys, "ssm_cfg"), fields["d_model"])
     places = schema.convert(tuple[schema.Natural, ...] | None, keys.get("attn_layer_idx"), "attn_layer_idx") or ()
     layers = ["attention" if index in places else kind for index in range(fields["n_layer"])]

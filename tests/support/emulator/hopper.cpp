@@ -1,4 +1,4 @@
-// The part of machine.cpp that only Hopper has: mbarriers, the copy engine and wgmma.
+// The part of machine.cpp that only Hopper has: mbarriers, TMA and wgmma.
 //
 // A load makes its target NaN, and lands at once or only when no thread can move, by turns. A store reads when it is
 // waited for. A wgmma's sums change only when it is waited for, and what changed under it until then counts as NaN.
@@ -33,11 +33,11 @@ template <class Item> struct Queue {
     }
 };
 
-unsigned char fenced[MOST_BLOCKS][SHARED];  // shared memory as wgmma and the copy engine see it
-bool fence_is_due, has_begun[MOST_THREADS / 32];
+unsigned char fenced[MAX_BLOCKS][SHARED];  // shared memory as wgmma and TMA see it
+bool fence_is_due, has_begun[MAX_THREADS / 32];
 std::vector<Transfer> loads;
-Queue<Transfer> stores[MOST_THREADS];
-Queue<Product> products[MOST_THREADS / 32];
+Queue<Transfer> stores[MAX_THREADS];
+Queue<Product> products[MAX_THREADS / 32];
 
 // The 16-byte pieces of lines of `span` bytes trade places, by the address's bits from the seventh on.
 unsigned swizzled(unsigned address, unsigned span) { return span ? address ^ (address >> 3 & span - 16) : address; }

@@ -46,10 +46,10 @@ struct Thread {
     std::vector<Copy> copies;
 };
 
-constexpr int STACK = 256 << 10, SHARED = 256 << 10, MOST_BLOCKS = 4, MOST_THREADS = MOST_BLOCKS * 1024;
-Thread threads[MOST_THREADS];  // of the cluster, block after block
-alignas(1024) unsigned char shared_bytes[MOST_BLOCKS][SHARED];
-alignas(32) Parcel parcels[MOST_THREADS / 32][2][32];
+constexpr int STACK = 256 << 10, SHARED = 256 << 10, MAX_BLOCKS = 4, MAX_THREADS = MAX_BLOCKS * 1024;
+Thread threads[MAX_THREADS];  // of the cluster, block after block
+alignas(1024) unsigned char shared_bytes[MAX_BLOCKS][SHARED];
+alignas(32) Parcel parcels[MAX_THREADS / 32][2][32];
 Place scheduler;
 void (*kernel)(void**);
 void** arguments;
@@ -149,7 +149,7 @@ bool is_first_to_go_on() { return current % 32 == (backwards ? 31 : 0); }
 // c (16 x 8) += a b. Each lane holds some of both, and `at(word, k)` takes a value from its word.
 // As on the hardware, the products and the accumulator are summed exactly enough for their order not to matter.
 template <int DEPTH, class Value> void mma(float* c, const unsigned* a, const unsigned* b, Value at) {
-    static double sums[MOST_THREADS / 32][16][8];
+    static double sums[MAX_THREADS / 32][16][8];
     unsigned mine[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
     const Parcel* all = exchange(mine, sizeof mine);
     auto& sum = sums[current / 32];
@@ -257,7 +257,7 @@ void mma_tf32_16x8x8(float* c, const unsigned* a, const unsigned* b) {
 extern "C" void run_grid(void (*entry)(void**), void** values, int blocks, int block_size, int shared, int cluster) {
     kernel = entry, arguments = values, gridDim.x = blocks, blockDim.x = block_size, has_waited = false;
     shared_size = shared, cluster_size = cluster, launches++;
-    if (cluster > MOST_BLOCKS || blocks % cluster) fail("the grid is not made of whole clusters of up to four");
+    if (cluster > MAX_BLOCKS || blocks % cluster) fail("the grid is not made of whole clusters of up to four");
     for (int turn = 0, size = cluster * block_size; turn < blocks / cluster; turn++) {
         first_block = launches % 2 ? turn * cluster : blocks - (turn + 1) * cluster;
         backwards = (launches / 2 + turn) % 2;

@@ -3,7 +3,7 @@ import numpy as np
 from families import SMALL, WIDE, config_of
 from mamba_rt.backends.interface.runtime import Carry
 from mamba_rt.engine.runner import Reader
-from mamba_rt.engine.scheduler import Engine
+from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
@@ -19,4 +19,4 @@ def record(backend):
             LossProgram(net, (1, 8192), loss_scale, state=carry, d_state=carry, capacity=64)
             Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
             for slots in (1, 2):
-                Engine(net, slots=slots, capacity=64)
+                Scheduler(net, slots=slots, capacity=64)

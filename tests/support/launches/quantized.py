@@ -3,7 +3,7 @@ import numpy as np
 from families import config_of
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter
-from mamba_rt.engine.scheduler import Engine
+from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import QuantizedParameters, layouts_for
 
@@ -11,7 +11,7 @@ from mamba_rt.nn.quantization import QuantizedParameters, layouts_for
 def record(backend):
     net = LanguageModel(backend("bf16"), config_of("mamba2", d_model=2560, n_layer=1))
     net.parameters = QuantizedParameters(net.parameters, layouts_for(net.parameters.shapes, "int4"))
-    Engine(net, slots=1, capacity=64)
+    Scheduler(net, slots=1, capacity=64)
 
     ops = net.ops
     for format, rows in ("fp8", 1), ("int8", 2048):

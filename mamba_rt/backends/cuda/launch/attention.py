@@ -14,7 +14,7 @@ from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import ceil_div, round_up
 
 TILE = 64
-NOTES_BYTES = 768  # the structure of kernels/attention/tiles.cuh
+STATS_BYTES = 768  # the structure of kernels/attention/tiles.cuh
 ROTATE_HEADS = 4  # for each thread of rotate
 CACHE_SLOTS = 8  # for each block of the cache's kernels
 STEP_BLOCKS = 396  # that one long sequence is spread over; the same on every GPU, since it orders a sum
@@ -31,48 +31,48 @@ class Attention(CudaRuntime):
         self.launch("attention/rotate", ceil_div(threads, 256), *arguments, **sizes, VEC=vector)
 
     def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
-        q, entries = split(qkv, shape.channels, shape.entry)
+        q, kv = split(qkv, shape.channels, shape.kv_width)
         y, capacity = self.empty(q.shape, self.dtype), shape.capacity(cache.initial)
         if batch.length == 1 and capacity and cache.in_place and not batch.backward:
-            self._attention_step(y, shape, q, entries, batch, cache.final)
+            self._attention_step(y, shape, q, kv, batch, cache.final)
             return y, None
 
         earlier, room = None, round_up(capacity, TILE)
         if capacity:
-            earlier = self.empty((batch.sequences * room, shape.entry), self.dtype)
+            earlier = self.empty((batch.sequences * room, shape.kv_width), self.dtype)
             sizes = batch.sequences, capacity, room
             self._each_slot("cache_read", shape, batch, room, [earlier, cache.initial], *sizes)
         tiles = batch.sequences * shape.heads * ceil_div(batch.length, TILE)
-        notes = self.empty((tiles * NOTES_BYTES,), np.uint8) if batch.backward else None
-        inputs = q, entries, earlier, batch.positions, batch.length, capacity, shape.scale
-        self.launch("attention/attention", tiles, y, notes, *inputs, **self._tile_constants(shape, qkv))
+        stats = self.empty((tiles * STATS_BYTES,), np.uint8) if batch.backward else None
+        inputs = q, kv, earlier, batch.positions, batch.length, capacity, shape.scale
+        self.launch("attention/attention", tiles, y, stats, *inputs, **self._tile_constants(shape, qkv))
         if slots := shape.capacity(cache.final):
             sizes = batch.sequences, batch.length, slots
-            self._each_slot("cache_write", shape, batch, slots, [cache.final, cache.initial, entries], *sizes)
-        return y, (y, notes, earlier, qkv, inputs)
+            self._each_slot("cache_write", shape, batch, slots, [cache.final, cache.initial, kv], *sizes)
+        return y, (y, stats, earlier, qkv, inputs)
 
     def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
-        y, notes, earlier, qkv, inputs = saved
+        y, stats, earlier, qkv, inputs = saved
         d_qkv = self.empty(qkv.shape, self.dtype)
-        dq, d_entries = split(d_qkv, shape.channels, shape.entry)
+        dq, d_kv = split(d_qkv, shape.channels, shape.kv_width)
         d_earlier = self.empty(earlier.shape, self.dtype) if earlier and d_cache.initial else None
         room, tiles = d_earlier.shape[0] // batch.sequences if d_earlier else 0, ceil_div(batch.length, TILE)
         constants = self._tile_constants(shape, qkv, dy)
 
         blocks = batch.sequences * shape.heads * tiles
-        self.launch("attention/attention_backward_queries", blocks, dq, notes, dy, y, *inputs, **constants)
+        self.launch("attention/attention_backward_queries", blocks, dq, stats, dy, y, *inputs, **constants)
         blocks = batch.sequences * shape.key_heads * (room // TILE + tiles)
-        arguments = d_entries, d_earlier, notes, dy, *inputs
-        self.launch("attention/attention_backward_entries", blocks, *arguments, **constants)
+        arguments = d_kv, d_earlier, stats, dy, *inputs
+        self.launch("attention/attention_backward_kv", blocks, *arguments, **constants)
         if slots := shape.capacity(d_cache.initial or d_cache.final):
-            tensors = [d_entries, d_cache.initial, d_cache.final, d_earlier]
+            tensors = [d_kv, d_cache.initial, d_cache.final, d_earlier]
             self._each_slot("cache_backward", shape, batch, slots, tensors, batch.sequences, batch.length, slots, room)
         return d_qkv
 
     def _attention_step(
-        self, y: Tensor, shape: AttentionShape, q: Tensor, entries: Tensor, batch: Batch, cache: Tensor
+        self, y: Tensor, shape: AttentionShape, q: Tensor, kv: Tensor, batch: Batch, cache: Tensor
     ) -> None:
-        capacity, vector = shape.capacity(cache), vector_width(4, shape.head_dim, q, entries, cache)
+        capacity, vector = shape.capacity(cache), vector_width(4, shape.head_dim, q, kv, cache)
         lanes = 8 if shape.head_dim <= 64 else 16 if shape.head_dim <= 128 else 32
         pieces, share = ceil_div(shape.head_dim, lanes * vector), max(n for n in range(1, 5) if shape.group % n == 0)
         packs = shape.heads // share
@@ -84,17 +84,17 @@ class Attention(CudaRuntime):
         constants = {**_sizes(shape), "VEC": vector, "LANES": lanes, "PIECES": pieces, "SPLITS": most_splits}
         blocks = batch.sequences * splits * packs
         self.launch("attention/attention_step_spans", blocks, blends, *inputs, **constants, SHARE=share)
-        self.launch("attention/attention_step", batch.sequences * shape.heads, y, blends, entries, *inputs, **constants)
+        self.launch("attention/attention_step", batch.sequences * shape.heads, y, blends, kv, *inputs, **constants)
 
     def _each_slot(
         self, name: str, shape: AttentionShape, batch: Batch, slots: int, tensors: list[Tensor | None], *sizes: Argument
     ) -> None:
         """For a kernel of cache.cuh, over so many slots of each sequence."""
-        blocks, vector = ceil_div(batch.sequences * slots, CACHE_SLOTS), vector_width(4, shape.entry, *tensors)
+        blocks, vector = ceil_div(batch.sequences * slots, CACHE_SLOTS), vector_width(4, shape.kv_width, *tensors)
         self.launch(f"attention/{name}", blocks, *tensors, batch.positions, *sizes, **_sizes(shape), VEC=vector)
 
     def _tile_constants(self, shape: AttentionShape, *tensors: Tensor) -> dict[str, Constant]:
-        # Shared memory must hold one head of two tiles of tokens, and their notes.
+        # Shared memory must hold one head of two tiles of tokens, and their stats.
         widest = (self.device.target.shared_limit - 1024) // (2 * TILE * TILE * self.dtype.itemsize) * TILE
         if shape.head_dim > widest:
             raise MambaError(

@@ -28,7 +28,7 @@ SPARE_RESULTS = 8  # whose memory is kept for the next, since freeing it makes t
 KEPT_LAUNCHES = 256  # ready to start again, since a loop's arrays keep coming back to the same addresses
 
 
-class Moves(CudaRuntime):
+class Copies(CudaRuntime):
     def convert(self, target: Tensor, source: Tensor) -> None:
         self.record(_conversion(target, source))
 

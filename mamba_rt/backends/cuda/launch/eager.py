@@ -15,7 +15,7 @@ from mamba_rt.backends.cuda.array import GpuArray
 from mamba_rt.backends.cuda.device import Launch, SharedDevice
 from mamba_rt.backends.cuda.dlpack import View
 from mamba_rt.backends.cuda.fusion import fuse
-from mamba_rt.backends.cuda.launch.copies import Moves
+from mamba_rt.backends.cuda.launch.copies import Copies
 from mamba_rt.backends.cuda.planner import ALIGNMENT, plan
 from mamba_rt.backends.cuda.pool import Pool
 from mamba_rt.backends.cuda.tensor import Buffer, Tensor
@@ -24,7 +24,7 @@ from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import ceil_div
 
 KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 128, 512
-MOST_AXES = 6  # that gather.cu follows
+MAX_AXES = 6  # that gather.cu follows
 _POOLS: dict[SharedDevice, Pool] = {}
 _LOCK = threading.RLock()  # recording and binding change what all threads share
 
@@ -54,7 +54,7 @@ class Strided:
         return runs
 
 
-class Eager(Moves):
+class Eager(Copies):
     def routine(self, function: Callable[..., Any], arguments: tuple[Any, ...], forms: Sequence[Form]) -> "Routine":
         with _LOCK:
             return self._routines(function, _stand_in(arguments), tuple(forms))
@@ -101,10 +101,10 @@ class Eager(Moves):
 
     def _gather(self, array: Strided) -> Tensor:
         """The elements in order, as a new vector."""
-        if len(runs := array.runs()) > MOST_AXES:
-            raise MambaError(f"an array's strides must merge into at most {MOST_AXES} axes: make it contiguous")
+        if len(runs := array.runs()) > MAX_AXES:
+            raise MambaError(f"an array's strides must merge into at most {MAX_AXES} axes: make it contiguous")
         out = self.empty((math.prod(array.shape),), array.dtype)
-        sizes, strides = zip(*reversed(runs), *[(1, 0)] * (MOST_AXES - len(runs)), strict=True)
+        sizes, strides = zip(*reversed(runs), *[(1, 0)] * (MAX_AXES - len(runs)), strict=True)
         axes, bits = struct.pack("12q", *sizes, *strides), np.dtype(f"u{array.dtype.itemsize}")
         self.launch("copy/gather", ceil_div(out.size, 256), out, array.tensor((1,)), axes, T=bits, AXES=len(runs))
         return out

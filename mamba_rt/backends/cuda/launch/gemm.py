@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mamba_rt.backends.cuda import cublas
 from mamba_rt.backends.cuda.compiler import Constant
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, TensorMap
 from mamba_rt.backends.interface.runtime import Parameter
@@ -61,8 +61,8 @@ def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multipr
 
 
 @dataclass(frozen=True)
-class Cut:
-    """The constants of kernels/gemm/few.cuh."""
+class SmallMTiling:
+    """The constants of kernels/gemm/small_m.cuh."""
 
     tokens: int
     cols: int
@@ -71,17 +71,17 @@ class Cut:
     stages: int
 
 
-def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
+def choose_small_m_tiling(m: int, n: int, k: int, multiprocessors: int) -> SmallMTiling:
     """At most a block for each SM. With few tokens it leaves room there for the next product to start loading."""
     tokens, tiles = next(size for size in (8, 16, 32, 64) if size >= m), k // TILE
     # A lone token's small product is best on a few SMs of its own, with all of its weights waiting there.
     widest = min(16 if n <= 256 else 128, (192 << 10) // (2 * k) // 16 * 16)
     if m == 1 and n <= widest * (multiprocessors // 3):
         depth = max(size for size in range(1, 33) if tiles % size == 0)
-        return Cut(tokens, widest, 1, depth, tiles // depth)
+        return SmallMTiling(tokens, widest, 1, depth, tiles // depth)
     # A narrow product has few blocks, which would each take long to read a large x, so they share out its rows.
     if tokens >= 32 and n <= 256 and k >= 4096 and tiles % 8 == 0:
-        return Cut(16, 16, 1, 8, 6)
+        return SmallMTiling(16, 16, 1, 8, 6)
 
     sizes = range(16, 128, 8) if tokens == 8 else (16, 32, 64, 96) if n <= 256 else (32, 64, 96)
     cols = next((size for size in sizes if size * multiprocessors >= n), 128)
@@ -90,10 +90,10 @@ def choose_cut(m: int, n: int, k: int, multiprocessors: int) -> Cut:
     cluster = 1 if tokens < 32 or k < 2048 or n < 2048 or cols == 128 else 4 if n <= 32 * 128 else 2
     most = max(1, fit // (4 if cluster == 1 else 6))
     depth = max(size for size in (1, 2, 3, 4, 6, 8) if tiles % size == 0 and size <= most)
-    return Cut(tokens, cols, cluster, depth, min(tiles, fit) // depth)
+    return SmallMTiling(tokens, cols, cluster, depth, min(tiles, fit) // depth)
 
 
-class Gemm(Sums):
+class Gemm(Reductions):
     def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
         y = self.empty((x.shape[0], weight.value.shape[0]), self.wide if wide else self.dtype)
         self.gemm(y, x, weight.value, transpose_b=True, bias=value_of(bias))
@@ -168,12 +168,12 @@ class Gemm(Sums):
 
     def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
-        cut = choose_cut(m, n, k, self.device.multiprocessors)
+        cut = choose_small_m_tiling(m, n, k, self.device.multiprocessors)
         shape = {name.upper(): size for name, size in vars(cut).items()}
         arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
         blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
         early = blocks <= self.device.multiprocessors and n * k < EARLY_WEIGHTS
-        self.launch("gemm/gemm_few", blocks, *arguments, Out=out.dtype, **shape, EARLY=early)
+        self.launch("gemm/gemm_small_m_hopper", blocks, *arguments, Out=out.dtype, **shape, EARLY=early)
 
     def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
@@ -183,7 +183,7 @@ class Gemm(Sums):
         depth = line // self.dtype.itemsize
         stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // ((rows + tokens) * (line + 16))))
         shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
-        self.launch("gemm/gemm_skinny", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
+        self.launch("gemm/gemm_small_m", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
 
     def _cublas(
         self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool

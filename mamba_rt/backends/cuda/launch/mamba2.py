@@ -3,14 +3,14 @@
 from typing import Any
 
 from mamba_rt.backends.cuda.compiler import Constant
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.launch.ssd import CHUNK, ChunkedScan, scan_sizes
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs
 from mamba_rt.backends.interface.runtime import Batch, Carry, split
 
 
-class Mamba2(Sums):
+class Mamba2(Reductions):
     def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         closed, opened = state.split(*scan.state_widths)
         serving, sizes = bool(state.initial or state.final) and not batch.packed, scan_sizes(scan.shape)
@@ -32,7 +32,7 @@ class Mamba2(Sums):
         y = chunks.forward(x, b, c, scan.skip.value, closed)
         if serving and state.final:
             tokens = x, b, chunks.decays, batch.positions, batch.length, span
-            self.launch("mamba2/mamba2_keep_open", batch.sequences * CHUNK, opened.final, *tokens, **sizes)
+            self.launch("mamba2/mamba2_keep_pending", batch.sequences * CHUNK, opened.final, *tokens, **sizes)
         if reopens:
             every, y = y, self.empty(inputs.x.shape, self.dtype)
             self.elementwise(

@@ -8,7 +8,7 @@ import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.launch.ssd import CHUNK, DECAY_GRADIENTS_BYTES, DECAYS_BYTES, TILE
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
@@ -19,10 +19,10 @@ from mamba_rt.utils.sizes import ceil_div, round_up
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
-MOST_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by, and their size
+MAX_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by, and their size
 
 
-class Mamba3(Sums):
+class Mamba3(Reductions):
     def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
         if batch.decodes(state):
@@ -35,13 +35,13 @@ class Mamba3(Sums):
 
     @functools.cached_property
     def _deferred(self) -> dict[Mamba3Scan, Tensor]:
-        """What the steps of the burst being recorded leave for the next."""
+        """What the steps of the decode_steps being recorded leave for the next."""
         return {}
 
     def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
-        scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.burst
+        scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.decode_steps
         blocks, words = batch.sequences * shape.heads, round_up(shape.rank * shape.state + shape.head_dim + 3, 4)
-        most = min(MOST_DEFERRED, DEFERRED_WORDS // words, steps - 1) if blocks > self.device.multiprocessors else 0
+        most = min(MAX_DEFERRED, DEFERRED_WORDS // words, steps - 1) if blocks > self.device.multiprocessors else 0
         earlier = index % (most + 1)
         writes = earlier == most or index == steps - 1
         deferred = self._deferred.pop(scan) if earlier else None
@@ -61,7 +61,7 @@ class Mamba3(Sums):
 class Kernels:
     """Launches the kernels of kernels/mamba3 for one layer's inputs."""
 
-    ops: Sums
+    ops: Reductions
     scan: Mamba3Scan
     inputs: Tensor
 

@@ -6,11 +6,15 @@ from mamba_rt.utils.sizes import ceil_div
 
 
 class Optim(CudaRuntime):
-    def judge_gradients(self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, patience: int) -> None:
+    def clip_and_unscale(
+        self, status: Tensor, loss_scale: Tensor, grads: Tensor, clip: float, growth_interval: int
+    ) -> None:
         blocks = min(1024, ceil_div(grads.size, 4096))
         partials = self.empty((blocks,), self.wide)
         self.launch("optim/square_sums", blocks, partials, grads, grads.size // 4, T=self.wide)
-        self.launch("optim/judge_gradients", 1, status, loss_scale, partials, blocks, clip, patience, T=self.wide)
+        self.launch(
+            "optim/clip_and_unscale", 1, status, loss_scale, partials, blocks, clip, growth_interval, T=self.wide
+        )
 
     def adamw(
         self,

@@ -1,4 +1,4 @@
-"""Products with quantised weights, and the order that kernels/gemm/quantized/record.cuh wants them in."""
+"""Matmuls with quantised weights, and the order that kernels/gemm/quantized/record.cuh wants them in."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ class QuantizedLinear(Gemm):
 
         if m == 1 and self.dtype.itemsize == 2 and (shape := self._lone_shape(layout)):
             blocks = ceil_div(n, shape["PANELS"] * PANEL)
-            self.launch("gemm/quantized/quantized_lone", blocks, *arguments, n, **constants, **shape)
+            self.launch("gemm/quantized/quantized_gemv", blocks, *arguments, n, **constants, **shape)
         else:
             shape = self._gemm_shape(layout, m)
             blocks = ceil_div(n, shape["PANELS"] * PANEL) * ceil_div(m, shape["TOKENS"])

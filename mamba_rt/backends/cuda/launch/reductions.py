@@ -1,6 +1,6 @@
-"""Sums across blocks. Kernels leave rows of partial sums, and these are added in a fixed order: no atomics."""
+"""Reductions across blocks. Kernels leave rows of partial sums, and these are added in a fixed order: no atomics."""
 
-from mamba_rt.backends.cuda.launch.copies import Moves
+from mamba_rt.backends.cuda.launch.copies import Copies
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Parameter, split
 from mamba_rt.utils.sizes import ceil_div
@@ -8,7 +8,7 @@ from mamba_rt.utils.sizes import ceil_div
 TALL = 2048  # rows beyond which a sum takes two rounds
 
 
-class Sums(Moves):
+class Reductions(Copies):
     def add_rows(self, total: Tensor, parts: Tensor) -> None:
         """total += the sum of the rows of `parts`."""
         if parts.shape[0] > TALL:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
-from mamba_rt.backends.cuda.launch.copies import Moves
+from mamba_rt.backends.cuda.launch.copies import Copies
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.mamba2 import ScanShape
 from mamba_rt.backends.interface.runtime import Batch, Carry
@@ -21,7 +21,7 @@ def scan_sizes(shape: ScanShape) -> dict[str, Constant]:
 class ChunkedScan:
     """One pass. The caller fills `decays` before `forward`."""
 
-    def __init__(self, ops: Moves, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
+    def __init__(self, ops: Copies, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
         """`length` is the rows of each sequence, where that is not the batch's."""
         self.ops, self.shape, self.batch, self.length = ops, shape, batch, length or batch.length
         self.chunks = batch.sequences * ceil_div(self.length, CHUNK)

@@ -30,7 +30,7 @@ UNPACKED = {"int4": I8, "uint4": U8, "ternary": I8, "binary": U8}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MatmulOptions:
     """What the products of one call share."""
 
     dtype: np.dtype  # of the results
@@ -46,7 +46,7 @@ class Recipe:
         return bool(self.packing) and self.dtype == U8
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """`out` may be `c`. Its columns are neighbours, and it overlaps nothing else."""
 
     a: Array
@@ -59,28 +59,30 @@ class Product(NamedTuple):
     def packed_along_n(self) -> bool:
         return self.b.shape[-2] != self.a.shape[-1]
 
-    def sizes(self, recipe: Recipe) -> tuple[int, int, int]:
+    def sizes(self, options: MatmulOptions) -> tuple[int, int, int]:
         """M, N and K, in values."""
-        per_byte = PER_BYTE[recipe.packing]
+        per_byte = PER_BYTE[options.packing]
         return (
             self.a.shape[-2],
             self.b.shape[-1] * (per_byte if self.packed_along_n else 1),
             self.a.shape[-1] * per_byte,
         )
 
-    def result_shape(self, recipe: Recipe) -> tuple[int, ...]:
-        (m, n, _), ours, theirs = self.sizes(recipe), self.a.shape[:-2], self.b.shape[:-2]
-        return *(ours if ours == theirs else np.broadcast_shapes(ours, theirs)), m, n // 2 if recipe.nibbles else n
+    def result_shape(self, options: MatmulOptions) -> tuple[int, ...]:
+        (m, n, _), ours, theirs = self.sizes(options), self.a.shape[:-2], self.b.shape[:-2]
+        return *(ours if ours == theirs else np.broadcast_shapes(ours, theirs)), m, n // 2 if options.nibbles else n
 
 
-class ProductsOps(Protocol):
-    def products(self, group: Sequence[Product], recipe: Recipe) -> list[Tensor]:
+class MatmulOps(Protocol):
+    def matmuls(self, group: Sequence[Matmul], options: MatmulOptions) -> list[Tensor]:
         """Fills each `out`, and returns the elements of the results that have none. The group shares its types.
 
         Matrices of the backend's own may stand for arrays.
         """
 
-    def products_backward(self, d_outs: Sequence[Array], group: Sequence[Product], recipe: Recipe) -> list[Tensor]:
+    def matmuls_backward(
+        self, d_outs: Sequence[Array], group: Sequence[Matmul], options: MatmulOptions
+    ) -> list[Tensor]:
         """For floats of 16 bits or more: product by product, the gradients of a, b, c and bias, where it has them."""
 
     def pack_values(self, values: Tensor, packing: Storage) -> Tensor:

@@ -28,7 +28,7 @@ INT8_TOKENS = Coding("int8", per_token=True)
 
 
 class Coded(NamedTuple):
-    codes: Tensor  # a matrix. Products take them in the backend's dtype, which holds them exactly
+    codes: Tensor  # a matrix. Matmuls take them in the backend's dtype, which holds them exactly
     scales: Tensor  # a wide vector
 
 

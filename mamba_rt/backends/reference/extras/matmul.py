@@ -7,8 +7,18 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from mamba_rt.backends.interface.eager import wide
-from mamba_rt.backends.interface.extras.matmul import FP8, I8, I32, PER_BYTE, U8, UNPACKED, Product, Recipe, Storage
+from mamba_rt.backends.interface.eager import accum_dtype
+from mamba_rt.backends.interface.extras.matmul import (
+    FP8,
+    I8,
+    I32,
+    PER_BYTE,
+    U8,
+    UNPACKED,
+    Matmul,
+    MatmulOptions,
+    Storage,
+)
 from mamba_rt.backends.reference.eager import Eager
 from mamba_rt.backends.reference.maths import silu, silu_slope
 
@@ -33,30 +43,30 @@ SLOPES: dict[Any, Any] = {
 }
 
 
-class Products(Eager):
-    def products(self, group: Sequence[Product], recipe: Recipe) -> list[np.ndarray]:
+class Matmuls(Eager):
+    def matmuls(self, group: Sequence[Matmul], options: MatmulOptions) -> list[np.ndarray]:
         results = []
         for product in group:
-            result = _sums(product, recipe)
-            if recipe.dtype != I32:
-                result = _rounded(ACTIVATIONS[recipe.activation](_shifted(result, product, recipe)), recipe)
+            result = _sums(product, options)
+            if options.dtype != I32:
+                result = _rounded(ACTIVATIONS[options.activation](_shifted(result, product, options)), options)
             if product.out is None:
                 results.append(result)
             else:
                 product.out[...] = result
         return results
 
-    def products_backward(
-        self, d_outs: Sequence[np.ndarray], group: Sequence[Product], recipe: Recipe
+    def matmuls_backward(
+        self, d_outs: Sequence[np.ndarray], group: Sequence[Matmul], options: MatmulOptions
     ) -> list[np.ndarray]:
         gradients = []
         for d_out, product in zip(d_outs, group, strict=True):
             a, b, dz = product.a, product.b, d_out.astype(self.dtype)
-            if recipe.activation:
-                dz *= SLOPES[recipe.activation](_shifted(_sums(product, recipe), product, recipe))
-            for like, pair in (a, Product(dz, b.mT)), (b, Product(a.mT, dz)):
-                gradients.append(recipe.alpha * _summed_to(like.shape, _sums(pair, recipe)))
-            gradients += [] if product.c is None else [recipe.beta * dz]
+            if options.activation:
+                dz *= SLOPES[options.activation](_shifted(_sums(product, options), product, options))
+            for like, pair in (a, Matmul(dz, b.mT)), (b, Matmul(a.mT, dz)):
+                gradients.append(options.alpha * _summed_to(like.shape, _sums(pair, options)))
+            gradients += [] if product.c is None else [options.beta * dz]
             gradients += [] if product.bias is None else [_summed_to(product.bias.shape, dz)]
         return gradients
 
@@ -74,13 +84,13 @@ class Products(Eager):
         return np.lib.stride_tricks.as_strided(bits, shape, [each * dtype.itemsize for each in strides]).view(dtype)
 
 
-def _sums(product: Product, recipe: Recipe) -> np.ndarray:
+def _sums(product: Matmul, options: MatmulOptions) -> np.ndarray:
     a, b = product.a, product.b
-    if packing := recipe.packing:
+    if packing := options.packing:
         a, b = _unpacked(a, packing), _unpacked(b, packing) if product.packed_along_n else _unpacked(b.mT, packing).mT
     if a.dtype.kind not in "iu":
-        a, b = (each.astype(wide(each.dtype), copy=False) for each in (a, b))
-        return _tf32(a) @ _tf32(b) if recipe.tf32 else a @ b
+        a, b = (each.astype(accum_dtype(each.dtype), copy=False) for each in (a, b))
+        return _tf32(a) @ _tf32(b) if options.tf32 else a @ b
     a, b = a.astype(np.float64), b.astype(np.float64)
     sums = a @ (1 - b) + (1 - a) @ b if packing == "binary" else a @ b
     return sums.clip(-(2**31), 2**31 - 1).astype(I32)
@@ -90,26 +100,26 @@ def _tf32(x: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(x), x, (x.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32))
 
 
-def _shifted(sums: np.ndarray, product: Product, recipe: Recipe) -> np.ndarray:
+def _shifted(sums: np.ndarray, product: Matmul, options: MatmulOptions) -> np.ndarray:
     """alpha sums + beta c + bias."""
-    z = recipe.alpha * sums.astype(np.float32 if sums.dtype == I32 else sums.dtype, copy=False)
-    if product.c is not None and recipe.beta:
-        c = _unpacked(product.c, recipe.packing) if recipe.packing and recipe.nibbles else product.c
-        z += recipe.beta * c.astype(z.dtype)
+    z = options.alpha * sums.astype(np.float32 if sums.dtype == I32 else sums.dtype, copy=False)
+    if product.c is not None and options.beta:
+        c = _unpacked(product.c, options.packing) if options.packing and options.nibbles else product.c
+        z += options.beta * c.astype(z.dtype)
     if product.bias is not None:
         z += product.bias.astype(z.dtype)
     return z
 
 
-def _rounded(z: np.ndarray, recipe: Recipe) -> np.ndarray:
-    if recipe.dtype in FP8:
-        largest = float(ml_dtypes.finfo(recipe.dtype).max)
-        return z.clip(-largest, largest).astype(recipe.dtype)
-    if recipe.dtype.kind not in "iu":
-        return z.astype(recipe.dtype, copy=False)
-    limits = np.iinfo(UNPACKED[recipe.packing] if recipe.packing else recipe.dtype)
+def _rounded(z: np.ndarray, options: MatmulOptions) -> np.ndarray:
+    if options.dtype in FP8:
+        largest = float(ml_dtypes.finfo(options.dtype).max)
+        return z.clip(-largest, largest).astype(options.dtype)
+    if options.dtype.kind not in "iu":
+        return z.astype(options.dtype, copy=False)
+    limits = np.iinfo(UNPACKED[options.packing] if options.packing else options.dtype)
     whole = np.rint(np.fmin(np.fmax(z, limits.min), limits.max)).astype(limits.dtype)
-    return _packed(whole, recipe.packing) if recipe.packing else whole
+    return _packed(whole, options.packing) if options.packing else whole
 
 
 def _summed_to(shape: tuple[int, ...], x: np.ndarray) -> np.ndarray:

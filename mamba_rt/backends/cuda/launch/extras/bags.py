@@ -8,7 +8,7 @@ from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.eager import Eager, Strided
 from mamba_rt.backends.cuda.tensor import Tensor
-from mamba_rt.backends.interface.eager import wide
+from mamba_rt.backends.interface.eager import accum_dtype
 from mamba_rt.backends.interface.extras.bags import RUN, Bagging
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import ceil_div, round_up
@@ -51,7 +51,7 @@ class Bags(Eager):
 
         weights = self._mean_weights(bagging) if bagging.mode == "mean" else None
         d_table = cast(Tensor, self.matrix(into)) if into else self.blank((bagging.rows, width), self.dtype)
-        slots = self.empty((2 * (stretches + 1), width), wide(self.dtype))
+        slots = self.empty((2 * (stretches + 1), width), accum_dtype(self.dtype))
         terms = d, winners, weights, entries, marks, firsts, bagging.rows
         constants = {"Out": d_table.dtype, "ADD": bool(into), **_mode(bagging)}
         self._by_columns("add_entries", (windows, width), d_table, slots, *terms, **constants, RUN=RUN)
@@ -71,11 +71,11 @@ class Bags(Eager):
         """For a kernel of kernels/extras/embedding_bag/rows.cuh, whose threads each take up to 16 bytes of a row."""
         most = 16 // self.dtype.itemsize
         self.elementwise(
-            f"extras/embedding_bag/{name}", shape, *arguments, most=most, Wide=wide(self.dtype), **constants
+            f"extras/embedding_bag/{name}", shape, *arguments, most=most, Wide=accum_dtype(self.dtype), **constants
         )
 
     def _mean_weights(self, bagging: Bagging) -> Tensor:
-        weights = self.empty((bagging.bags,), wide(self.dtype))
+        weights = self.empty((bagging.bags,), accum_dtype(self.dtype))
         arguments = weights, bagging.indices, bagging.offsets, *_limits(bagging), bagging.bags
         self.launch(
             "extras/embedding_bag/weigh_bags", ceil_div(bagging.bags, 8), *arguments, T=weights.dtype, **_types(bagging)

@@ -17,8 +17,8 @@ from mamba_rt.backends.cuda.launch.eager import Eager, Strided
 from mamba_rt.backends.cuda.launch.extras.slots import in_aligned_rows, pointers, swapped, tensor_map, with_axes
 from mamba_rt.backends.cuda.launch.gemm import HOPPER_SHAPES, PORTABLE_SHAPES, SHORT_K, Tiling
 from mamba_rt.backends.cuda.tensor import Buffer, Tensor
-from mamba_rt.backends.interface.eager import wide
-from mamba_rt.backends.interface.extras.matmul import FP8, PER_BYTE, UNPACKED, Activation, Packing, Recipe
+from mamba_rt.backends.interface.eager import accum_dtype
+from mamba_rt.backends.interface.extras.matmul import FP8, PER_BYTE, UNPACKED, Activation, MatmulOptions, Packing
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import ceil_div, round_up
@@ -46,39 +46,41 @@ class Problem(NamedTuple):
         return self.out.shape[0] * tiling.blocks(self.m, self.n)
 
 
-class ProductTables(Eager):
-    def launch_problems(self, problems: list[Problem], recipe: Recipe) -> None:
+class MatmulTables(Eager):
+    def launch_problems(self, problems: list[Problem], options: MatmulOptions) -> None:
         given, hopper = problems[0].a.dtype, self.device.target.hopper
-        dtype = UNPACKED[recipe.packing] if recipe.packing else DTYPES["f16"] if given in FP8 and not hopper else given
+        dtype = (
+            UNPACKED[options.packing] if options.packing else DTYPES["f16"] if given in FP8 and not hopper else given
+        )
         hopper = hopper and dtype.itemsize <= 2
         problems.sort(key=lambda each: -each.k)  # the longest jobs start first
-        a_k_in_row, lefts = self._arranged([(each.a, each.k) for each in problems], dtype, recipe, flipped=1)
-        b_k_in_row, rights = self._arranged([(each.b, each.k) for each in problems], dtype, recipe, flipped=0)
-        lengths = [each.k // 4 if recipe.packing == "binary" else each.k for each in problems]
+        a_k_in_row, lefts = self._arranged([(each.a, each.k) for each in problems], dtype, options, flipped=1)
+        b_k_in_row, rights = self._arranged([(each.b, each.k) for each in problems], dtype, options, flipped=0)
+        lengths = [each.k // 4 if options.packing == "binary" else each.k for each in problems]
         problems = [p._replace(a=a, b=b, k=k) for p, a, b, k in zip(problems, lefts, rights, lengths, strict=True)]
 
-        real, out = wide(dtype), dtype if recipe.nibbles else recipe.dtype
+        real, out = accum_dtype(dtype), dtype if options.nibbles else options.dtype
         endings = [each for problem in problems for each in (problem.out, problem.c) if each]
-        added = next((each.c.dtype for each in problems if each.c and not recipe.nibbles), out)
-        whole = all(in_aligned_rows(each, 16 // each.dtype.itemsize) for each in endings) and not recipe.nibbles
+        added = next((each.c.dtype for each in problems if each.c and not options.nibbles), out)
+        whole = all(in_aligned_rows(each, 16 // each.dtype.itemsize) for each in endings) and not options.nibbles
         constants: dict[str, Constant] = {"T": dtype, "Real": real, "Out": out, "Added": added}
         constants["Bias"] = next((each.bias.dtype for each in problems if each.bias), real)
-        constants |= {"ACTIVATION": ACTIVATIONS.index(recipe.activation), "NIBBLES": recipe.nibbles, "WHOLE": whole}
-        constants |= {"A_K_IN_ROW": a_k_in_row, "B_K_IN_ROW": b_k_in_row, "BITS": recipe.packing == "binary"}
-        scales = np.array([recipe.alpha, recipe.beta], real).tobytes()
+        constants |= {"ACTIVATION": ACTIVATIONS.index(options.activation), "NIBBLES": options.nibbles, "WHOLE": whole}
+        constants |= {"A_K_IN_ROW": a_k_in_row, "B_K_IN_ROW": b_k_in_row, "BITS": options.packing == "binary"}
+        scales = np.array([options.alpha, options.beta], real).tobytes()
 
         for first in range(0, len(problems), TABLE_SIZES[-1]):
             some = problems[first : first + TABLE_SIZES[-1]]
             constants["PROBLEMS"] = room = next(size for size in TABLE_SIZES if size >= len(some))
             if hopper:
-                self._product_wgmma(some, room, scales, constants)
-            elif dtype.itemsize >= 4 and not recipe.tf32:
+                self._matmul_wgmma(some, room, scales, constants)
+            elif dtype.itemsize >= 4 and not options.tf32:
                 table, jobs = _table(some, room, Tiling(2, 2))
-                self.launch("gemm/matmul/product_exact", jobs, _operands(some, room), table, scales, **constants)
+                self.launch("gemm/matmul/matmul_exact", jobs, _operands(some, room), table, scales, **constants)
             else:
-                self._product_tiled(some, room, scales, constants | {"TF32": recipe.tf32})
+                self._matmul_tiled(some, room, scales, constants | {"TF32": options.tf32})
 
-    def _product_wgmma(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:
+    def _matmul_wgmma(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:
         size, whole, multiprocessors = problems[0].a.dtype.itemsize, constants["WHOLE"], self.device.multiprocessors
         shapes = SHORT_SHAPES if problems[0].k <= SHORT_K else HOPPER_SHAPES
         shapes = tuple(shape for shape in shapes if size == 2 or shape[1] % 2 == 0)
@@ -89,17 +91,17 @@ class ProductTables(Eager):
         blocks = min(jobs, multiprocessors // tiling.cluster) * tiling.cluster
         shape = {"ROW_TILES": tiling.rows, "COL_TILES": tiling.cols, "CLUSTER": tiling.cluster}
         shape["BOXES"] = tiling.boxes(problems[0].k)
-        self.launch("gemm/matmul/product_wgmma", blocks, maps, table, scales, jobs, **constants, **shape)
+        self.launch("gemm/matmul/matmul_wgmma", blocks, maps, table, scales, jobs, **constants, **shape)
 
-    def _product_tiled(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:
+    def _matmul_tiled(self, problems: list[Problem], room: int, scales: bytes, constants: dict[str, Constant]) -> None:
         dtype, tiling = constants["T"], _fastest(problems, PORTABLE_SHAPES, 2 * self.device.multiprocessors, 8)
         (table, jobs), unit = _table(problems, room, tiling), 2 if problems[0].a.dtype.itemsize == 1 else 1
         constants |= {"T": DTYPES["f16"] if unit == 2 else dtype, "In": dtype, "ALIGNED": True}
         constants |= {"ROW_TILES": tiling.rows, "COL_TILES": tiling.cols}
-        self.launch("gemm/matmul/product_tiled", jobs, _operands(problems, room, unit), table, scales, **constants)
+        self.launch("gemm/matmul/matmul_tiled", jobs, _operands(problems, room, unit), table, scales, **constants)
 
     def _arranged(
-        self, operands: list[tuple[Strided, int]], dtype: np.dtype, recipe: Recipe, flipped: int
+        self, operands: list[tuple[Strided, int]], dtype: np.dtype, options: MatmulOptions, flipped: int
     ) -> tuple[bool, list[Strided]]:
         """Whether K runs along the rows, as it does in most of these (slots, M or N, K), and each stored so."""
         across = sum(each.strides[1] == 1 and each.strides[2] != 1 for each, _ in operands)
@@ -107,13 +109,13 @@ class ProductTables(Eager):
 
         @functools.cache  # batches that were cut from one array may share an operand
         def arranged(batch: Strided, _: Buffer, k: int) -> Strided:
-            if batch.dtype == dtype and not recipe.packing and in_aligned_rows(batch, QUAD):
+            if batch.dtype == dtype and not options.packing and in_aligned_rows(batch, QUAD):
                 return batch
-            return self._product_operand(batch, dtype, recipe.packing, k, flipped)
+            return self._matmul_operand(batch, dtype, options.packing, k, flipped)
 
         return k_in_row, [arranged(each if k_in_row else swapped(each), each.buffer, k) for each, k in operands]
 
-    def _product_operand(
+    def _matmul_operand(
         self, batch: Strided, dtype: np.dtype, packing: Packing | None, k: int, flipped: int
     ) -> Strided:
         """A copy in `dtype`, unpacked. Binary values take a byte for every four, as the kernel explains."""
@@ -129,7 +131,7 @@ class ProductTables(Eager):
         blocks = ceil_div(slots * rows * ceil_div(cols * dtype.itemsize, 32), 256)
         strides, down = struct.pack("3q", *batch.strides), int(0 < abs(batch.strides[1]) < abs(batch.strides[2]))
         arguments = out, batch.tensor((1,)), strides, slots, rows, cols, down
-        self.launch("gemm/matmul/product_operand", blocks, *arguments, **types, **form)
+        self.launch("gemm/matmul/matmul_operand", blocks, *arguments, **types, **form)
         return with_axes(Strided((slots, rows, cols), (rows * stride, stride, 1), dtype, 0, out.buffer), 3)
 
 

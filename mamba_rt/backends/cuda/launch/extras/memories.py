@@ -10,7 +10,7 @@ import numpy as np
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.eager import Eager
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.extras.memories import HUB_READ, Edges, Memory
 from mamba_rt.utils.sizes import ceil_div
@@ -19,7 +19,7 @@ ROWS = 4  # of a slot, for each thread that writes it or multiplies it by a colu
 SHORTEST_PIECE = 64  # edges; a slot with no more than this is summed in one go
 
 
-class Memories(Eager, Sums):
+class Memories(Eager, Reductions):
     def memory_step(self, memory: Memory) -> tuple[Tensor, Tensor]:
         y = self._read_slots(memory, memory.wiring.read_edges, self.dtype)
         return y, self._write_slots(memory._replace(hub_weights=None), memory.wiring.write_edges, memory.v)

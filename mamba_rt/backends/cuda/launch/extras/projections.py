@@ -11,7 +11,7 @@ from mamba_rt.backends.interface.extras.projections import LARGEST_CODE, Coded, 
 from mamba_rt.backends.interface.runtime import Parameter, split
 from mamba_rt.utils.sizes import ceil_div
 
-MOST_PARTS = 256  # of a tensor's sum: one for each thread of tensor_codes.cu
+MAX_PARTS = 256  # of a tensor's sum: one for each thread of tensor_codes.cu
 
 
 class Projections(Eager, Layers):
@@ -53,7 +53,7 @@ class Projections(Eager, Layers):
                 "extras/bitnet/token_codes", rows * heads, *out, x, heads, width, **source, **target, THREADS=threads
             )
             return
-        parts = self.empty((min(MOST_PARTS, ceil_div(x.size // vector, 1024)),), np.float64)
+        parts = self.empty((min(MAX_PARTS, ceil_div(x.size // vector, 1024)),), np.float64)
         self.launch("extras/bitnet/size_sums", parts.size, parts, x, *x.shape, **source)
         blocks = ceil_div(x.size // vector, 256)
         self.launch("extras/bitnet/tensor_codes", blocks, *out, x, parts, parts.size, *x.shape, **source, **target)

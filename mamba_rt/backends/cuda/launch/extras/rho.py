@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.launch.eager import Eager
 from mamba_rt.backends.cuda.launch.extras.rho_scan import RhoScan
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.extras.rho import Inputs, RhoAttention, Rwkv8
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
@@ -19,7 +19,7 @@ TURN_HEADS = 4  # for each thread of rho_turn
 NORM_THREADS, READER_WARPS = 64, 8  # in a block of rwkv8's kernels
 
 
-class Rho(Eager, Sums):
+class Rho(Eager, Reductions):
     def rho_attention(
         self, memory: RhoAttention, q: Tensor, v: Tensor, batch: Batch, rho: Carry
     ) -> tuple[Tensor, Inputs]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
 from mamba_rt.utils.sizes import ceil_div
@@ -20,7 +20,7 @@ STEP_LANES = 8  # threads along a row of the state in rho_step
 class RhoScan:
     """One pass, in the type of its inputs. `r` is None where it is k: that is rho attention, with a decay per head."""
 
-    ops: Sums
+    ops: Reductions
     batch: Batch
     heads: int
     decay: Parameter

@@ -6,7 +6,7 @@ import numpy as np
 
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.eager import Eager, Strided
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.extras.scans import PlainState
@@ -17,7 +17,7 @@ from mamba_rt.utils.sizes import ceil_div
 FURTHEST_ROWS = 2**32  # bytes apart, for Mamba-1's kernels
 
 
-class Scans(Eager, Sums):
+class Scans(Eager, Reductions):
     def as_rows(self, array: Strided, axes: int) -> Tensor:
         rows = cast(Tensor, self.matrix(array, axes))
         return rows if rows.aligned() and rows.stride * rows.dtype.itemsize < FURTHEST_ROWS else self.copied(rows)

@@ -1,7 +1,7 @@
 """Launches for dense scores whose rows are divided by their L1 norms."""
 
 from mamba_rt.backends.cuda.launch.eager import Eager
-from mamba_rt.backends.cuda.launch.reductions import Sums
+from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.extras.scores import Scored
 from mamba_rt.utils.sizes import ceil_div
@@ -9,7 +9,7 @@ from mamba_rt.utils.sizes import ceil_div
 TILE, WARPS = 64, 4
 
 
-class Scores(Eager, Sums):
+class Scores(Eager, Reductions):
     def l1_scores(self, scored: Scored) -> Tensor:
         p = self.unpadded((scored.q.shape[0] * scored.heads, scored.length), self.dtype)
         self._walk_scores("l1_scores", scored, [p])

@@ -74,6 +74,6 @@ def pointers(batch: Strided | None, unit: int = 1) -> Struct:
 
 
 def tensor_map(batch: Strided, rows: int = 64) -> TensorMap:
-    """An axis of size 1 gets a stride that the copy engine takes."""
+    """An axis of size 1 gets a stride that TMA takes."""
     stride = batch.strides[1] or round_up(batch.shape[2], 16)
     return TensorMap(batch.tensor(batch.shape[1:], stride), rows, slots=(batch.shape[0], batch.strides[0] or stride))

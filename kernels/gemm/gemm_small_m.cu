@@ -53,7 +53,7 @@ template <class E> inline void multiply(float (&sums)[OCTETS][4], const Line* w,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-gemm_skinny(Matrix<Out> out, Matrix<T> x, Matrix<T> w, Vector<float> bias, int m, int n, int k) {
+gemm_small_m(Matrix<Out> out, Matrix<T> x, Matrix<T> w, Vector<float> bias, int m, int n, int k) {
     auto& stages = shared_memory<Stage[STAGES]>();
     int top = blockIdx.x * ROWS, steps = ceil_div(k, DEPTH), lane = lane_id();
     int row = warp_id() % ROW_WARPS * 16, token = warp_id() / ROW_WARPS * OCTETS * 8;

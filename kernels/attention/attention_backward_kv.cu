@@ -2,20 +2,20 @@
 //
 //     dv = P^T dy          dk = scale dS^T q
 //
-// A block holds one head of a tile of entries, and walks every query of the group that sees them, so that the sums stay
+// A block holds one head of a tile of kv, and walks every query of the group that sees them, so that the sums stay
 // in its registers. Here a row is a key and a column is a query. Remembered entries are left out without `d_earlier`.
 #include "attention/tiles.cuh"
 
 struct Stage {
     Shared q[DEPTH], dy[DEPTH];
-    Notes notes;
+    SoftmaxStats stats;
 };
 
 // The block's own keys and values wait in shared memory if they fit, and are otherwise read from L2 each time.
 constexpr bool KEPT = sizeof(Stage) + 2 * DEPTH * sizeof(Shared) <= SHARED_LIMIT;
 constexpr int KEPT_BYTES = KEPT * 2 * DEPTH * sizeof(Shared), STAGES = smaller(2, (SHARED_LIMIT - KEPT_BYTES) / sizeof(Stage));
 
-struct Memory {
+struct SharedStorage {
     Stage stages[STAGES];
     Shared keys[DEPTH], values[DEPTH];  // only if KEPT
 };
@@ -28,9 +28,9 @@ inline int count_readers(const Row& row, int first, int end) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 4 - DEPTH : 1)
-attention_backward_entries(Matrix<T> d_entries, Matrix<T> d_earlier, Vector<Notes> all_notes, Matrix<T> dy, Matrix<T> q,
-                           Matrix<T> entries, Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
-    Memory& memory = shared_memory<Memory>();
+attention_backward_kv(Matrix<T> d_kv, Matrix<T> d_earlier, Vector<SoftmaxStats> all_stats, Matrix<T> dy, Matrix<T> q,
+                           Matrix<T> kv, Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int before = d_earlier ? ceil_div(capacity, TILE) : 0, tiles = before + ceil_div(length, TILE);
     int tile = int(blockIdx.x % tiles) - before, head = blockIdx.x / tiles % KEY_HEADS, first = larger(tile, 0);
     wait_for_inputs();
@@ -38,7 +38,7 @@ attention_backward_entries(Matrix<T> d_entries, Matrix<T> d_earlier, Vector<Note
     int readers = count_readers(row, first, (tile + 1) * TILE);
     if (readers == 0) return;
 
-    Head keys = row.head(entries, earlier, tile, head), values = row.head(entries, earlier, tile, KEY_HEADS + head);
+    Head keys = row.head(kv, earlier, tile, head), values = row.head(kv, earlier, tile, KEY_HEADS + head);
     if constexpr (KEPT) load_async(memory.keys, keys), load_async(memory.values, values);
     float factor = scale * LOG2_E;
     Tile dk[DEPTH] = {}, dv[DEPTH] = {};
@@ -48,35 +48,35 @@ attention_backward_entries(Matrix<T> d_entries, Matrix<T> d_earlier, Vector<Note
             int query_tile = first + i / GROUP, query_head = head * GROUP + i % GROUP;
             load_async(memory.stages[s].q, row.head(q, query_tile, query_head));
             load_async(memory.stages[s].dy, row.head(dy, query_tile, query_head));
-            load_async<WARPGROUP>(memory.stages[s].notes, row.notes(all_notes, query_tile, query_head));
+            load_async<WARPGROUP>(memory.stages[s].stats, row.stats(all_stats, query_tile, query_head));
         },
         [&](int i, int s) {
             Stage& stage = memory.stages[s];
-            const Notes& notes = stage.notes;
+            const SoftmaxStats& stats = stage.stats;
             Tile scores = {};
             UNROLL for (int n = 0; n < DEPTH; n++)
                 add_abt(scores, KEPT ? load_left(memory.keys[n]) : load_left(keys[n]), stage.q[n]);
             int query_tile = first + i / GROUP;
-            if (query_tile == tile || tile * TILE < notes.first_seen[TILE - 1]) {
+            if (query_tile == tile || tile * TILE < stats.first_seen[TILE - 1]) {
                 each([&](Place at) {
                     int key = tile * TILE + at.row;
-                    if (key < notes.first_seen[at.col] || key > query_tile * TILE + at.col) scores[at] = -infinity();
+                    if (key < stats.first_seen[at.col] || key > query_tile * TILE + at.col) scores[at] = -infinity();
                 });
             }
-            Left weights = make_left([&](Place at) { return fast_exp2(fmaf(scores[at], factor, -notes.log_total[at.col])); });
+            Left weights = make_left([&](Place at) { return fast_exp2(fmaf(scores[at], factor, -stats.log_total[at.col])); });
             UNROLL for (int n = 0; n < DEPTH; n++) add_ab(dv[n], weights, stage.dy[n]);
 
             Tile d_weights = {};
             UNROLL for (int n = 0; n < DEPTH; n++)
                 add_abt(d_weights, KEPT ? load_left(memory.values[n]) : load_left(values[n]), stage.dy[n]);
-            Left d_scores = make_left([&](Place at) { return weights[at] * (d_weights[at] - notes.mean[at.col]); });
+            Left d_scores = make_left([&](Place at) { return weights[at] * (d_weights[at] - stats.mean[at.col]); });
             UNROLL for (int n = 0; n < DEPTH; n++) add_ab(dk[n], d_scores, stage.q[n]);
         });
 
     UNROLL for (int n = 0; n < DEPTH; n++) {
         each([&](Place at) { dk[n][at] *= scale; });
-        store(row.head(d_entries, d_earlier, tile, head)[n], dk[n]);
-        store(row.head(d_entries, d_earlier, tile, KEY_HEADS + head)[n], dv[n]);
+        store(row.head(d_kv, d_earlier, tile, head)[n], dk[n]);
+        store(row.head(d_kv, d_earlier, tile, KEY_HEADS + head)[n], dv[n]);
     }
 }
 

@@ -1,8 +1,8 @@
-// out = x w^T (+ bias) for one token, in 16 bits. Constants: those of lone.cuh, and Out.
-#include "gemm/quantized/lone.cuh"
+// out = x w^T (+ bias) for one token, in 16 bits. Constants: those of gemv.cuh, and Out.
+#include "gemm/quantized/gemv.cuh"
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 3)
-quantized_lone(Vector<Out> out, Vector<T> x, Vector<Record> w, Vector<float> bias, int n) {
+quantized_gemv(Vector<Out> out, Vector<T> x, Vector<Record> w, Vector<float> bias, int n) {
     Product& product = shared_memory<Product>();
     product.start(w, n);
     int col = blockIdx.x * COLS + threadIdx.x;

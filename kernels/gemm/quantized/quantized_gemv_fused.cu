@@ -1,12 +1,12 @@
-// gemm/gemm_token.cu for quantised weights: a norm, the product of quantized_lone.cu and perhaps a convolution.
-#include "layers/token.cuh"
-#include "gemm/quantized/lone.cuh"
+// gemm/gemv_fused.cu for quantised weights: a norm, the product of quantized_gemv.cu and perhaps a convolution.
+#include "layers/gemv_fusion.cuh"
+#include "gemm/quantized/gemv.cuh"
 
 static_assert(THREADS == 32 * WARPS && WIDTH == GROUPS * GROUP);
 
 // Few registers, where the norm allows it, leave room for the next two kernels to start beside this one.
 extern "C" __global__ void __launch_bounds__(THREADS, PIECES <= (GATED ? 3 : 2) ? 3 : 2)
-quantized_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
+quantized_gemv_fused(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
                 Vector<float> norm_bias, float eps, Vector<Out> out, Vector<Record> w, Vector<float> bias, int n,
                 Vector<T> convolved, Vector<float> state, Matrix<float> conv_weight, Vector<float> conv_bias,
                 Vector<int> positions, int first, int width) {

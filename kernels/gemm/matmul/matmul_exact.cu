@@ -9,7 +9,7 @@ struct Line {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 8 / sizeof(T))
-product_exact(const __grid_constant__ Table<Operands> operands, const __grid_constant__ Table<Problem> problems, Scales scales) {
+matmul_exact(const __grid_constant__ Table<Operands> operands, const __grid_constant__ Table<Problem> problems, Scales scales) {
     __shared__ Patch kept;  // since the main loop needs every register; its barriers order this
     Patch at = patch_of_block<SIDE, SIDE>(problems);
     if (threadIdx.x == 0) kept = at;
@@ -22,10 +22,10 @@ product_exact(const __grid_constant__ Table<Operands> operands, const __grid_con
 
     int row = kept.top + square_row(warp_id(), lane_id()), col = kept.left + square_col(warp_id(), lane_id());
     UNROLL for (int i = 0; i < 8; i++) {
-        Ending<Line> ending{problems[kept.index], kept.slot, row + i / 4 * 16 + i % 4, col};
+        Epilogue<Line> epilogue{problems[kept.index], kept.slot, row + i / 4 * 16 + i % 4, col};
         Real z[8];
-        ending.finish(z, sums[i], scales);
-        ending.write(z);
+        epilogue.finish(z, sums[i], scales);
+        epilogue.write(z);
     }
 }
 

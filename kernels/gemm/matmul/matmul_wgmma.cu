@@ -1,5 +1,5 @@
 // The products of problem.cuh on Hopper, in 16 or 8 bits. ring.cuh says which thread owns what.
-// Bytes lie along K, and BITS counts the bits that a and b both have set. A WHOLE out leaves through the copy engine.
+// Bytes lie along K, and BITS counts the bits that a and b both have set. A WHOLE out leaves through TMA.
 #include "gemm/matmul/problem.cuh"
 #include "gemm/ring.cuh"
 #include "lib/hopper_bytes.cuh"
@@ -77,7 +77,7 @@ inline void put_any(Box& box, int lane, int byte, const float* values) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
-product_wgmma(const __grid_constant__ Table<Maps> maps, const __grid_constant__ Table<Problem> problems, Scales scales, int jobs) {
+matmul_wgmma(const __grid_constant__ Table<Maps> maps, const __grid_constant__ Table<Problem> problems, Scales scales, int jobs) {
     auto producer = [&](Ring<Tiles>& ring) {
         for_each_job(problems, jobs, [&](int index, Job job) {
             SlotMap a{maps[index].a, job.slice * problems[index].a_step}, b{maps[index].b, job.slice * problems[index].b_step};
@@ -92,15 +92,15 @@ product_wgmma(const __grid_constant__ Table<Maps> maps, const __grid_constant__ 
             prefetch_addends(problem, job.slice, top, job.left);
             multiply<T>(ring, job.steps, warp / 4, [&](const auto& sums) {
                 if (top >= problem.m) return;
-                Ending<Fragments> ending{problem, job.slice, top + lane_id() / 4, job.left + lane_id() % 4 * 2};
+                Epilogue<Fragments> epilogue{problem, job.slice, top + lane_id() / 4, job.left + lane_id() % 4 * 2};
                 Sums z;
-                ending.finish(z, sums, scales);
+                epilogue.finish(z, sums, scales);
                 if constexpr (WHOLE) send<put_any>(z, ring.memory.boxes[warp], turn, SlotMap{maps[index].out, job.slice}, top, job.left);
-                else ending.write(z);
+                else epilogue.write(z);
             });
         });
     };
     take_roles<Tiles>([&] { maps[0].a.prefetch(), maps[0].b.prefetch(); }, producer, consumer);
 }
 
-LAUNCH(THREADS, sizeof(Memory<Tiles>))
+LAUNCH(THREADS, sizeof(SharedStorage<Tiles>))

@@ -27,7 +27,7 @@ template <class Source> inline T element(const Source* matrix, Strides strides, 
 }
 
 extern "C" __global__ void __launch_bounds__(256)
-product_operand(Matrix<T> out, Vector<In> source, Strides strides, int slots, int rows, int cols, int down) {
+matmul_operand(Matrix<T> out, Vector<In> source, Strides strides, int slots, int rows, int cols, int down) {
     int pieces = ceil_div(cols, COUNT), inner = down ? rows : pieces, outer = down ? pieces : rows;
     i64 line = global_thread() / inner, slot = line / outer;
     int fast = global_thread() - line * inner, slow = line - slot * outer;

@@ -1,20 +1,20 @@
-// For one token: the product of gemm_few.cu, perhaps after a norm and before a convolution.
-#include "gemm/few.cuh"
-#include "layers/token.cuh"
+// For one token: the product of gemm_small_m_hopper.cu, perhaps after a norm and before a convolution.
+#include "gemm/small_m.cuh"
+#include "layers/gemv_fusion.cuh"
 
-struct Memory {
+struct SharedStorage {
     Weights w;
     T x[WIDTH];
 };
 
 // Two EARLY blocks share an SM, and must leave a third of its registers to the small kernels between them.
 extern "C" __global__ void __launch_bounds__(THREADS, EARLY ? 3 : 2)
-gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
+gemv_fused(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
            Vector<float> norm_bias, float eps, Vector<Out> out, const __grid_constant__ TensorMap w, Vector<float> bias, int n,
            Vector<T> convolved, Vector<float> state, Matrix<float> conv_weight, Vector<float> conv_bias, Vector<int> positions,
            int first, int width) {
     constexpr int STEPS = WIDTH / (DEPTH * TILE);
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     if (threadIdx.x == PRODUCER) memory.w.start<EARLY && STAGES != 1>(w, blockIdx.x * COLS, STEPS, 0);
     __syncwarp();  // or the other lanes' wait for the inputs would hold up this one too
     NormBefore norm(norm_weight, norm_bias);
@@ -37,4 +37,4 @@ gemm_token(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     output.write(sum, out, convolved, state, width);
 }
 
-LAUNCH(THREADS, sizeof(Memory))
+LAUNCH(THREADS, sizeof(SharedStorage))

@@ -27,7 +27,7 @@ template <class E> struct Sums<E, true> {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-product_tiled(const __grid_constant__ Table<Operands> operands, const __grid_constant__ Table<Problem> problems, Scales scales) {
+matmul_tiled(const __grid_constant__ Table<Operands> operands, const __grid_constant__ Table<Problem> problems, Scales scales) {
     auto [index, slot, top, left] = patch_of_block<ROW_TILES * TILE, COL_TILES * TILE>(problems);
     const Problem& problem = problems[index];
     int k = ceil_div(problem.k, sizeof(T) / sizeof(In));
@@ -38,10 +38,10 @@ product_tiled(const __grid_constant__ Table<Operands> operands, const __grid_con
          [&](int j, const Left& rows, Shared& cols) { sums[j].add(rows, cols); });
 
     UNROLL for (int j = 0; j < COL_TILES; j++) {
-        Ending<Fragments> ending{problem, slot, top + 16 * warp_id() + lane_id() / 4, left + j * TILE + lane_id() % 4 * 2};
+        Epilogue<Fragments> epilogue{problem, slot, top + 16 * warp_id() + lane_id() / 4, left + j * TILE + lane_id() % 4 * 2};
         Real z[32];
-        ending.finish(z, sums[j].values, scales);
-        ending.write(z);
+        epilogue.finish(z, sums[j].values, scales);
+        epilogue.write(z);
     }
 }
 

@@ -1,5 +1,5 @@
 // x w^T on Hopper for few tokens, in 16 bits, at the speed of reading w. A block takes COLS rows of w, which
-// the copy engine brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
+// TMA brings DEPTH tiles at a time. The first STAGES are on their way before x exists.
 //
 // An output is one chain over K. For eight tokens its links set the pace, and those of mma.sync are the shorter.
 // More tokens go to wgmma, which always takes 64 rows of x: any beyond the tokens are whatever follows, and are dropped.
@@ -61,14 +61,14 @@ struct alignas(1024) Weights {
     }
 
     // If a block that is a whole layer early asked for all stages at once, the small kernels that run meanwhile would queue
-    // behind them. So GENTLY they come one by one, and as many further steps come as far as L2. That allows no `extra`.
-    template <bool GENTLY = false> void start(const TensorMap& w, int left, int steps, int extra) {
+    // behind them. So THROTTLE they come one by one, and as many further steps come as far as L2. That allows no `extra`.
+    template <bool THROTTLE = false> void start(const TensorMap& w, int left, int steps, int extra) {
         for (int s = 0; s < STAGES; s++) full[s].init(1), empty[s].init(WARPS * CLUSTER);
         fence_shared();
         for (int step = 0; step < smaller(steps, STAGES); step++) {
-            if (GENTLY && STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
+            if (THROTTLE && STAGES + step < steps) w.prefetch_tiles(left, (STAGES + step) * DEPTH);
             fetch(w, left, step, extra);
-            if (GENTLY) full[step].wait(0);
+            if (THROTTLE) full[step].wait(0);
         }
     }
 

@@ -2,8 +2,8 @@
 #include "optim/status.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-judge_gradients(Vector<Status> statuses, Vector<float> loss_scale, Vector<float> partials, int count, float max_norm,
-                int patience) {
+clip_and_unscale(Vector<Status> statuses, Vector<float> loss_scale, Vector<float> partials, int count, float max_norm,
+                int growth_interval) {
     wait_for_inputs();
     float sum = 0.f;
     for (int i = threadIdx.x; i < count; i += 256) sum += partials[i];
@@ -18,8 +18,8 @@ judge_gradients(Vector<Status> statuses, Vector<float> loss_scale, Vector<float>
     status.gradient_factor = finite ? clip / loss_scale[0] : 0.f;
     (finite ? status.updates : status.skipped) += 1;
     status.clean_run = finite ? status.clean_run + 1 : 0;
-    if (patience > 0 && !finite) loss_scale[0] = fmaxf(loss_scale[0] / 2, 1.f);
-    if (patience > 0 && status.clean_run == patience) loss_scale[0] *= 2, status.clean_run = 0;
+    if (growth_interval > 0 && !finite) loss_scale[0] = fmaxf(loss_scale[0] / 2, 1.f);
+    if (growth_interval > 0 && status.clean_run == growth_interval) loss_scale[0] *= 2, status.clean_run = 0;
 }
 
 LAUNCH(256, 0)

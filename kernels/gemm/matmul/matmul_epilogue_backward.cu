@@ -1,4 +1,4 @@
-// The way back through a product's ending: dz = d_out slope(z), and d_c = beta dz. Any result may be absent.
+// The way back through a product's epilogue: dz = d_out slope(z), and d_c = beta dz. Any result may be absent.
 // A thread takes one column of a stripe of STRIPE rows, and leaves its sum of dz in that stripe's row of `sums`.
 #include "gemm/matmul/activations.cuh"
 #include "gemm/matmul/values.cuh"
@@ -8,7 +8,7 @@ struct Scale {
 };
 
 extern "C" __global__ void __launch_bounds__(256)
-product_slopes(Matrix<T> dz, Matrix<Out> d_c, Matrix<Real> sums, Matrix<Out> d_out, Matrix<Real> z, Scale beta, int rows, int cols) {
+matmul_epilogue_backward(Matrix<T> dz, Matrix<Out> d_c, Matrix<Real> sums, Matrix<Out> d_out, Matrix<Real> z, Scale beta, int rows, int cols) {
     auto [stripe, col] = vector_of_thread<1>(cols);
     wait_for_inputs();
     if (stripe * STRIPE >= rows) return;

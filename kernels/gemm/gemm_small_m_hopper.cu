@@ -1,16 +1,16 @@
-// out = x w^T (+ bias). A block takes TOKENS rows of x. Constants: those of few.cuh, and Out.
+// out = x w^T (+ bias). A block takes TOKENS rows of x. Constants: those of small_m.cuh, and Out.
 // The CLUSTER blocks of a cluster sit side by side, and take turns to fetch x for all.
-#include "gemm/few.cuh"
+#include "gemm/small_m.cuh"
 
-struct Memory {
+struct SharedStorage {
     Stage<TOKENS> x[STAGES];
     Weights w;
 };
 
 extern "C" __global__ void __launch_bounds__(PRODUCER + 32, 2) __cluster_dims__(CLUSTER, 1, 1)
-gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
+gemm_small_m_hopper(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, Vector<float> bias,
          int m, int n, int k) {
-    Memory& memory = shared_memory<Memory>();
+    SharedStorage& memory = shared_memory<SharedStorage>();
     int steps = k / (DEPTH * TILE), across = ceil_div(n, COLS * CLUSTER) * CLUSTER;
     int top = blockIdx.x / across * TOKENS, left = blockIdx.x % across * COLS;
     auto fetch_x = [&](int step) {
@@ -44,4 +44,4 @@ gemm_few(Matrix<Out> out, const __grid_constant__ TensorMap x, const __grid_cons
     if constexpr (CLUSTER > 1) cluster_sync();  // no block leaves while its copies to another are on their way
 }
 
-LAUNCH(PRODUCER + 32, sizeof(Memory))
+LAUNCH(PRODUCER + 32, sizeof(SharedStorage))
