@@ -11,9 +11,9 @@ import emulator
 
 SCRIPT = """
 import ml_dtypes, numpy as np
-from mamba_rt import devices, operators
+from mamba_rt import backends, operators
 
-ops = devices.open_backend("cuda", "f32")
+ops = backends.open_backend("cuda", "f32")
 small, large = (ops.zeros((rows, 1024), np.float32) for rows in (4, 16384))
 program = ops.compile(lambda: [ops.convert(each, each) for each in (small, small, large)])
 program(), program()

@@ -30,9 +30,9 @@ from specimens import tokens
 # train.py, with a line that runs before each rank's third step.
 MISHAP = """
 import signal
-from mamba_rt import launcher
+from mamba_rt.distributed import mpi
 from mamba_rt.cli.train import main
-from mamba_rt.training.learner import TrainStep
+from mamba_rt.training.step import TrainStep
 mpi.PULSE_SECONDS, mpi.MAX_MISSED = 0.02, 10_000
 def step(learner, number, *rest, step=TrainStep.step):
     rank = learner.group.rank
@@ -122,7 +122,7 @@ def test_a_signal_to_one_rank_stops_all_and_they_resume_to_the_same_bytes():
     ("action", "message"),
     [
         ("if rank: signal.raise_signal(signal.SIGKILL)", ""),
-        ("launcher.MAX_MISSED = 10; rank and signal.raise_signal(signal.SIGSTOP)", "rank 1 has been silent"),
+        ("mpi.MAX_MISSED = 10; rank and signal.raise_signal(signal.SIGSTOP)", "rank 1 has been silent"),
         ("if rank: mpi.GRACE_SECONDS = 0; raise OSError('the disk is gone')", "error on rank 1: the disk is gone"),
     ],
     ids=["killed", "frozen", "failed"],

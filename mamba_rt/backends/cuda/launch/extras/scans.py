@@ -75,5 +75,10 @@ class Scans(Eager, Reductions):
         sizes = {"HEADS": shape.heads, "HEAD_DIM": shape.head_dim, "STATE": shape.state, "RANK": shape.rank}
         constants = {**sizes, "ANGLES": shape.angles, "MIMO": shape.mimo, "GROUPS": 1, "ROWS": 1, "HEAVY_TAIL": False}
         self.launch(
-            f"scans/{name}", sequences * shape.heads, *arguments, value_of(scan.mimo_x), T=self.wide, **constants
+            f"extras/scan_state/{name}",
+            sequences * shape.heads,
+            *arguments,
+            value_of(scan.mimo_x),
+            T=self.wide,
+            **constants,
         )
