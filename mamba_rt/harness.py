@@ -42,7 +42,6 @@ class HarnessModel(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
-        device = "cuda" if device == "cuda:0" else device  # the harness's default
         self._model = pretrained if isinstance(pretrained, Model) else load(pretrained, device, **options)
         self._batch_size: Any = (max_batch_size or BATCH_SIZE) if str(batch_size).startswith("auto") else batch_size
 

@@ -1,8 +1,10 @@
 """Picks the backend. Nothing else imports one."""
 
 import functools
+import os
+import re
 from types import SimpleNamespace
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 
@@ -20,7 +22,8 @@ from mamba_rt.distributed.group import ProcessGroup
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-Device = Literal["auto", "cpu", "cuda"]
+DEVICE_NAMES = re.compile("auto|cpu|cuda(:[0-9]{1,9})?")
+Device = Annotated[str, schema.Rule("one of auto, cpu, cuda, cuda:N", lambda name: bool(DEVICE_NAMES.fullmatch(name)))]
 Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
 GemmMode = Literal["deterministic", "cublas", "cublas-pedantic"]
 SUPPORTED = {"cpu": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}  # the first is what `auto` means
@@ -37,18 +40,36 @@ def open_backend(
         if gemm != "deterministic":
             raise MambaError(f"gemm mode {gemm!r} needs a GPU")
         return CpuBackend(_checked_dtype("cpu", dtype))
-    gpu = open_gpu()
+    gpu = open_gpu(device)
     if gemm != "deterministic":
         cublas.library()
     return CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
 
 
-def open_gpu() -> Any:
+def open_gpu(device: str = "cuda") -> Any:
+    """`cuda:N` is the N-th visible GPU. Without a number it is the first, or under torchrun the local rank's."""
     if absence := why_no_gpu():
         raise MambaError(f"device 'cuda' is not available: {absence}")
-    from mamba_rt.backends.cuda.driver import shared_gpu  # needs cuda-bindings, which some platforms lack
+    from mamba_rt.backends.cuda.driver import gpu_count, shared_gpu  # needs cuda-bindings, which some platforms lack
 
-    return shared_gpu()
+    if ordinal := device.partition(":")[2]:
+        return shared_gpu(int(ordinal))
+    return shared_gpu(int(os.environ["LOCAL_RANK"]) % gpu_count() if under_torchrun() else 0)
+
+
+@functools.cache
+def gpu_numbered(ordinal: int) -> Any:
+    return open_gpu(f"cuda:{ordinal}")
+
+
+def as_numpy(given: Any) -> np.ndarray:
+    """`np.asarray`, which also reads another library's array on the host if NumPy lacks its type, such as bf16."""
+    try:
+        return np.asarray(given)
+    except TypeError:
+        if not hasattr(given, "__dlpack_device__") or given.__dlpack_device__()[0] not in dlpack.HOST:
+            raise
+    return dlpack.on_host(given)
 
 
 def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
@@ -61,9 +82,9 @@ def locate(array: Any, name: str, stream: Stream) -> tuple[Any, Any]:
         raise MambaError(f"{name!r} must be an array on one device ({error!s:.100})") from None
     if place[0] in dlpack.HOST:
         return None, None
-    if place != (gpu := _first_gpu()).dlpack_device:
-        raise MambaError(f"{name!r} must lie on the host or on the first visible GPU, not on DLPack's device {place}")
-    return gpu, dlpack.view_of(array, stream.handle, repr(name))
+    if place[0] != dlpack.CUDA:
+        raise MambaError(f"{name!r} must lie on the host or on an NVIDIA GPU, not on DLPack's device {place}")
+    return gpu_numbered(place[1]), dlpack.view_of(array, stream.handle, repr(name))
 
 
 def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], list[int], list[Any]]:
@@ -84,9 +105,9 @@ def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], lis
         layouts.append((layout, address % 16))
         addresses.append(address)
     for exchange, place in exchanges:
-        if place[0] in dlpack.HOST or place != (gpu := _first_gpu()).dlpack_device:
+        if place[0] != dlpack.CUDA:
             return None, (), [], []
-        gpus.add(gpu)
+        gpus.add(gpu := gpu_numbered(place[1]))
         if (theirs := exchange.stream(place)) != stream.handle:
             gpu.hold_back(stream.handle, behind=theirs)
     return gpus.pop() if len(gpus) == 1 else None, tuple(layouts), addresses, owners
@@ -98,13 +119,10 @@ def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
     return CudaBackend(gpu, dtype) if gpu else CpuBackend(accum_dtype(dtype))
 
 
-def to_gpu(values: np.ndarray, gpu: Any = None) -> GpuArray:
+def to_gpu(values: np.ndarray, gpu: Any) -> GpuArray:
     if values.dtype not in dlpack.CODES:
         raise MambaError(f"arrays of {values.dtype} cannot go to the GPU")
-    return cast(CudaBackend, eager_backend(gpu or _first_gpu(), DTYPES["f32"])).to_device(values)
-
-
-_first_gpu = functools.cache(open_gpu)
+    return cast(CudaBackend, eager_backend(gpu, DTYPES["f32"])).to_device(values)
 
 
 def planning_backend(dtype: str = "auto") -> CudaBackend:
@@ -128,6 +146,10 @@ def _checked_dtype(device: str, dtype: str) -> np.dtype:
     if dtype not in SUPPORTED[device]:
         raise MambaError(f"dtype {dtype!r} does not run on {device!r}, which has {', '.join(SUPPORTED[device])}")
     return DTYPES[dtype]
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ and "LOCAL_RANK" in os.environ
 
 
 def why_no_gpu() -> str | None:

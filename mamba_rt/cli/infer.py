@@ -65,7 +65,7 @@ def parser() -> Parser:
     flag("--window", metavar="N", help="with --score, start afresh every N tokens")
 
     flag = made.add_argument_group("the model").add_argument
-    flag("--device", default="auto", help="auto, cpu or cuda")
+    flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, tf32, bf16, f16 or f64")
     flag("--gemm", default="deterministic", help="on a GPU: deterministic (the default), cublas or cublas-pedantic")
     flag("--quantize", metavar="FORMAT", help="round the projections to int8, fp8 or int4 while loading")

@@ -1,4 +1,4 @@
-"""Joins the ranks that `mpirun` or `srun` started, and sees to it that they end together."""
+"""Joins the ranks that `mpirun`, `srun` or PALS's `mpiexec` started, and sees to it that they end together."""
 
 import contextlib
 import importlib
@@ -20,6 +20,7 @@ from mamba_rt.utils.errors import MambaError
 LAUNCHERS = [
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", 1),
     ("PMI_SIZE", "MPI_LOCALRANKID", 1),
+    ("PMI_SIZE", "PALS_LOCAL_RANKID", 0),  # PALS does not always give the number
     ("SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", 2),  # srun also starts ordinary jobs
 ]
 MAX_GPUS = 32  # in a machine
@@ -29,10 +30,12 @@ PULSE_SECONDS, MAX_MISSED = 1.0, 120
 
 @contextlib.contextmanager
 def joined() -> Iterator[ProcessGroup]:
+    if backends.under_torchrun() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise MambaError("the ranks of a training run talk through MPI: start them with mpirun or srun, not torchrun")
     for size, place, fewest in LAUNCHERS:
-        if place in os.environ and int(os.environ.get(size, 0)) >= fewest:
+        if place in os.environ and (launched := int(os.environ.get(size, 0))) >= fewest:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu_order(int(os.environ[place]))  # before MPI, which may start CUDA
-            group = MpiGroup(int(os.environ[size]))
+            group = MpiGroup(launched)
             with group.together():
                 yield group
             return
@@ -47,13 +50,14 @@ def gpu_order(place: int) -> str:
 
 class MpiGroup(ProcessGroup):
     def __init__(self, launched: int) -> None:
+        """`launched` is the number of ranks according to the launcher, or 0 if it does not say."""
         try:
             self.mpi: Any = importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError):
             raise MambaError("mpirun and srun need mpi4py and an MPI library: pip install 'mamba-rt[mpi]'") from None
         self.world = self.mpi.COMM_WORLD
         self.rank, self.size = self.world.rank, self.world.size
-        if self.size != launched:
+        if launched and self.size != launched:
             advice = "use the mpirun of the MPI that mpi4py loads, or srun's --mpi option"
             raise MambaError(f"{launched} ranks were started, but MPI sees {self.size}: {advice}")
         self._failures, self._pulses = self.world.Dup(), self.world.Dup()

@@ -10,6 +10,7 @@ import numpy as np
 from mamba_rt import backends
 from mamba_rt.backends.interface.eager import Array, Form, Routine, Stream
 from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 F64, F32, BF16, F16 = FLOATS = tuple(DTYPES[name] for name in ("f64", "f32", "bf16", "f16"))
@@ -61,7 +62,7 @@ class Call:
         if array is None:
             array = _on_host(given, name, types)
         if self._first and gpu is not self.gpu:
-            here, there = ("on the GPU", "on the host") if gpu else ("on the host", "on the GPU")
+            here, there = _whereabouts(gpu, self.gpu), _whereabouts(self.gpu, gpu)
             raise MambaError(f"{name!r} is {here}, but {self._first!r} is {there}")
         self.gpu, self._first = gpu, self._first or name
         if array.dtype not in types:
@@ -113,9 +114,17 @@ class Call:
         return (*sizes[0], *sizes[1:]) if axes.startswith("...") else tuple(sizes)
 
 
-def to_gpu(values: Any) -> Any:
-    """A dense copy of a NumPy array on the GPU."""
-    return backends.to_gpu(_on_host(values, "values", ()))
+def to_gpu(values: Any, device: str = "cuda") -> Any:
+    """A dense copy of a NumPy array on a GPU, which is `cuda` or `cuda:N`."""
+    if not schema.convert(backends.Device, device, "device").startswith("cuda"):
+        raise MambaError(f"'device' must be cuda or cuda:N, not {device!r}")
+    return backends.to_gpu(_on_host(values, "values", ()), backends.open_gpu(device))
+
+
+def _whereabouts(gpu: Any, other: Any) -> str:
+    if gpu and other:
+        return f"on cuda:{gpu.dlpack_device[1]}"
+    return "on the GPU" if gpu else "on the host"
 
 
 @functools.lru_cache(4096)
@@ -142,7 +151,7 @@ def _matched(name: str, shape: tuple[int, ...], pattern: str, *known: tuple[str,
 def _on_host(given: Any, name: str, types: Sequence[np.dtype]) -> np.ndarray:
     """Python's own numbers and lists have no type, so they take the first that holds them."""
     try:
-        array = np.asarray(given)
+        array = backends.as_numpy(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MambaError(f"{name!r} must be an array ({error!s:.100})") from None
     if array.dtype.kind in "OUS":

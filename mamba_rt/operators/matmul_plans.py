@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
@@ -22,7 +22,7 @@ class ArraySpec:
     shape: tuple[int, ...]
     dtype: Any
     strides: tuple[int, ...] | None = None
-    device: Literal["cuda", "cpu"] = "cuda"
+    device: str = "cuda"  # or cuda:N, or cpu
 
 
 class Precision(NamedTuple):
@@ -154,7 +154,7 @@ def _placeholder(given: Any) -> Any:
     )
     if len(strides) != len(shape) or not all(abs(each) < 2**56 for each in strides):
         raise MambaError(f"'strides' must have {len(shape)} values below 2**56, not {strides}")
-    gpu = backends.open_gpu() if schema.convert(Literal["cuda", "cpu"], given.device, "device") == "cuda" else None
+    gpu = None if schema.convert(backends.Device, given.device, "device") == "cpu" else backends.open_gpu(given.device)
     return backends.eager_backend(gpu, F32).placeholder(shape, strides, as_dtype(given.dtype, "dtype"))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import DTYPES, Tensor
 from mamba_rt.utils.errors import MambaError
@@ -30,7 +31,7 @@ def flags(given: Any, name: str, wanted: Wanted) -> np.ndarray:
 
 def on_host(given: Any, name: str, elsewhere: str = "") -> np.ndarray:
     try:
-        array = np.asarray(given)
+        array = backends.as_numpy(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise MambaError(f"{name!r} must be an array on the host{elsewhere} ({error!s:.100})") from None
     if array.dtype.kind not in "biuf" and array.dtype != DTYPES["bf16"]:

@@ -1,8 +1,10 @@
 """Compiles `kernels/*.cu` to cubins with NVRTC, in parallel and through a disk cache. It needs no GPU."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
+import importlib.metadata
 import os
 import re
 import tempfile
@@ -29,7 +31,7 @@ DIGEST_SIZE = 32
 
 @dataclass(frozen=True)
 class Target:
-    architecture: str  # such as sm_90a
+    architecture: str  # such as sm_90a, or compute_121 for PTX
     shared_limit: int  # bytes of shared memory that a block may have
 
     @property
@@ -61,6 +63,20 @@ class Kernel:
         return f"{self.name}({', '.join(f'{name}={value}' for name, value in self.constants)})"
 
 
+def architecture_for(capability: int, cuda: int) -> str:
+    """What to compile for, given a GPU's compute capability and the major version of CUDA that its driver supports."""
+    if cuda == 12:
+        _prefer_nvrtc_12()
+    nvrtc = _nvrtc()
+    if (major := nvrtc.nvrtcVersion()[1]) > cuda:
+        found = f"the NVIDIA driver supports CUDA {cuda}, which cannot load what NVRTC {major} compiles"
+        raise MambaError(f"{found}: pip install 'mamba-rt[cu12]', or update to driver 580 or later")
+    known = nvrtc.nvrtcGetSupportedArchs()[1]
+    if capability not in known:  # the driver compiles an earlier GPU's PTX
+        return f"compute_{max(each for each in known if each < capability)}"
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
 def cubins(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
     _nvrtc()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -68,7 +84,7 @@ def cubins(kernels: Sequence[Kernel], target: Target) -> list[bytes]:
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log, which reports registers and spills."""
+    """The cubin or the PTX, and the compiler's log, which reports registers and spills."""
     nvrtc, source = _nvrtc(), kernel.source(target)
     files = included(source)
     names, texts = [name.encode() for name in files], [text.encode() for text in files.values()]
@@ -79,6 +95,8 @@ def compile_kernel(kernel: Kernel, target: Target) -> tuple[bytes, str]:
         log = _output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).decode(errors="replace")
         if status:
             raise RuntimeError(f"NVRTC could not compile {kernel} for {target.architecture}:\n{log}")
+        if target.architecture.startswith("compute_"):
+            return _output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), log
         return _output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -118,6 +136,14 @@ def _cached(kernel: Kernel, target: Target) -> bytes:
 @functools.cache
 def _read(name: str) -> str:
     return (shipped("kernels") / name).read_text(encoding="utf-8")
+
+
+def _prefer_nvrtc_12() -> None:
+    """The bindings take an NVRTC that is already loaded, and otherwise the newest one installed."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("nvidia-cuda-nvrtc-cu12") or ():
+            if file.name in ("libnvrtc.so.12", "nvrtc64_120_0.dll"):
+                ctypes.CDLL(str(file.locate()))
 
 
 @functools.cache

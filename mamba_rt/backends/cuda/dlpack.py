@@ -27,7 +27,7 @@ CODES: dict[np.dtype, int] = {
 }
 TYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in CODES.items()}  # code, bits, lanes
 DEFAULT_STREAM, NO_STREAM = 1, -1
-HOST = 1, 3  # the kinds of device that are plain and pinned memory
+HOST, CUDA = (1, 3), 2  # kinds of device; the host has plain and pinned memory
 
 
 class _DLTensor(ctypes.Structure):
@@ -62,7 +62,7 @@ class View:
     owner: Any
 
 
-def view_of(array: Any, stream: int, name: str = "an array") -> View:
+def view_of(array: Any, stream: int | None, name: str = "an array") -> View:
     """The producer makes `stream` wait until the values are there."""
     try:
         capsule = array.__dlpack__(stream=stream)
@@ -74,6 +74,12 @@ def view_of(array: Any, stream: int, name: str = "an array") -> View:
     shape = tuple(described.shape[: described.ndim])
     strides = tuple(described.strides[: described.ndim]) if described.strides else dense_strides(shape)
     return View((described.data or 0) + described.byte_offset, shape, strides, dtype, capsule)
+
+
+def on_host(array: Any) -> np.ndarray:
+    """A view of an array in the host's memory. Unlike `np.from_dlpack`, it reads bf16 and fp8."""
+    view = view_of(array, None)
+    return _bits(view).view(view.dtype)
 
 
 class Exchange:
@@ -110,11 +116,15 @@ def exchange_of(kind: type) -> Exchange | None:
 
 
 def capsule_of(view: View, device: tuple[int, int]) -> Any:
-    itemsize = view.dtype.itemsize
-    strides = tuple(stride * itemsize for stride in view.strides)
-    layout = {"version": 3, "shape": view.shape, "typestr": f"<u{itemsize}", "strides": strides}
-    bits = SimpleNamespace(__array_interface__=layout | {"data": (view.address, False)}, owner=view.owner)
-    capsule = np.asarray(bits).__dlpack__()
+    capsule = _bits(view).__dlpack__()
     described = _DLTensor.from_address(_pointer_in(capsule, b"dltensor"))
     described.device[:], described.code = device, CODES[view.dtype]
     return capsule
+
+
+def _bits(view: View) -> np.ndarray:
+    """The view's memory as unsigned integers, which only the host's may be read through."""
+    itemsize = view.dtype.itemsize
+    strides = tuple(stride * itemsize for stride in view.strides)
+    layout = {"version": 3, "shape": view.shape, "typestr": f"<u{itemsize}", "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (view.address, False)}, owner=view.owner))

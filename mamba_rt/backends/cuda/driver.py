@@ -3,24 +3,29 @@
 import functools
 import gc
 import itertools
+import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from mamba_rt.backends.cuda import dlpack
 from mamba_rt.backends.cuda.arguments import Arguments, pack
 from mamba_rt.backends.cuda.calls import check, new_event
-from mamba_rt.backends.cuda.compiler import Kernel, Target, cubins
+from mamba_rt.backends.cuda.compiler import Kernel, Target, architecture_for, cubins
 from mamba_rt.backends.cuda.device import Launch, LibraryCall, Work
 from mamba_rt.backends.cuda.staging import Staging
 from mamba_rt.backends.cuda.tma import encode_map
 from mamba_rt.utils.errors import MambaError
 
-OLDEST_DRIVER = 13000  # cubins from NVRTC 13 load in any driver of the same major version
+OLDEST_CUDA, OLDEST_GPU = 12, 80  # a major version, and a compute capability
+MEMORY_INFO = Path("/proc/meminfo")
 BRIEF_BYTES = 96 << 20  # a launch with more data than this is faster if it starts on an idle GPU
 
 
@@ -36,8 +41,14 @@ def why_absent() -> str | None:
 
 
 @functools.cache
-def shared_gpu() -> "Gpu":
-    return Gpu()
+def shared_gpu(ordinal: int) -> "Gpu":
+    return Gpu(ordinal)
+
+
+def gpu_count() -> int:
+    if status := cu.cuInit(0)[0]:
+        raise MambaError(f"the NVIDIA driver does not start ({status.name}); pass device=cpu to do without it")
+    return check(cu.cuDeviceGetCount())
 
 
 @dataclass(frozen=True)
@@ -48,27 +59,26 @@ class _Function:
 
 
 class Gpu:
-    """The first visible GPU; CUDA_VISIBLE_DEVICES chooses it."""
+    """One of the visible GPUs, numbered as CUDA_VISIBLE_DEVICES has them."""
 
-    dlpack_device = 2, 0  # CUDA, and the ordinal
-
-    def __init__(self) -> None:
-        if status := cu.cuInit(0)[0]:
-            raise MambaError(f"the NVIDIA driver does not start ({status.name}); pass device=cpu to do without it")
-        if (version := check(cu.cuDriverGetVersion())) < OLDEST_DRIVER:
-            found = f"the NVIDIA driver supports CUDA {version // 1000}"
-            raise MambaError(f"{found}, and we need 13 (driver 580 or later); pass device=cpu to do without it")
-        device = check(cu.cuDeviceGet(0))
+    def __init__(self, ordinal: int = 0) -> None:
+        if ordinal >= (count := gpu_count()):
+            raise MambaError(f"there is no device 'cuda:{ordinal}': the last visible GPU is 'cuda:{count - 1}'")
+        device = check(cu.cuDeviceGet(ordinal))
 
         def attribute(name: str) -> int:
             return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
         self.name = check(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode()
         version = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
-        if version < 80:
-            raise MambaError(f"the {self.name} is sm_{version}, and we need sm_80 or later; pass device=cpu")
-        architecture = "sm_90a" if version == 90 else f"sm_{version}"
-        self.target = Target(architecture, attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        if version < OLDEST_GPU:
+            raise MambaError(f"the {self.name} is sm_{version}, and we need sm_{OLDEST_GPU} or later; pass device=cpu")
+        if (cuda := check(cu.cuDriverGetVersion()) // 1000) < OLDEST_CUDA:
+            found = f"the NVIDIA driver supports CUDA {cuda}"
+            raise MambaError(f"{found}, and we need 12 (driver 525 or later); pass device=cpu to do without it")
+        self.dlpack_device = dlpack.CUDA, ordinal
+        self.target = Target(architecture_for(version, cuda), attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        self._shares_host_memory = bool(attribute("INTEGRATED"))
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._overlaps = version >= 90
         self._context = check(cu.cuDevicePrimaryCtxRetain(device))
@@ -80,14 +90,19 @@ class Gpu:
         self._functions: dict[Kernel, _Function] = {}
 
     def __enter__(self) -> None:
-        """Any thread may use the GPU, one at a time."""
+        """Any thread may use the GPU, one at a time. It gets its context back, which is PyTorch's current device."""
         self._lock.acquire()
-        cu.cuCtxSetCurrent(self._context)
+        cu.cuCtxPushCurrent(self._context)
 
     def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
         self._lock.release()
 
     def free_bytes(self) -> int:
+        if self._shares_host_memory and sys.platform == "linux":
+            # The driver's figure leaves out the page cache, which Linux gives up on demand.
+            (kibibytes,) = re.findall(r"MemAvailable: *(\d+)", MEMORY_INFO.read_text())
+            return int(kibibytes) << 10
         with self:
             return check(cu.cuMemGetInfo())[0]
 
