@@ -69,7 +69,7 @@ class Foreign:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 cu.cuCtxSetCurrent(cu.CUcontext(555))
-first, second = (operators.to_gpu(np.ones(64, np.float32), device) for device in ("cuda", "cuda:1"))
+first, second = (operators.to_gpu(np.ones((8, 8), np.float32), device) for device in ("cuda", "cuda:1"))
 print(operators.quantize_blocks(Foreign(second))[0].__dlpack_device__())
 for refused in (lambda: operators.matmul(first, second), lambda: backends.open_backend("cuda:2")):
     try:
