@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+import numpy as np
+
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.collectives import Collectives
 
@@ -28,9 +30,9 @@ class ProcessGroup:
         """Waits for every rank's value."""
         return [value]
 
-    def gather(self, value: Value) -> list[Value]:
-        """The same for the leader. The others get only their own back."""
-        return [value]
+    def gather(self, values: np.ndarray) -> list[np.ndarray]:
+        """Gives the main rank every rank's flat array, of any size. The others get only their own back."""
+        return [values]
 
     def connect(self, ops: Backend) -> Collectives | None:
         """None if there is nobody to exchange tensors with."""

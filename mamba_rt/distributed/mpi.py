@@ -10,6 +10,8 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.collectives import Collectives
@@ -25,6 +27,7 @@ LAUNCHERS = [
 ]
 MAX_GPUS = 32  # in a machine
 GRACE_SECONDS = 2.0  # that a failed rank waits to see whether all have failed
+GATHER_BYTES = 1 << 28  # from all ranks together in one call: MPI counts bytes in 32-bit integers
 PULSE_SECONDS, MAX_MISSED = 1.0, 120
 
 
@@ -65,8 +68,15 @@ class MpiGroup(ProcessGroup):
     def all_gather(self, value: Value) -> list[Value]:
         return self.world.allgather(value)
 
-    def gather(self, value: Value) -> list[Value]:
-        return self.world.gather(value) or [value]
+    def gather(self, values: np.ndarray) -> list[np.ndarray]:
+        sizes = self.all_gather(values.size)
+        parts = [np.empty(size, values.dtype) for size in sizes] if self.is_main else []
+        step = max(1, GATHER_BYTES // (self.size * values.itemsize))
+        for first in range(0, max(sizes), step):
+            pieces = self.world.gather(values[first : first + step]) or []
+            for part, piece in zip(parts, pieces, strict=True):
+                part[first : first + step] = piece
+        return parts or [values]
 
     def connect(self, ops: Backend) -> Collectives:
         on_gpu = self.all_gather(ops.asynchronous)
