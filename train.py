@@ -1,6 +1,6 @@
 """python train.py configs/quickstart.yaml [key=value ...]"""
 
-from mamba_rt.cli.train import main
+from mamba_rt.cli import entry
 
 if __name__ == "__main__":
-    main()
+    entry.train()

@@ -1,5 +1,5 @@
 # A small Dragon that learns to write Python, byte by byte, on a CPU. For your own text, add data.path=book.txt.
-# docs/dragon.md has the variants, such as model.dragon.memory=rwkv8 and model.ternary=true.
+# For a variant, add model.dragon.memory=rwkv8 or model.ternary=true.
 model:
   layers: dragon
   d_model: 64

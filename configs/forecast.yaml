@@ -1,4 +1,4 @@
-# Regression at every step of float sequences. examples/forecast.py writes the data and tests the model.
+# Regression at every step of float sequences. The first run writes the example's data, forecast.npz.
 model:
   d_model: 32
   n_layer: 2

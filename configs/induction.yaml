@@ -1,4 +1,4 @@
-# Induction heads in two layers of Mamba-1. examples/induction.py writes the data and tests the model.
+# Induction heads in two layers of Mamba-1. The first run writes the example's data, induction.jsonl.
 dtype: f32
 seed: 1  # some seeds never leave chance
 

@@ -1,4 +1,4 @@
-# Parity in one layer of Mamba-3. examples/parity.py writes the data and tests the model.
+# Parity in one layer of Mamba-3. The first run writes the example's data, parity.jsonl.
 # For the same run with Mamba-2, add model.layers=mamba2.
 dtype: f32  # 16 bits would round the angle of every turn
 seed: 1  # some seeds never find the turn

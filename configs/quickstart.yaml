@@ -1,5 +1,5 @@
 # A small Mamba-2 that learns to write Python, byte by byte, in under three minutes on two CPU cores.
-# For your own text, add data.path=book.txt. docs/config.md describes every key.
+# For your own text, add data.path=book.txt.
 model:
   d_model: 96
   n_layer: 2

@@ -26,7 +26,8 @@ def examples(seed: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
 
 def write(path: str) -> None:
     x, y = examples(seed=0, steps=50_000)
-    np.savez(path, x=x, y=y)
+    with open(path, "wb") as file:
+        np.savez(file, x=x, y=y)
 
 
 def test(folder: str) -> None:

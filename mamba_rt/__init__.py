@@ -3,10 +3,37 @@
 These names, `mamba_rt.operators` and `mamba_rt.harness` are the public API; other submodules are private.
 """
 
-from mamba_rt.api.backbone import Backbone, BackboneState, Stepper
-from mamba_rt.api.model import Model, load
-from mamba_rt.engine.output import Piece
-from mamba_rt.engine.state import State
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from mamba_rt.utils.errors import MambaError
 
+if TYPE_CHECKING:
+    from mamba_rt.api.backbone import Backbone, BackboneState, Stepper
+    from mamba_rt.api.model import Model, load
+    from mamba_rt.engine.output import Piece
+    from mamba_rt.engine.state import State
+
+__version__ = "0.1.0"
 __all__ = ["Backbone", "BackboneState", "MambaError", "Model", "Piece", "State", "Stepper", "load"]
+
+# These are imported on first use, so that the commands can catch Ctrl-C before the slow imports begin.
+_MODULES = {
+    "Backbone": "api.backbone",
+    "BackboneState": "api.backbone",
+    "Stepper": "api.backbone",
+    "Model": "api.model",
+    "load": "api.model",
+    "Piece": "engine.output",
+    "State": "engine.state",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -10,13 +10,20 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mamba_rt.checkpoint.hub import Folder, import_extra, local_folder, open_folder
+from mamba_rt.checkpoint.hub import Folder, local_folder, open_folder
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.files import blame, read_json, write_json
+from mamba_rt.utils.files import blame, path_text, read_json, write_json
+from mamba_rt.utils.resources import import_extra
 
 REPLACEMENT = "\ufffd"  # stands for broken UTF-8, and for an id that the tokenizer lacks
 USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"  # where no file names the end of text
 PLAIN_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast"}  # has transformers take a tokenizer.json as it is
+PIECE = 1 << 16  # characters encoded at a time: the library needs about 200 bytes for each
+MARGIN = 1 << 9  # characters on each side of a cut that are taken to decide the tokens there
+CUT_TRIES = 64  # neighbouring places tried for a cut
+AGREEMENT = 8  # tokens before a cut that must come out the same from the whole piece and from its margin alone
+CONTEXT = 4  # tokens of a prompt that a decoder sees first: some tokenizers drop a text's leading space
+CHARACTER_TOKENS = 4  # a character takes at most one token for each of its UTF-8 bytes
 
 
 class Tokenizer(Protocol):
@@ -29,8 +36,8 @@ class Tokenizer(Protocol):
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]: ...
 
-    def decoder(self) -> Callable[[int | None], str]:
-        """Takes one id at a time and gives the text that it completes; None ends the stream and gives the rest."""
+    def decoder(self, prompt: Sequence[int] | np.ndarray = ()) -> Callable[[int | None], str]:
+        """Takes the ids after `prompt` one at a time, and gives the text that each completes. None gives the rest."""
 
     def save(self, folder: Path) -> None:
         """Writes `tokenizer.json` and `tokenizer_config.json`."""
@@ -47,7 +54,7 @@ class ByteTokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [self.encode(text) for text in texts]
 
-    def decoder(self) -> Callable[[int | None], str]:
+    def decoder(self, prompt: Sequence[int] | np.ndarray = ()) -> Callable[[int | None], str]:
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
         def step(token: int | None) -> str:
@@ -55,6 +62,8 @@ class ByteTokenizer:
                 return utf8.decode(bytes([token]))
             return utf8.decode(b"", final=True) + ("" if token is None else REPLACEMENT)
 
+        for token in prompt[-CHARACTER_TOKENS:]:
+            step(int(token))
         return step
 
     def save(self, folder: Path) -> None:
@@ -76,7 +85,7 @@ class JsonTokenizer:
     """Runs on the `tokenizers` library. `settings` are the keys of a `tokenizer_config.json`."""
 
     def __init__(self, definition: dict[str, Any], settings: dict[str, Any]) -> None:
-        library = import_extra("tokenizers", "this tokenizer")
+        library = import_extra("tokenizers", "hub", "this tokenizer")
         self._definition, self._settings = definition, settings
         try:
             # A file may ask to cut, pad or randomly split its input. We want all of the text, the same way each time.
@@ -96,6 +105,35 @@ class JsonTokenizer:
         self.fingerprint = hashlib.sha256(json.dumps([definition, self._end], sort_keys=True).encode()).hexdigest()
 
     def encode(self, text: str) -> np.ndarray:
+        """Encodes a long text in pieces, and gives the ids that encoding it whole would.
+
+        Each piece is encoded after the end of the one before, and those extra ids are dropped. That keeps a tokenizer
+        from treating the piece as the start of a text. Where no cut is safe, the piece grows.
+        """
+        pieces: list[np.ndarray] = []
+        start, size = 0, PIECE
+        context, context_ids = "", np.zeros(0, np.int32)
+        while start + size + CUT_TRIES + MARGIN < len(text):
+            if cut := self._safe_cut(text, start + size):
+                end, ending_ids = cut
+                ids = self._encode_whole(context + text[start:end])
+                if np.array_equal(ids[-AGREEMENT:], ending_ids[-AGREEMENT:]):
+                    pieces.append(ids[len(context_ids) :])
+                    context, context_ids = text[end - MARGIN : end], ending_ids
+                    start, size = end, PIECE
+                    continue
+            size *= 2
+        return np.concatenate([*pieces, self._encode_whole(context + text[start:])[len(context_ids) :]])
+
+    def _safe_cut(self, text: str, first: int) -> tuple[int, np.ndarray] | None:
+        """A place from `first` on where what follows changes no earlier token, and the ids of the margin before it."""
+        for end in range(first, first + CUT_TRIES):
+            before, around = self.encode_batch([text[end - MARGIN : end], text[end - MARGIN : end + MARGIN]])
+            if len(before) and np.array_equal(before, around[: len(before)]):
+                return end, before
+        return None
+
+    def _encode_whole(self, text: str) -> np.ndarray:
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -107,10 +145,9 @@ class JsonTokenizer:
             raise MambaError(f"the tokenizer cannot encode this text: {error}") from None
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def decoder(self) -> Callable[[int | None], str]:
+    def decoder(self, prompt: Sequence[int] | np.ndarray = ()) -> Callable[[int | None], str]:
         # A token's text can depend on the one before, so each is decoded after those that were last given out.
-        given: list[int] = []
-        waiting: list[int] = []
+        given, waiting = self._ending([int(token) for token in prompt[-CONTEXT - 2 * CHARACTER_TOKENS :]])
 
         def step(token: int | None) -> str:
             known = token is not None and 0 <= token < self.vocab_size and self._library.id_to_token(token) is not None
@@ -130,12 +167,31 @@ class JsonTokenizer:
         write_json(folder / "tokenizer.json", self._definition)
         write_json(folder / "tokenizer_config.json", PLAIN_SETTINGS | self._settings | {"eos_token": self._end})
 
+    def _ending(self, prompt: list[int]) -> tuple[list[int], list[int]]:
+        """A prompt's last whole characters, and the ids of a character that it leaves unfinished.
+
+        The first part must begin with a whole character: byte fallback decodes a run of bytes as all or nothing.
+        """
+        for end in range(len(prompt), max(0, len(prompt) - CHARACTER_TOKENS), -1):
+            for length in range(CONTEXT, CONTEXT + CHARACTER_TOKENS):
+                if self._is_whole(ids := prompt[max(0, end - length) : end]):
+                    return ids, prompt[end:]
+        return ([], prompt) if len(prompt) < CHARACTER_TOKENS else (prompt[-CONTEXT:], [])
+
+    def _is_whole(self, ids: list[int]) -> bool:
+        """Whether the ids begin and end between characters. A U+FFFD that they really spell encodes back to them."""
+        text = self._decode(ids)
+        if not text.startswith(REPLACEMENT) and not text.endswith(REPLACEMENT):
+            return True
+        return self._encode_whole(text)[-len(ids) :].tolist() == ids
+
     def _decode(self, ids: list[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=False) if ids else ""
 
 
 def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """`bytes`, a `tokenizer.json` under any name, a folder or a Hugging Face name."""
+    name = path_text(name, "tokenizer")
     if name == "bytes":
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))
@@ -143,7 +199,7 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         return _read(path, local_folder(path.parent)("tokenizer_config.json") if path.stem == "tokenizer" else None)
     if tokenizer := tokenizer_in(open_folder(name)):
         return tokenizer
-    raise MambaError(f"{os.fspath(name)!r} has no tokenizer.json")
+    raise MambaError(f"{name!r} has no tokenizer.json")
 
 
 def tokenizer_in(folder: Folder) -> Tokenizer | None:

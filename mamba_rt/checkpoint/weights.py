@@ -1,5 +1,6 @@
 """Finds a folder's weights, in one file or in shards, and gives each tensor our name for it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from mamba_rt.checkpoint import safetensors_file, torch_file
 from mamba_rt.checkpoint.hub import Folder
+from mamba_rt.utils import signatures
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, read_json
 
@@ -16,6 +18,9 @@ TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
 SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
 # A folder may hold the same weights several times over. The first of these that it has is read.
 ENTRY_FILES = SAFETENSORS, f"{SAFETENSORS}.index.json", "consolidated.safetensors", TORCH, f"{TORCH}.index.json"
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to the names below them.
+WRAPPERS = "module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"
+OWNER = re.compile(r"^(\w+\.)*?(?=backbone\.|lm_head\.)")  # the attribute in which a user's own module kept the model
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,20 @@ def map_tensors(paths: list[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in paths:
         for name, values in _map_file(path).items():
-            stored, ours = Stored(path, name, values), name.removeprefix("model.")
+            stored, ours = Stored(path, name, values), _unwrapped(name)
             if tensors.setdefault(EMBEDDING if ours == TRANSFORMERS_EMBEDDING else ours, stored) is not stored:
                 raise stored.refusal("is stored twice")
     return tensors
+
+
+def _unwrapped(name: str) -> str:
+    name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
+    return OWNER.sub("", name).removeprefix("model.")
 
 
 def _map_file(path: Path) -> dict[str, np.ndarray]:
     with blame(path), path.open("rb") as file:
         if not (start := file.read(64)):
             raise MambaError("empty")
-        if start.startswith(b"version https://git-lfs"):
-            raise MambaError("a Git LFS pointer, not the weights: run 'git lfs pull'")
+        signatures.refuse_lfs_pointer(start)
         return (safetensors_file if path.suffix == ".safetensors" else torch_file).read(path)

@@ -9,7 +9,7 @@ import numpy as np
 from mamba_rt import backends
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import DTYPES
-from mamba_rt.cli import profiling
+from mamba_rt.cli import profiling, terminal
 from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
@@ -167,6 +167,5 @@ def _print_sample(recipe: Recipe, train_step: TrainStep, prompt: list[int]) -> N
         model, seed = Model(train_step.network), recipe.config.seed
         [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
-        shown = "".join(each if each.isprintable() or each.isspace() else "\ufffd" for each in text)
         encoding = sys.stdout.encoding or "utf-8"
-        print("\nsample:", shown.encode(encoding, "replace").decode(encoding), sep="\n")
+        terminal.write(f"\nsample:\n{text}\n".encode(encoding, "replace").decode(encoding))

@@ -13,9 +13,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from mamba_rt import __version__
 from mamba_rt.api.arguments import KINDS
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors, prompts
+from mamba_rt.cli.terminal import say, write
 from mamba_rt.engine.engine import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
@@ -37,6 +39,7 @@ class Parser(argparse.ArgumentParser):
 def parser() -> Parser:
     made = Parser(description=__doc__, allow_abbrev=False)
     made.add_argument("model", help="a model folder, or its name on the Hugging Face Hub")
+    made.add_argument("--version", action="version", version=f"mamba-rt {__version__}")
 
     add = made.add_argument_group("what to do (by default, continue standard input)").add_mutually_exclusive_group()
     add.add_argument("--prompt", metavar="TEXT", help="continue this text")
@@ -162,7 +165,7 @@ class Session:
         """A turn is a line as typed, without its line end; an empty one stands for a line end."""
         typing = sys.stdin.isatty()
         if typing:
-            _say("Type some text for the model to continue. Ctrl-C ends its turn, and Ctrl-D the session.")
+            say("Type some text for the model to continue. Ctrl-C ends its turn, and Ctrl-D the session.")
         while True:
             if typing:
                 print("> ", end="", file=sys.stderr, flush=True)
@@ -172,7 +175,7 @@ class Session:
                 text = prompts.checked(line.rstrip("\r\n") or "\n", "the line")
                 request = self.engine.request(text, "the line", self.sampling, self.memory)
             except MambaError as error:
-                _say(f"error: {error}")
+                say(f"error: {error}")
                 continue
             self._remember(request, self._reply(request, "", interruptible=typing))
         self._report()
@@ -196,7 +199,7 @@ class Session:
                 open_results.append(result)
             except MambaError as error:
                 result["error"] = str(error)
-                _say(f"error: line {line.number}: {error}")
+                say(f"error: line {line.number}: {error}")
 
         written = _write_finished(results, 0, as_json)
         for piece in self._stream(requests):
@@ -225,10 +228,10 @@ class Session:
         perplexity = math.exp(min(nats / count, 700))
         figures = {"loss": nats / count, "perplexity": perplexity, "bits_per_byte": nats / size / math.log(2)}
         if self.options.json:
-            _write(json.dumps({"tokens": count, "bytes": size, **figures}) + "\n")
+            write(json.dumps({"tokens": count, "bytes": size, **figures}) + "\n")
         else:
-            _write(f"tokens: {count}\nbytes: {size}\n")
-            _write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
+            write(f"tokens: {count}\nbytes: {size}\n")
+            write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
         self._report()
 
     def _reply(self, request: Request, opening: str, interruptible: bool = False) -> list[int]:
@@ -238,14 +241,14 @@ class Session:
             for piece in self._stream([request]):
                 _extend(result, piece)
                 if not self.options.json:
-                    _write(opening + (piece.text or ""))
+                    write(opening + (piece.text or ""))
                     opening = ""
         except KeyboardInterrupt:
             if not interruptible:
                 raise
         finally:
             if result["ids"] or result["finish"]:
-                _write(_json_line(result) if self.options.json else "\n")
+                write(_json_line(result) if self.options.json else "\n")
         return result["ids"]
 
     def _stream(self, requests: list[Request]) -> Iterator[Piece]:
@@ -271,7 +274,7 @@ class Session:
         meter = self.meter
         counts = ("prefill", meter.read_tokens, meter.read_seconds), ("decode", meter.new_tokens, meter.new_seconds)
         speeds = [f"{name}: {count:,} tokens at {count / time:,.0f} tokens/s" for name, count, time in counts if count]
-        _say("; ".join([self.about, *speeds]))
+        say("; ".join([self.about, *speeds]))
 
 
 def _empty_result(request: Request) -> dict[str, Any]:
@@ -292,9 +295,9 @@ def _write_finished(results: list[dict[str, Any]], first: int, as_json: bool) ->
     """Writes from `first` up to a result that is still open, and returns its index."""
     while first < len(results) and (result := results[first]).get("finish", "never started"):
         if not as_json:  # one line out for each line in
-            _write(result.get("text", "").translate(ESCAPES) + "\n")
+            write(result.get("text", "").translate(ESCAPES) + "\n")
         elif result.keys() != {"line"}:
-            _write(_json_line(result))
+            write(_json_line(result))
         first += 1
     return first
 
@@ -306,11 +309,3 @@ def _json_line(result: dict[str, Any]) -> str:
 def _typed(argument: str) -> str:
     """In an ASCII locale, Python hands over an argument's UTF-8 as escapes."""
     return argument.encode(errors="surrogateescape").decode(errors="surrogateescape")
-
-
-def _write(text: str) -> None:
-    print(text, end="", flush=True)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

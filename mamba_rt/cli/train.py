@@ -4,26 +4,45 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from mamba_rt import __version__
 from mamba_rt.cli import commands, plain_errors
+from mamba_rt.cli.example_data import write_example_data
 from mamba_rt.distributed import mpi
-from mamba_rt.training.config_file import read_settings
+from mamba_rt.training.config_file import read_settings, shipped_configs
+from mamba_rt.utils.resources import shipped
+
+EPILOG = """\
+shipped configs: {configs}
+
+example: %(prog)s quickstart data.path=book.txt train.steps=200 out=runs/book
+
+Every key is described in {manual}
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    configs, manual = ", ".join(shipped_configs()), str(shipped("docs") / "config.md")
     parser = argparse.ArgumentParser(
-        description="Trains a Mamba model. docs/config.md describes every key.",
-        epilog="example: %(prog)s configs/quickstart.yaml data.path=book.txt train.steps=200 out=runs/book",
+        description="Trains a Mamba model.",
+        epilog=EPILOG.format(configs=configs, manual=manual.replace("%", "%%")),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("config", help="a YAML file; those that ship, such as configs/quickstart.yaml, work anywhere")
+    parser.add_argument("config", nargs="?", help="a YAML file, or the name of a shipped config")
+    parser.add_argument("--version", action="version", version=f"mamba-rt {__version__}")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="replaces a key of the config")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--resume", action="store_true", help="continue the run in `out` from its last checkpoint")
     mode.add_argument("--dry-run", action="store_true", help="print parameters and planned GPU memory; needs no GPU")
     mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
     given = parser.parse_intermixed_args(arguments)
+    if given.config is None:
+        parser.error(f"name a YAML file, or one of the shipped configs: {configs}")
     signal = 0
     with plain_errors(), mpi.joined() as group:
         settings = read_settings(given.config, given.overrides)
+        if group.is_main:
+            write_example_data(given.config, settings)
+        group.all_gather(None)  # the other ranks wait for that file
         if not (given.dry_run or given.profile):
             signal = commands.train(settings, given.config, given.resume, group)
         elif group.is_main:

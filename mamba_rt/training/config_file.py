@@ -21,6 +21,15 @@ TAG = "tag:yaml.org,2002:"
 WORDS = {"true": True, "false": False, "null": None}
 
 
+def shipped_configs() -> list[str]:
+    return sorted(path.stem for path in shipped("configs").glob("*.yaml"))
+
+
+def bare_name(name: str) -> str:
+    """Both `configs/1.4b.yaml` and `1.4b` give `1.4b`."""
+    return name if name in shipped_configs() else Path(name).stem
+
+
 def read_settings(name: str, overrides: Sequence[str]) -> Settings:
     settings = _read_file(name, Path(), MAX_DEPTH)
     for override in overrides:
@@ -54,10 +63,10 @@ def parse(source: str | bytes, name: str) -> Any:
 
 def _read_file(name: str, beside: Path, depth: int) -> Settings:
     path = beside / os.path.expanduser(name)
-    if not os.path.exists(path) and Path(name).parent in (Path(), Path("configs")):
-        path = shipped("configs") / Path(name).name
+    if (not os.path.exists(path) or path.is_dir()) and Path(name).parent in (Path(), Path("configs")):
+        path = shipped("configs") / f"{Path(name).name.removesuffix('.yaml')}.yaml"
     if not os.path.exists(path) or path.is_dir():
-        raise MambaError(f"no config file at {str(beside / name)!r}")
+        raise MambaError(f"no config file at {str(beside / name)!r}; those that ship: {', '.join(shipped_configs())}")
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mamba_rt.training import snapshot
+from mamba_rt.training.config_file import bare_name
 from mamba_rt.training.head_recipe import BACKBONE
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
@@ -23,7 +24,7 @@ LOCK = ".lock"
 
 def default_out(config_name: str, resume: bool) -> str:
     """The first of runs/name, runs/name-2, ... that is free, or to resume, the last that is taken."""
-    stem = os.path.join("runs", Path(config_name).stem)
+    stem = os.path.join("runs", bare_name(config_name))
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     taken = list(itertools.takewhile(os.path.lexists, names))
     if not taken:
@@ -32,7 +33,7 @@ def default_out(config_name: str, resume: bool) -> str:
 
 
 class RunFolder:
-    """As the leading rank has it."""
+    """The folder as the main rank sees it. Only that rank writes."""
 
     def __init__(self, path: str, resume: bool) -> None:
         """Checks that the folder may be used, and makes nothing."""
@@ -49,14 +50,16 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(disk.locked(self.path / LOCK, wait=False))
+                held = stack.enter_context(disk.locked(self.path / LOCK, wait=False))
             except BlockingIOError:
                 raise MambaError(f"another run is using {self.name} now") from None
+            if not held:
+                print(f"note: the file system of {self.name} has no locks, so see to it that only one run uses it")
             self._check()
             yield
 
     def begin(self, train_step: TrainStep, progress: Progress) -> None:
-        """Forgets what was logged after the checkpoint, and finishes whatever its saving left undone."""
+        """Drops the metrics logged after the checkpoint, and finishes a save that a crash interrupted."""
         with self._writing():
             with disk.replacing(self.path / snapshot.CONFIG) as partial:
                 partial.write_text(snapshot.config_text(train_step.config))
@@ -119,7 +122,7 @@ class RunFolder:
 
 
 class FollowedFolder(RunFolder):
-    """As the other ranks have it. They only read, and send the leader their part of a checkpoint."""
+    """The folder as the other ranks see it. They only read, and send the main rank their part of a checkpoint."""
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

@@ -2,11 +2,22 @@
 
 import contextlib
 import json
+import os
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mamba_rt.utils import signatures
 from mamba_rt.utils.errors import MambaError
+
+
+def path_text(value: Any, name: str) -> str:
+    """Checks that the argument called `name` is a path, and gives it as text."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise MambaError(f"{name!r} must be a path, not {reprlib.repr(value)}")
+    return text
 
 
 @contextlib.contextmanager
@@ -27,6 +38,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def parse_json(data: bytes) -> dict[str, Any]:
     """One object, in any Unicode encoding."""
+    signatures.refuse_lfs_pointer(data)
     try:
         keys = json.loads(data, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:

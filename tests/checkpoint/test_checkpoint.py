@@ -2,7 +2,6 @@
 
 import json
 import sys
-from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import load_file
@@ -100,62 +99,6 @@ def test_a_source_that_is_no_model_is_named(tmp_path, monkeypatch):
     assert_refused(lambda: Checkpoint("config.json"), "config.json", "folder")
     assert_refused(lambda: Checkpoint(tmp_path), "model.safetensors", "pytorch_model.bin")
     assert_refused(lambda: Checkpoint("owner/name"), "owner/name", "pip install")
-
-
-class Hub:
-    """Stands in for `huggingface_hub`, with a folder for each model and a cache of what has been fetched."""
-
-    def __init__(self, root):
-        self.served, self.cache, self.online = root / "served", root / "cache", True
-        self.HfApi = lambda: self
-
-    def model_info(self, name, timeout):
-        if not self.online:
-            raise ConnectionError
-        return SimpleNamespace(
-            siblings=[SimpleNamespace(rfilename=path.name) for path in (self.served / name).iterdir()]
-        )
-
-    def hf_hub_download(self, name, file):
-        if self.online:
-            (self.cache / name).mkdir(parents=True, exist_ok=True)
-            (self.cache / name / file).write_bytes((self.served / name / file).read_bytes())
-        return (self.cache / name / file).resolve(strict=True)
-
-    def snapshot_download(self, name, local_files_only):
-        return (self.cache / name).resolve(strict=True)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", Hub(tmp_path))
-    return sys.modules["huggingface_hub"]
-
-
-def test_a_hub_name_fetches_one_copy_of_the_weights_and_then_works_offline(hub):
-    served = copy_of("mamba2-hf", hub.served / "owner/name")
-    ByteTokenizer().save(served)
-    needed = contents(served)
-    for copy in ("consolidated.safetensors", "pytorch_model.bin"):
-        (served / copy).write_text("the same weights again")
-    source = Checkpoint("owner/name")
-    assert contents(hub.cache / "owner/name") == needed
-
-    hub.online = False
-    assert isinstance(source.own_tokenizer(), ByteTokenizer)
-    assert_same_weights(weights_in(opened("owner/name")), weights_in(opened(served)))
-    assert_refused(lambda: Checkpoint("owner/other"), "owner/other", "no answer")
-
-
-def test_official_checkpoints_default_to_the_tokenizer_that_they_were_trained_with(tmp_path, hub):
-    assert Checkpoint(GOLDEN / "mamba2-official").tokenizer() is None
-    source = Checkpoint(save(network("mamba2", "cpu-f32", vocab_size=50277), tmp_path / "official"))
-    assert source.own_tokenizer() is None
-    assert_refused(source.tokenizer, "EleutherAI/gpt-neox-20b", "--tokenizer")
-
-    (hub.served / "EleutherAI/gpt-neox-20b").mkdir(parents=True)
-    ByteTokenizer().save(hub.served / "EleutherAI/gpt-neox-20b")
-    assert isinstance(source.tokenizer(), ByteTokenizer)
 
 
 def test_saving_asks_the_hub_for_nothing(tmp_path, monkeypatch):

@@ -147,3 +147,31 @@ def test_gpt2_from_the_hub_is_a_tokenizer_but_no_mamba():
     assert (tokenizer.vocab_size, tokenizer.end_of_text) == (50257, 50256)
     assert tokenizer.encode("Hello world").tolist() == [15496, 995]
     assert_refused(lambda: Checkpoint(GPT2), "config.json")
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    assert_refused(lambda: open_tokenizer(tmp_path), "tokenizer.json", "git lfs pull")
+    assert_refused(lambda: open_tokenizer(3), "'tokenizer' must be a path")
+
+
+@pytest.mark.parametrize("prompt", ["Say 漢字漢", "a 🐍🐍🐍", "é漢🐍", "漢", "a", "broken \ufffd"])
+@pytest.mark.parametrize("sequel", [" a", "字 a"])
+def test_a_decoder_gives_just_what_follows_the_prompt(tokenizer, prompt, sequel):
+    ids, start = tokenizer.encode(prompt + sequel).tolist(), len(tokenizer.encode(prompt))
+    assert "".join(map(tokenizer.decoder(ids[:start]), [*ids[start:], None])) == sequel
+
+
+def test_a_decoder_finishes_a_character_that_the_prompt_began(tokenizer):
+    ids = tokenizer.encode("漢字漢字🐍").tolist()
+    assert "".join(map(tokenizer.decoder(ids[:-1]), [ids[-1], None])) == "🐍"
+
+
+@pytest.mark.parametrize("alphabet", [["th", "a", " ", "\n", "the ", "<|endoftext|>"], "漢字🐍", "0123456789", "a"])
+def test_a_long_text_is_encoded_in_pieces_with_the_ids_of_the_whole(tokenizer, alphabet, monkeypatch):
+    text = "".join(np.random.default_rng(0).choice(list(alphabet), 20_000))
+    [whole], lengths, encode_batch = tokenizer.encode_batch([text]), [0], tokenizer.encode_batch
+    monkeypatch.setattr("mamba_rt.checkpoint.tokenizer.PIECE", 1024)
+    monkeypatch.setattr(tokenizer, "encode_batch", lambda texts: lengths.extend(map(len, texts)) or encode_batch(texts))
+    np.testing.assert_array_equal(tokenizer.encode(text), whole)
+    assert max(lengths) < 5000
