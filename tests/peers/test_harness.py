@@ -41,11 +41,19 @@ TASKS = {
         "metric_list": [{"metric": "exact_match"}],
     },
 }
+# Listing the harness's thousands of own tasks would take most of this test's time.
+WITHOUT_ITS_TASKS = """
+import functools
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+"""
 
 
-def harness(*flags, cache):
+def harness(*flags, cache, prelude=WITHOUT_ITS_TASKS):
+    """`python -m mamba_rt.harness`, after the code in `prelude`."""
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(cache)}
-    command = [sys.executable, "-m", "mamba_rt.harness", *map(str, flags)]
+    code = f"{prelude}\nimport runpy; runpy.run_module('mamba_rt.harness', run_name='__main__', alter_sys=True)"
+    command = [sys.executable, "-c", code, *map(str, flags)]
     return subprocess.run(command, cwd=ROOT, env=os.environ | offline, capture_output=True, encoding="utf-8")
 
 
@@ -86,7 +94,6 @@ def test_the_harness_gets_the_models_own_numbers(tmp_path):
         assert list(map(str, greedy)) == ["True", "False"]
 
 
-@pytest.mark.skipif(HAS_HARNESS, reason="needs a Python without lm-eval")
 def test_without_the_harness_one_line_says_what_to_install(tmp_path):
-    done = harness(cache=tmp_path)
+    done = harness(cache=tmp_path, prelude="import sys; sys.modules['lm_eval'] = None")
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "mamba-rt[eval]" in done.stderr

@@ -34,6 +34,12 @@ def train(arguments, config="tiny.yaml"):
     main([config, *arguments.split()])
 
 
+def train_apart(arguments):
+    """For a process of its own, which `move_in` has not patched."""
+    os.environ["MAMBA_RT_CACHE"] = "cache"
+    train(arguments)
+
+
 def refusal(arguments, config="tiny.yaml"):
     with pytest.raises(SystemExit) as stop:
         train(arguments, config)

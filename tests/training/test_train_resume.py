@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -16,7 +17,7 @@ from backends import backend
 from mamba_rt import backends
 from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.training.step import TrainStep
-from runs import assert_same_run, metrics, move_in, refusal, start, train
+from runs import assert_same_run, metrics, move_in, refusal, start, train, train_apart
 
 EVERYTHING = "model.dropout=0.1 train.carry_state=true train.accumulate=2 train.eval_every=3 optim.warmup_steps=2"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
@@ -74,12 +75,18 @@ def test_a_signal_saves_and_the_run_resumes_to_the_same_bytes(number, name, monk
 def test_twenty_kills_change_nothing():
     settings, moments = f"{EVERYTHING} train.steps=80 train.save_every=1 train.keep_checkpoints=2", random.Random(0)
     train(f"out=whole {settings}")
+    forks = multiprocessing.get_context("forkserver")  # which imports only once for all twenty
+    forks.set_forkserver_preload(["pytest", "mamba_rt.cli.train"])
     for _ in range(20):
-        with start(f"out=killed {settings} --resume") as process:
-            wait_for_a_step(process, "killed")
-            time.sleep(moments.uniform(0, 0.02))  # most of which goes into saving
-            process.kill()
-        assert process.returncode in (-signal.SIGKILL, 0)
+        earlier = set(Path().glob("killed/checkpoints/step-*[0-9]"))
+        process = forks.Process(target=train_apart, args=[f"out=killed {settings} --resume"])
+        process.start()
+        while process.is_alive() and set(Path().glob("killed/checkpoints/step-*[0-9]")) <= earlier:
+            time.sleep(0.001)
+        time.sleep(moments.uniform(0, 0.02))  # most of which goes into saving
+        process.kill()
+        process.join()
+        assert process.exitcode in (-signal.SIGKILL, 0)
     train(f"out=killed {settings} --resume")
     assert_same_run("killed", "whole")
     assert checkpoints("killed") == ["79", "80"] and not list(Path("killed").rglob("*.partial"))
