@@ -14,7 +14,8 @@ from backbones import backbone, normal
 from backends import GPU, assert_close, assert_same_bits
 from families import MAIN, SMALL, WIDE, config_of
 from mamba_rt import Backbone, BackboneState, MambaError
-from specimens import model, network, share_projections, tokens, weights_of
+from specimens import gradient_slack, model, network, share_projections, tokens, weights_of
+from tolerances import assert_within_rounding
 
 # The emulator is slow, so it gets one type, and the one family whose state a backbone lays out in its own way.
 DEVICES = ["emulator-f32", "cuda-f32", "cuda-bf16", "portable-bf16"]
@@ -77,19 +78,20 @@ def test_gradients_match_finite_differences(case, bidirectional):
     assert all(found[key].any() for key in weights)
 
 
-@pytest.mark.parametrize(("case", "name", "bidirectional"), both_ways([*CASES, ("mamba2-odd", "emulator-f32")]))
-def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
+def compare_learning_pass(case, bidirectional, name):
     net, (state, expected) = backbone(case, name, bidirectional=bidirectional), reference(case, bidirectional)
     if dragon := config_of(case).is_dragon:
         share_projections(net._ops, (exact := backbone(case, "cpu-f64"))._ops, name)
     found, _ = learning_pass(net, state)
-    expected = learning_pass(exact, state)[0] if dragon else expected
-    for key, values in expected.items():
-        assert_close(found[key], values, name, key)
+    return found, learning_pass(exact, state)[0] if dragon else expected
 
 
-@pytest.mark.parametrize(("case", "name"), [*CASES, ("mamba2", "cuda-f16"), ("mamba2-odd", "emulator-f32")])
-def test_steps_and_passes_hand_their_states_to_each_other(case, name):
+@pytest.mark.parametrize(("case", "name", "bidirectional"), both_ways([*CASES, ("mamba2-odd", "emulator-f32")]))
+def test_a_learning_pass_matches_the_reference(case, name, bidirectional):
+    assert_within_rounding(compare_learning_pass, name, case, bidirectional, slack=gradient_slack(case, name))
+
+
+def compare_steps_and_passes(case, name):
     x, resets = normal(2, 72, 5), np.zeros((2, 72), bool)
     resets[1, 62] = True
     net, (expected, last) = backbone(case, name), backbone(case, "cpu-f64").forward(x, resets=resets)
@@ -99,8 +101,13 @@ def test_steps_and_passes_hand_their_states_to_each_other(case, name):
     state = stepper.read_state()
     stepper.step(x[:, 0])
     tail, state = net.forward(x[:, 67:], state)
-    assert_close(np.concatenate([head, steps, tail], axis=1), expected, name)
     assert state.lengths.tolist() == last.lengths.tolist() == [72, 10]
+    return {"y": np.concatenate([head, steps, tail], axis=1)}, {"y": expected}
+
+
+@pytest.mark.parametrize(("case", "name"), [*CASES, ("mamba2", "cuda-f16"), ("mamba2-odd", "emulator-f32")])
+def test_steps_and_passes_hand_their_states_to_each_other(case, name):
+    assert_within_rounding(compare_steps_and_passes, name, case)
 
 
 @pytest.mark.parametrize("name", DEVICES)
@@ -112,10 +119,9 @@ def test_new_weights_leave_a_steppers_past_as_it_was(name):
             stepper.step(token)
         net.write_weights({key: values + 3 for key, values in net.read_weights().items() if "A_log" in key})
         before = stepper.read_state().values
-        return before, stepper.step(token), stepper.read_state().values
+        return {"before": before, "y": stepper.step(token), "after": stepper.read_state().values}
 
-    for found, expected in zip(states(name), states("cpu-f64"), strict=True):
-        assert_close(found, expected, name)
+    assert_within_rounding(lambda each: (states(each), states("cpu-f64")), name)
 
 
 def test_a_loop_may_run_for_more_than_2_to_the_31_steps():
@@ -143,9 +149,9 @@ def test_passes_that_wait_together_give_the_gradient_of_one_long_pass(name):
         dx, d_state = backward(piece, d_state)
         pieces.insert(0, dx)
     assert d_state is nothing is None
-    assert_close(np.concatenate(pieces, axis=1), expected_dx, name)
+    assert_close(np.concatenate(pieces, axis=1), expected_dx, name, slack=4)  # a whole layer, and both sides round
     for key, gradient in net.take_gradients().items():
-        assert_close(gradient, expected[key], name, key)
+        assert_close(gradient, expected[key], name, key, slack=4)
 
 
 @pytest.mark.parametrize("case", [case for case in SMALL if not config_of(case).is_dragon])

@@ -99,7 +99,7 @@ def test_a_saved_state_moves_between_backends(name, tmp_path):
     for writer, reader in ((here, there), (there, here)):
         writer.read(ids[:, :9]).save(tmp_path / "state")
         logits, _ = reader.forward(ids[:, 9:], State.load(tmp_path / "state"))
-        assert_close(logits, here.forward(ids)[0][:, 9:], name.replace("f64", "f32"))
+        assert_close(logits, here.forward(ids)[0][:, 9:], name.replace("f64", "f32"), slack=2)  # two layers
 
 
 def test_saving_keeps_every_bit_and_stores_a_fork_once(small, tmp_path):

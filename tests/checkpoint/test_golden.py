@@ -1,27 +1,32 @@
 """Checkpoints that mamba-ssm and transformers wrote, against what they compute. See golden/README.md."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from backends import GPU, assert_close
+from backends import GPU
 from checkpoints import CASES, GOLDEN, opened
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
+from tolerances import assert_loss_close, assert_within_rounding, failing
 
 REAL_IDS = 61
-# Gradients that miss f16's tolerance, at 0.02: one passes through a norm of two values, and one is a sum that cancels.
-TOUCHY = {"falcon-mamba-hf": "1.mixer.x_proj.weight", "mamba3-mimo-official": "0.mixer.dt_bias"}
 
 each_case = pytest.mark.parametrize("case", CASES)
 # CI emulates one case of each family.
 EMULATED = ["mamba1-hf", "mamba2-hf", "mamba3-siso-official"]
-FURTHER = [pytest.param(case, "emulator-f32", marks=pytest.mark.thorough) for case in CASES if case not in EMULATED]
+FURTHER = [
+    pytest.param(case, name, marks=pytest.mark.thorough)
+    for case in CASES
+    for name in ("emulator-f32", "emulator-bf16", "emulator-f16")
+    if case not in EMULATED or name != "emulator-f32"
+]
 
 
 @functools.cache
@@ -29,26 +34,49 @@ def expected_of(case):
     return load_file(GOLDEN / f"{case}.expected.safetensors")
 
 
+@functools.cache
+def results(case, name):
+    """The loss, and the tensors under their names in the expected file."""
+    model, ids, source = Model(opened(GOLDEN / case, name)), expected_of(case)["tokens"], Checkpoint(GOLDEN / case)
+    logits, _ = model.forward(ids[:, :-1])
+    loss, grads = model.gradients(ids[:, :-1], ids[:, 1:])
+    return loss, {"logits": logits} | {f"grad.{source.stored_name(key)}": grad for key, grad in grads.items()}
+
+
+def compare(case, name):
+    expected = {key: values for key, values in expected_of(case).items() if key.startswith(("logits", "grad."))}
+    return results(case, name)[1], expected
+
+
 @pytest.mark.parametrize(
     ("case", "name"), paired(CASES, ["cpu-f32", *GPU]) + paired(EMULATED, ["emulator-f32"]) + FURTHER
 )
 def test_logits_and_gradients(case, name):
-    model, expected, source = Model(opened(GOLDEN / case, name)), expected_of(case), Checkpoint(GOLDEN / case)
-    inputs, targets = expected["tokens"][:, :-1], expected["tokens"][:, 1:]
-    assert_close(model.forward(inputs)[0], expected["logits"], name, "logits")
+    assert_loss_close(results(case, name)[0], expected_of(case)["loss"].item(), name)
+    assert_within_rounding(compare, name, case)
 
-    loss, grads = model.gradients(inputs, targets)
-    assert_close(loss, expected["loss"], name, "the loss")
-    grads = {f"grad.{source.stored_name(key)}": grad for key, grad in grads.items()}
-    assert grads.keys() == {key for key in expected if key.startswith("grad.")}
-    touchy = [key for key in grads if name == "cuda-f16" and key.endswith(TOUCHY.get(case, ()))]
-    for key, grad in grads.items():
-        assert_close(grad, expected[key], "cuda-bf16" if key in touchy else name, key)
-    try:
-        for key in touchy:
-            assert_close(grads[key], expected[key], name, key)
-    except AssertionError as error:
-        pytest.xfail(str(error))
+
+@each_case
+@pytest.mark.parametrize("kind", ["f32", "f16", "bf16"])
+def test_a_constant_loss_fails(case, kind):
+    with failing("the loss"):
+        assert_loss_close(np.log(64), expected_of(case)["loss"].item(), f"any-{kind}")
+
+
+@each_case
+@pytest.mark.parametrize("name", ["cpu-f32", "rounding9-f16", "rounding9-bf16"])
+def test_zeroed_and_scaled_gradients_fail(case, name):
+    """Any gradient, if it is zeroed. A twentieth only shows in one that is well-conditioned, as out_proj's is."""
+    assert_within_rounding(compare, name, case)
+    tensors = results(case, name)[1]
+    grads = [key for key in tensors if key.startswith("grad.")]
+    for factor, keys in ((0, grads), (0.95, [key for key in grads if key.endswith("out_proj.weight")])):
+        with (
+            mock.patch.dict(tensors, {key: factor * tensors[key] for key in keys}),
+            failing() as failure,
+        ):
+            assert_within_rounding(compare, name, case)
+        assert [key for key in keys if f"{key}:" not in str(failure.value)] == []
 
 
 @each_case
@@ -78,4 +106,4 @@ def test_adamw_losses(case, name):
     for _ in expected["adamw_losses"]:
         losses.append(learner(inputs, targets, weight=1 / inputs.size)().mean(dtype=np.float64))
         optimizer.step(1e-2)
-    assert_close(losses, expected["adamw_losses"], name)
+    assert_loss_close(losses, expected["adamw_losses"], name, slack=16)  # errors grow with each update

@@ -17,6 +17,7 @@ from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import network, positions, tokens, train_pass, weights_of
+from tolerances import assert_within_rounding
 
 BATCH = tokens(2, 71), positions([70], [2, 62, 3], length=70)
 
@@ -38,10 +39,7 @@ def test_freezing_changes_no_other_gradient(case):
         np.testing.assert_array_equal(grad, whole[key])
 
 
-@pytest.mark.parametrize(
-    ("case", "name"), [(case, name) for case in STACKED for name in ["cpu-f64", *GPU]] + [("mamba2", "emulator-bf16")]
-)
-def test_lora_acts_and_learns_as_its_merged_matrices(case, name):
+def compare_lora_with_merged(case, name):
     net, random = tuned(case, name, lora_rank=8, lora_alpha=4.0), np.random.default_rng(0)
     factors = {key: random.normal(0, 0.1, entry.shape) for key, entry in net.parameters.adapters.items()}
     for key, values in factors.items():
@@ -55,12 +53,19 @@ def test_lora_acts_and_learns_as_its_merged_matrices(case, name):
         plain.parameters.write(key, merged)
 
     actual, expected = train_pass(net, *BATCH), train_pass(plain, *BATCH)
-    assert_close(actual.losses, expected.losses, name)
-    assert set(actual.grads) == set(factors)
+    wanted = {"losses": expected.losses}
     for key in {key.rpartition(".")[0] for key in factors}:
         down, up = f"{key}.lora_down", f"{key}.lora_up"
-        assert_close(actual.grads[down], 0.5 * factors[up].T @ expected.grads[key], name, down)
-        assert_close(actual.grads[up], 0.5 * expected.grads[key] @ factors[down].T, name, up)
+        wanted[down] = 0.5 * factors[up].T @ expected.grads[key]
+        wanted[up] = 0.5 * expected.grads[key] @ factors[down].T
+    return actual.grads | {"losses": actual.losses}, wanted
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [(case, name) for case in STACKED for name in ["cpu-f64", *GPU]] + [("mamba2", "emulator-bf16")]
+)
+def test_lora_acts_and_learns_as_its_merged_matrices(case, name):
+    assert_within_rounding(compare_lora_with_merged, name, case)
 
 
 def test_frozen_matrices_cost_two_bytes_a_value_and_no_product():

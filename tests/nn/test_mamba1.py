@@ -3,20 +3,13 @@
 import numpy as np
 import pytest
 
-from backends import ALL, GPU, KERNELS, assert_close, assert_same_bits
+from backends import ALL, GPU, KERNELS, assert_same_bits
 from families.mamba1 import SMALL, WIDE
 from mamba_rt.backends.cuda.launch import mamba1 as launches
-from specimens import model, network, positions, tokens, train_pass
+from specimens import logits_in_pieces, model, network, positions, tokens, train_pass
+from tolerances import assert_within_rounding
 
 CASES = [(case, name) for case in SMALL for name in KERNELS] + [(case, name) for case in WIDE for name in GPU]
-
-
-def logits_in_pieces(specimen, ids, cuts):
-    pieces, state = [], None
-    for piece in np.split(ids, cuts, axis=1):
-        logits, state = specimen.forward(piece, state)
-        pieces.append(logits)
-    return np.concatenate(pieces, axis=1)
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
@@ -39,9 +32,8 @@ def test_a_batch_decodes_to_the_bits_of_its_prefill_however_blocks_share_it(case
 @pytest.mark.parametrize("name", ALL)
 def test_gradients_cross_the_segments_of_one_long_row(name):
     ids, where = tokens(1, 201), positions([150, 45], length=200)
-    outcome, expected = (train_pass(network("mamba1", each), ids, where) for each in (name, "cpu-f64"))
-    for key, grad in expected.grads.items():
-        assert_close(outcome.grads[key], grad, name, key)
+    expected = train_pass(network("mamba1", "cpu-f64"), ids, where).grads
+    assert_within_rounding(lambda each: (train_pass(network("mamba1", each), ids, where).grads, expected), name)
 
 
 @pytest.mark.parametrize("name", ALL)

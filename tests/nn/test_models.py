@@ -6,9 +6,20 @@ import numpy as np
 import pytest
 
 import oracle
-from backends import ALL, GPU, assert_close, assert_same_bits
+from backends import ALL, GPU, assert_same_bits
 from families import MAIN, SMALL, WIDE, config_of, paired
-from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
+from specimens import (
+    gradient_slack,
+    logits_in_pieces,
+    model,
+    network,
+    positions,
+    share_projections,
+    tokens,
+    train_pass,
+    weights_of,
+)
+from tolerances import assert_loss_close, assert_within_rounding
 
 EVERY_CASE = paired(SMALL, ALL) + paired(WIDE, GPU)
 # CI emulates each of these tests in one type: f32 where a tolerance decides, and bf16 where bits do.
@@ -22,14 +33,14 @@ def expected_logits(case):
     return np.stack([oracle.logits(config, weights_of(config), row) for row in tokens(2, 75)])
 
 
+def compare_logits(case, cuts, name):
+    logits = logits_in_pieces(model(case, name, isolate=True), tokens(2, 75), cuts)
+    return {"logits": logits}, {"logits": expected_logits(case)}
+
+
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f64") for case in SMALL] + EVERY_CASE)
 def test_prefill_then_decode_match_the_token_loop(case, name):
-    specimen, ids = model(case, name, isolate=True), tokens(2, 75)
-    pieces, state = [], None
-    for piece in np.split(ids, [72, 73, 74], axis=1):
-        logits, state = specimen.forward(piece, state)
-        pieces.append(logits)
-    assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
+    assert_within_rounding(compare_logits, name, case, (72, 73, 74))
 
 
 def hard_pass(net, **options):
@@ -76,38 +87,48 @@ def test_gradients_match_finite_differences(case):
 OTHER_GEMMS = [("mamba2-odd", name) for name in ("cuda-tf32", "cublas-bf16", "cublas-tf32", "pedantic-f32")]
 
 
-@pytest.mark.parametrize(("case", "name"), EVERY_CASE + OTHER_GEMMS)
-def test_training_pass_matches_the_reference(case, name):
+def compare_training_pass(case, name):
     net, (inputs, expected) = network(case, name, isolate=True, dropout=0.1), reference_pass(case)
     if net.config.is_dragon:
         share_projections(net.ops, (exact := network(case, "cpu-f64", dropout=0.1)).ops, name)
     outcome = train_pass(net, *inputs, seed=3)
     expected = train_pass(exact, *inputs, seed=3) if net.config.is_dragon else expected
-    assert_close(outcome.losses, expected.losses, name, "losses")
-    assert_close(outcome.final, expected.final, name, "the final state")
-    assert_close(outcome.d_initial, expected.d_initial, name, "the initial state's gradient")
-    for key, grad in expected.grads.items():
-        assert_close(outcome.grads[key], grad, name, key)
+    return outcome.tensors, expected.tensors
+
+
+@pytest.mark.parametrize(("case", "name"), EVERY_CASE + OTHER_GEMMS)
+def test_training_pass_matches_the_reference(case, name):
+    assert_within_rounding(compare_training_pass, name, case, slack=gradient_slack(case, name))
 
 
 @close_for_each_family
 def test_a_state_carries_over_any_cut(case, name):
-    specimen, ids = model(case, name), tokens(2, 75)
-    pieces, state = [], None
-    for piece in np.split(ids, [1, 3, 67, 68, 70], axis=1):
-        logits, state = specimen.forward(piece, state)
-        pieces.append(logits)
-    assert_close(np.concatenate(pieces, axis=1), expected_logits(case), name)
+    assert_within_rounding(compare_logits, name, case, (1, 3, 67, 68, 70))
 
 
-@close_for_each_family
-def test_one_token_has_gradients(case, name):
+def compare_one_token(case, name):
     inputs, targets = tokens(3, 1), tokens(3, 1, seed=1)
     pair = model(case, name), model(case, "cpu-f64")
     share_projections(*(each._ops for each in pair), name)
     (loss, grads), (expected_loss, expected) = (each.gradients(inputs, targets) for each in pair)
-    assert_close(loss, expected_loss, name)
-    assert_close(*(np.concatenate([grad.ravel() for grad in each.values()]) for each in (grads, expected)), name)
+    assert_loss_close(loss, expected_loss, name, slack=4)  # a mean of only three tokens
+    return grads, expected
+
+
+@close_for_each_family
+def test_one_token_has_gradients(case, name):
+    assert_within_rounding(compare_one_token, name, case)
+
+
+def compare_packed_with_apart(case, name):
+    net, ids = network(case, name), tokens(1, 71)
+    # A Dragon's gradients jump where rounding moves a value across a ReLU's corner, so it is compared with itself.
+    exact = net if net.config.is_dragon and not name.startswith("rounding") else network(case, "cpu-f64")
+    packed = train_pass(net, ids, positions([30, 40], length=70))
+    first = train_pass(exact, ids[:, :31], positions([30], length=30))
+    second = train_pass(exact, ids[:, 30:], positions([40], length=40))
+    apart = {key: grad + second.grads[key] for key, grad in first.grads.items()}
+    return packed.grads | {"losses": packed.losses}, apart | {"losses": np.hstack([first.losses, second.losses])}
 
 
 @close_for_each_family
@@ -115,15 +136,7 @@ def test_packed_documents_never_meet(case, name):
     net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
     edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
     assert_same_bits(train_pass(net, edited, where).losses[:, 30:], train_pass(net, ids, where).losses[:, 30:])
-
-    parts = [
-        train_pass(net, ids[:, start : start + size + 1], positions([size], length=size))
-        for start, size in ((0, 30), (30, 40))
-    ]
-    packed = train_pass(net, ids, where)
-    assert_close(packed.losses, np.concatenate([part.losses for part in parts], axis=1), name)
-    for key, grad in packed.grads.items():
-        assert_close(grad, parts[0].grads[key] + parts[1].grads[key], name, key)
+    assert_within_rounding(compare_packed_with_apart, name, case)
 
 
 @equal_for_each_family

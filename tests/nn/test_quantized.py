@@ -109,7 +109,7 @@ def test_a_lone_token_is_fused_and_has_the_bits_of_a_batch(name):
     made, plain = quantized_and_expanded(config_of("mamba2", d_model=768 if name in GPU else 32), name, "int4")
     model, ids = Model(made), tokens(2, 1)
     together, _ = model.forward(ids)
-    assert_close(together, Model(plain).forward(ids)[0], name)
+    assert_close(together, Model(plain).forward(ids)[0], name, slack=3)  # two layers, and both models round
     assert_same_bits(model.forward(ids[:1])[0], together[:1])
     prompts = tokens(2, 1, seed=1)
     assert model.generate(prompts[:1], 6, seed=0)[0] == model.generate(prompts, 6, seed=0)[0]

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import mamba_rt
@@ -19,7 +18,8 @@ from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
 from runs import metrics, move_in, refusal, train
-from specimens import model, network, positions, share_projections, tokens, train_pass, weights_of
+from specimens import logits_in_pieces, model, network, positions, share_projections, tokens, train_pass, weights_of
+from tolerances import assert_within_rounding
 
 CASES = [*MAIN, "mamba2-odd", "mamba2-tiles", "dragon-rwkv8"]
 BATCH = tokens(2, 21), positions([20], [7, 13], length=20)
@@ -30,12 +30,13 @@ KERNELS += [pytest.param(case, "hopper-bf16", marks=pytest.mark.thorough) for ca
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f64") for case in CASES] + KERNELS)
 def test_prefill_then_decode_match_the_token_loop(case, name):
-    specimen, ids, config = model(case, name, ternary=True), tokens(1, 22), config_of(case, ternary=True)
-    pieces, state = [], None
-    for piece in np.split(ids, [20, 21], axis=1):
-        logits, state = specimen.forward(piece, state)
-        pieces.append(logits[0])
-    assert_close(np.concatenate(pieces), oracle.logits(config, weights_of(config), ids[0]), name)
+    ids, config = tokens(1, 22), config_of(case, ternary=True)
+    expected = {"logits": oracle.logits(config, weights_of(config), ids[0])}
+
+    def compare(name):
+        return {"logits": logits_in_pieces(model(case, name, ternary=True), ids, [20, 21])[0]}, expected
+
+    assert_within_rounding(compare, name)
 
 
 @pytest.mark.parametrize("name", ["emulator-bf16", *GPU])
@@ -58,14 +59,16 @@ def test_gradients_are_those_of_a_plain_model_with_the_codes_for_weights(case, m
         assert_close(found[key], expected, "cpu-f64", key)
 
 
-@pytest.mark.parametrize(("case", "name"), KERNELS)
-def test_a_training_pass_matches_the_reference(case, name):
+def compare_training_pass(case, name):
     pair = [network(case, each, ternary=True) for each in (name, "cpu-f64")]
     share_projections(*(net.ops for net in pair), name)
     found, expected = (train_pass(net, *BATCH) for net in pair)
-    assert_close(found.losses, expected.losses, name)
-    for key, grad in expected.grads.items():
-        assert_close(found.grads[key], grad, name, key)
+    return found.grads | {"losses": found.losses}, expected.grads | {"losses": expected.losses}
+
+
+@pytest.mark.parametrize(("case", "name"), KERNELS)
+def test_a_training_pass_matches_the_reference(case, name):
+    assert_within_rounding(compare_training_pass, name, case)
 
 
 @pytest.mark.parametrize(("case", "name"), [("mamba2", "cpu-f32"), ("dragon", "cpu-f32"), *KERNELS])

@@ -83,7 +83,7 @@ def rwkv8_loop(q, v, raw_decay, rho, n):
 
 def assert_all_close(found, expected, name):
     for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
-        assert_close(actual, wanted, name, f"result {index}")
+        assert_close(actual, wanted, name, f"result {index}", slack=2)  # a scan rounds at several stages
 
 
 @pytest.mark.parametrize("length", [1, 5, 150])

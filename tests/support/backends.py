@@ -1,4 +1,4 @@
-"""The backends that the tests run on, named `device-dtype`, and how close each must come."""
+"""The backends that the tests run on, named `device-dtype`."""
 
 import functools
 
@@ -11,9 +11,8 @@ from mamba_rt.backends import open_backend, why_no_gpu
 from mamba_rt.backends.cuda import CudaBackend
 from mamba_rt.backends.cuda.compiler import Target
 from mamba_rt.backends.interface.runtime import DTYPES
-
-# Of each tensor's largest value.
-TOLERANCE = {"f64": 1e-9, "f32": 1e-4, "tf32": 0.0125, "f16": 0.0125, "bf16": 0.1}
+from rounding import BITS, RoundingBackend
+from tolerances import assert_close as assert_close
 
 # `portable` is a real GPU running the kernels that sm_80 gets. `emulator` is an emulated sm_80, `hopper` an sm_90a.
 EMULATORS = {"emulator": emulator.Emulator, "hopper": emulator.Hopper}
@@ -37,6 +36,8 @@ def backend(name, graphs=True, isolate=False):
     device, dtype = name.split("-")
     if device == "cpu":
         return open_backend(device, dtype)
+    if device.startswith("rounding"):
+        return RoundingBackend(BITS[dtype], grid=int(device.removeprefix("rounding")))
     if reason := emulator.why_unavailable() if device in EMULATORS else why_no_gpu():
         pytest.skip(reason)
     if device in EMULATORS:
@@ -47,13 +48,6 @@ def backend(name, graphs=True, isolate=False):
     except MambaError as error:
         pytest.skip(str(error))
     return CudaBackend(gpu, DTYPES[dtype], graphs, isolate, mode, tf32=dtype == "tf32")
-
-
-def assert_close(actual, expected, name, what=""):
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    assert actual.shape == expected.shape, what
-    error, largest = np.abs(actual - expected).max(initial=0), np.abs(expected).max(initial=0)
-    assert error <= TOLERANCE[name.split("-")[1]] * largest, f"{what}: off by {error:.3g} of {largest:.3g}"
 
 
 def assert_same_bits(actual, expected, what=""):

@@ -60,6 +60,10 @@ class Outcome:
     final: np.ndarray
     d_initial: np.ndarray
 
+    @property
+    def tensors(self):
+        return {"losses": self.losses, "final": self.final, "d_initial": self.d_initial} | self.grads
+
 
 def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="none"):
     """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
@@ -73,6 +77,19 @@ def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="n
     losses = program(ids[:, :-1], np.where(where >= 0, ids[:, 1:], -1), where, 1 / 64, seed or 0)()
     grads = {name: grad / scale for name, grad in net.parameters.take_gradients().items()}
     return Outcome(losses.reshape(where.shape), grads, ops.read(states[1]), ops.read(states[2]) / scale)
+
+
+def gradient_slack(case, name):
+    """RWKV-8's backward pass keeps two terms in bf16 that then nearly cancel. The rounding backend cannot see those."""
+    return 3 if "rwkv8" in case and name.endswith("bf16") else 1
+
+
+def logits_in_pieces(specimen, ids, cuts):
+    pieces, state = [], None
+    for piece in np.split(ids, cuts, axis=1):
+        logits, state = specimen.forward(piece, state)
+        pieces.append(logits)
+    return np.concatenate(pieces, axis=1)
 
 
 def share_projections(ops, reference, name):
@@ -90,7 +107,7 @@ def share_projections(ops, reference, name):
 
     def following(*arguments, project=reference.project):
         found = ops.read(results.pop(0)).astype(reference.dtype)
-        assert_close(found, project(*arguments), name, "a projection")
+        assert_close(found, project(*arguments), name, "a projection", slack=4)
         return found
 
     ops.project, reference.project = noting, following

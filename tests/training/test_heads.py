@@ -8,12 +8,13 @@ import pytest
 
 import mamba_rt
 import runs
-from backends import GPU, assert_close, backend, tensor
+from backends import GPU, backend, tensor
 from families import config_of
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig, HeadModel
 from mamba_rt.training.head_loss import HeadLossProgram
 from specimens import positions
+from tolerances import assert_within_rounding
 
 CONFIG = """
 device: cpu
@@ -72,11 +73,12 @@ def test_gradients_match_finite_differences(task):
 @pytest.mark.parametrize("name", ["emulator-bf16", *GPU])
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_kernels_match_the_reference(task, name):
-    (net, loss), (reference, expected) = one_pass(task, name), one_pass(task, "cpu-f64")
-    assert_close(loss(), expected(), name)
-    grads = net.parameters.take_gradients()
-    for key, grad in reference.parameters.take_gradients().items():
-        assert_close(grads[key], grad, name, key)
+    def results(name):
+        net, loss = one_pass(task, name)
+        return {"loss": loss()} | net.parameters.take_gradients()
+
+    expected = results("cpu-f64")
+    assert_within_rounding(lambda each: (results(each), expected), name)
 
 
 @pytest.mark.parametrize("keys", ["", "train.segment_len=3", "model.bidirectional=true model.layers=mamba1"])

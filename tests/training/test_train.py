@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mamba_rt
-from backends import EMULATED, GPU, assert_close, backend
+from backends import EMULATED, GPU, backend
 from families import MAIN, config_of
 from mamba_rt import backends
 from mamba_rt.backends.reference import CpuBackend
@@ -24,6 +24,7 @@ from mamba_rt.training.step import Loss, TrainStep
 from mamba_rt.utils import schema
 from runs import TEXT, assert_same_run, metrics, move_in, refusal, start, train
 from specimens import tokens, weights_of
+from tolerances import assert_loss_close, assert_within_rounding
 
 RECURRENT = [case for case in MAIN if "attention" not in config_of(case).layers]
 
@@ -157,23 +158,27 @@ def test_carried_state_equals_one_long_window(case, name):
     halves = DataBatch(*(np.concatenate(np.split(array, 2, axis=-1)) for array in whole))
     carried = losses_of(learner_of(case, name, batch_size=2, seq_len=15, accumulate=2, carry_state=True), halves)
     expected = losses_of(learner_of(case, name, batch_size=2, seq_len=30), whole)
-    assert_close(np.hstack(carried.reshape(2, 2, 15)).ravel(), expected, name)
+    assert_loss_close(np.hstack(carried.reshape(2, 2, 15)).ravel(), expected, name, slack=8)  # of single tokens
 
 
 @pytest.mark.parametrize("name", ["cpu-f64", "cuda-f32", "cuda-bf16"])
 @pytest.mark.parametrize("case", RECURRENT)
 def test_segments_give_the_gradient_of_one_pass(case, name):
-    windows, outcomes = windows_of(tokens(2, 2, 31)), []
+    windows = windows_of(tokens(2, 2, 31))
     windows = windows._replace(positions=windows.positions + np.array([0, 30])[:, None, None])
-    for segment_len in (30, 10):
+
+    def results(name, segment_len):
         learner = learner_of(
             case, name, batch_size=2, seq_len=30, accumulate=2, segment_len=segment_len, carry_state=True
         )
         loss = Loss(list(learner.passes(1, windows)), windows.scored).wait()
         scored = learner.evaluate([windows.part(0)])
-        outcomes.append(learner.network.parameters.take_gradients() | {"loss": loss, "val_loss": scored})
-    for key, expected in outcomes[0].items():
-        assert_close(outcomes[1][key], expected, name, key)
+        return learner.network.parameters.take_gradients(), [loss, scored]
+
+    (found, losses), (expected, expected_losses) = results(name, 10), results(name, 30)
+    assert_loss_close(losses, expected_losses, name)
+    exact, _ = results("cpu-f64", 30)
+    assert_within_rounding(lambda each: (found, expected) if each == name else (results(each, 10)[0], exact), name)
 
 
 @pytest.mark.parametrize("name", [EMULATED[0], *GPU])
@@ -193,7 +198,7 @@ def test_kernels_follow_the_cpu_and_resume_on_it_and_back(name, monkeypatch):
     for device, last_kept in [(name, 2), ("cpu-f32", 4), (name, 7)]:
         leg(device, last_kept)
     if not name.endswith("-f16"):  # which skips steps while it finds its loss scale
-        assert_close(*([record["loss"] for record in metrics(out)] for out in ("mixed", "cpu")), name)
+        assert_loss_close(*([record["loss"] for record in metrics(out)] for out in ("mixed", "cpu")), name, slack=4)
     assert [record["step"] for record in metrics("mixed")] == list(range(1, 8))
 
 
