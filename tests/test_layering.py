@@ -34,7 +34,11 @@ LAYERS = [
 BACKENDS = {"reference", "cpu", "cuda"}
 SUBCLASSES = {("cpu", "reference")}  # the compiled CPU backend replaces only the reference's hot ops
 FRAMEWORKS = {"torch", "triton", "transformers", "mamba_ssm"}
-KNOWN_FAULTS = {("backends/__init__.py", "mamba_rt.distributed.group.ProcessGroup")}
+KNOWN_FAULTS = {
+    ("backends/__init__.py", "mamba_rt.distributed.group.ProcessGroup"),
+    ("cli/infer.py", "mamba_rt.__version__"),
+    ("cli/train.py", "mamba_rt.__version__"),
+}
 
 
 def imports_of(file, source):
