@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mamba_rt.engine.output import Piece
     from mamba_rt.engine.state import State
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Backbone", "BackboneState", "MambaError", "Model", "Piece", "State", "Stepper", "load"]
 
 # These are imported on first use, so that the commands can catch Ctrl-C before the slow imports begin.

@@ -18,7 +18,7 @@ from mamba_rt.training import snapshot
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
-from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.training.recipe import DIGEST_MARK, Data, Recipe
 from mamba_rt.training.reports import check_extras
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import TrainStep
@@ -40,7 +40,7 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
     check_extras(config.train)
     folder = (RunFolder if group.is_main else FollowedFolder)(out, resume)
     train_step = _reserve(recipe, group)
-    data = recipe.open_data()
+    data = recipe.open_data(_digest_mark(folder))
     prompt = [] if config.head.task else _prompt(recipe, data)
     if len(set(group.all_gather((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
         raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
@@ -53,9 +53,7 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
         )
         folder.begin(train_step, progress)
         _describe(recipe, train_step)
-        unit, size = ("sequences", config.train.seq_len) if config.head.task else ("tokens", 1)
-        held = data.val.length if data.val else 0
-        print(f"data: {data.train.length // size:,} {unit} to train on, {held // size:,} held out")
+        terminal.write("".join(f"{line}\n" for line in data.description))
         print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
         if resume:
             print(f"resuming from step {progress.step}", flush=True)
@@ -66,7 +64,9 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
         print(f"stopped and saved at step {progress.step}: continue with out={out} --resume")
         return trainer.stopped_by
     speed = trainer.timed_steps * config.train.step_tokens / (trainer.timed_seconds or 1)
-    print(f"trained {progress.step:,} steps in {progress.elapsed:.1f} s" + (f" ({speed:,.0f} tokens/s)" * bool(speed)))
+    print(
+        f"trained {progress.step:,} steps in {progress.elapsed:.1f} s" + (f" ({speed:,.0f} tokens/s)" if speed else "")
+    )
     if progress.best_step:
         print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
     print(f"saved the model in {out}", flush=True)
@@ -118,16 +118,25 @@ def _start_afresh(recipe: Recipe, train_step: TrainStep) -> None:
     train_step.optimizer.reset()
 
 
+def _digest_mark(folder: RunFolder) -> str:
+    """A run that version 0.1 began has no mark, and goes on reading its data as it did then."""
+    checkpoints = folder.checkpoints()
+    if checkpoints and not snapshot.read_progress(checkpoints[-1]).data_digest.startswith(DIGEST_MARK):
+        return ""
+    return DIGEST_MARK
+
+
 def _resume(folder: RunFolder, recipe: Recipe, train_step: TrainStep, data: Data) -> tuple[Progress, list[str]]:
     latest, steps = folder.checkpoints()[-1], train_step.config.train.steps
     progress = snapshot.read_progress(latest)
     changes = snapshot.changes(latest, train_step.config)
-    if progress.data_digest != data.digest:
+    if not data.matches(progress.data_digest):
         cause = "'data.path', 'data.val_path' or 'tokenizer' gives other tokens than before"
         cause = "'data.path' or 'data.val_path' holds other values than before" if recipe.config.head.task else cause
         raise MambaError(f"cannot resume: {cause}; for a new run from these weights, use init={latest}")
     if progress.step > steps:
         raise MambaError(f"cannot resume: 'train.steps' is {steps}, but the run is already at step {progress.step}")
+    progress.data_digest = data.digest
     snapshot.restore(latest, recipe, train_step)
     return progress, changes
 
@@ -147,7 +156,7 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
     if recipe.config.finetune != EVERYTHING:
         learned = sum(math.prod(entry.shape) for entry in train_step.network.parameters.learned.values())
         adapted = sum(bool(entry.adapter) for entry in train_step.network.parameters.entries.values())
-        print(f"finetune: {learned:,} parameters learn" + f", with LoRA on {adapted} matrices" * bool(adapted))
+        print(f"finetune: {learned:,} parameters learn" + (f", with LoRA on {adapted} matrices" if adapted else ""))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
     print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")

@@ -18,6 +18,8 @@ from mamba_rt.api.arguments import KINDS
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.cli.terminal import say, write
+from mamba_rt.data.listing import some_of
+from mamba_rt.data.sources import TextChunk
 from mamba_rt.engine.engine import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
@@ -43,7 +45,7 @@ def parser() -> Parser:
 
     add = made.add_argument_group("what to do (by default, continue standard input)").add_mutually_exclusive_group()
     add.add_argument("--prompt", metavar="TEXT", help="continue this text")
-    add.add_argument("--prompts", metavar="FILE", help="continue each line, of text or JSON; - is standard input")
+    add.add_argument("--prompts", metavar="FILE", help="continue each line or record; - is standard input")
     add.add_argument("--interactive", action="store_true", help="take turns; the model remembers them all")
     add.add_argument("--score", metavar="FILE", help="print a text's loss, perplexity and bits per byte")
     add.add_argument("--save-model", metavar="FOLDER", help="save the model as loaded, such as with --quantize")
@@ -90,8 +92,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.save_model is not None:
             _load(options).save(options.save_model)
         elif options.score is not None:
-            text = prompts.checked(prompts.read_text(options.score), repr(options.score))
-            Session(options, sampling).score(text)
+            documents = prompts.read_documents(options.score)
+            Session(options, sampling).score(documents)
         elif options.prompts is not None:
             lines, is_json = prompts.read_lines(options.prompts)
             Session(options, sampling).continue_lines(lines, is_json)
@@ -185,21 +187,25 @@ class Session:
         as_json = is_json or self.options.json
         results: list[dict[str, Any]] = []
         requests, open_results = [], []
+        ignored: dict[str, None] = {}
         for line in lines:
             result: dict[str, Any] = {"line": line.number}
             results.append(result)
-            if not line.text.strip():
+            if line.is_blank:
                 continue
             try:
                 record = line.record(is_json)
                 result |= {key: record[key] for key in ("id", "prompt") if key in record}
                 sampling = prompts.sampling_of(record, self.sampling)
+                ignored |= dict.fromkeys(key for key in record if key not in prompts.KEYS)
                 requests.append(self.engine.request(record["prompt"], "the prompt", sampling, self.memory))
                 result |= _empty_result(requests[-1])
                 open_results.append(result)
             except MambaError as error:
                 result["error"] = str(error)
                 say(f"error: line {line.number}: {error}")
+        if ignored:
+            say(f"note: ignored fields that are not settings: {some_of(list(ignored))}")
 
         written = _write_finished(results, 0, as_json)
         for piece in self._stream(requests):
@@ -209,22 +215,24 @@ class Session:
         if failed := sum("error" in result for result in results):
             raise MambaError(f"{failed} of {failed + len(requests)} prompts failed")
 
-    def score(self, text: str) -> None:
-        """The first token is scored after an end-of-text, if the model has one, and is otherwise only read."""
-        ids = self.engine.ids(text, repr(self.options.score))
-        size, opening = len(text.encode()), [] if self.memory else self.model.stop_ids[:1]
-        if opening:
-            ids = np.concatenate([opening, ids])
-        else:
-            size -= len(self.tokenizer.decoder()(int(ids[0])).encode()) or 1
-        if (count := len(ids) - 1) < 1 or size < 1:
+    def score(self, documents: list[list[TextChunk]]) -> None:
+        windows, masks, size = [], [], 0
+        for document in documents:
+            ids, scored, scored_bytes = self._to_score(document)
+            size += scored_bytes
+            length = self.options.window or len(ids)
+            for first in range(0, len(ids) - 1, length):
+                windows.append(ids[first : first + length + 1])
+                masks.append(scored[first + 1 : first + length + 1])
+        if (count := sum(int(mask.sum()) for mask in masks)) < 1 or size < 1:
             raise MambaError(f"{self.options.score!r} has only one token, and so nothing to predict")
-        window = self.options.window or count
-        windows = [ids[first : first + window + 1] for first in range(0, count, window)]
-        with progress_bar(count, count >= LONG_READ) as bar:
+        total = sum(map(len, masks))
+        with progress_bar(total, total >= LONG_READ) as bar:
             self.meter.on_read = bar.update
             scores = self.engine.score(windows, [self.memory] * len(windows), self.meter)
-        nats = -float(sum(each.logprobs.sum(dtype=np.float64) for each in scores))
+        nats = -sum(
+            float(each.logprobs.sum(dtype=np.float64, where=mask)) for each, mask in zip(scores, masks, strict=True)
+        )
         perplexity = math.exp(min(nats / count, 700))
         figures = {"loss": nats / count, "perplexity": perplexity, "bits_per_byte": nats / size / math.log(2)}
         if self.options.json:
@@ -233,6 +241,20 @@ class Session:
             write(f"tokens: {count}\nbytes: {size}\n")
             write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
         self._report()
+
+    def _to_score(self, document: list[TextChunk]) -> tuple[np.ndarray, np.ndarray, int]:
+        """A document's ids, whether each counts, and the bytes that those stand for.
+
+        The first token is scored after an end-of-text, if the model has one, and is otherwise only read.
+        """
+        parts = [self.engine.ids(chunk.text, repr(self.options.score)) for chunk in document]
+        scored = np.repeat([chunk.scored for chunk in document], [len(part) for part in parts])
+        size = sum(len(chunk.text.encode()) for chunk in document if chunk.scored)
+        if opening := [] if self.memory else self.model.stop_ids[:1]:
+            return np.concatenate([opening, *parts], dtype=np.int32), np.append(False, scored), size
+        if scored[0]:
+            size -= len(self.tokenizer.decoder()(int(parts[0][0])).encode()) or 1
+        return np.concatenate(parts), scored, size
 
     def _reply(self, request: Request, opening: str, interruptible: bool = False) -> list[int]:
         """Writes what follows one prompt, and returns its ids."""
@@ -303,7 +325,7 @@ def _write_finished(results: list[dict[str, Any]], first: int, as_json: bool) ->
 
 
 def _json_line(result: dict[str, Any]) -> str:
-    return json.dumps(result) + "\n"
+    return json.dumps(result, default=str) + "\n"
 
 
 def _typed(argument: str) -> str:

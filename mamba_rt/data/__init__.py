@@ -1,4 +1,5 @@
-"""From the user's files to batches: `sources` reads text, `corpus` keeps tokens, `batches` cuts windows.
+"""From the user's files to batches.
 
-`arrays` does all three for sequences of floats.
+Text: `listing` finds the files, `text` decodes them, `records` splits them, `sources` makes documents of that,
+`token_files` and `corpus` keep the tokens, and `batches` cuts windows. Floats come from `arrays` or `tables`.
 """

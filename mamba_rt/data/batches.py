@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mamba_rt.data.corpus import FIRST, FLAG_BITS, UNSCORED, Corpus
+from mamba_rt.data.corpus import Corpus
+from mamba_rt.data.token_files import FIRST, FLAG_BITS, UNSCORED
 
 BLOCK = 1 << 15  # tokens prepared together, so that a small step costs the host next to nothing
 HISTORY = 16  # tokens before a carried window that count toward its positions: more than any convolution's taps

@@ -1,79 +1,68 @@
-"""Token files: the cache that text is tokenised into, and the `.bin` files of nanoGPT and llm.c."""
+"""The tokens of a run's files, end to end. Text is tokenised once, into a cache."""
 
 import contextlib
 import hashlib
 import itertools
 import os
-import struct
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
-from mamba_rt.data import sources
-from mamba_rt.data.sources import TextChunk
+from mamba_rt.data import token_files
+from mamba_rt.data.listing import Listing
+from mamba_rt.data.sources import USUAL_READER, Reader, TextChunk
+from mamba_rt.data.token_files import FIRST, FLAG_BITS, UNSCORED, Summary, TokenFile
 from mamba_rt.utils import disk
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.resources import cache_folder
 
-# The cache holds a code for each token: its id, shifted above two flags.
-FIRST, UNSCORED, FLAG_BITS = 1, 2, 2
-CACHE_VERSION = 1  # part of each file's name, so no release reads another's
-HEADER = struct.Struct("<QQ32s")  # tokens, the largest id, the codes' SHA-256
+CACHE_VERSION = 1  # part of each file's name, so a release never reads another format
 GROUP = 1 << 20  # characters that go to the tokenizer's threads together
-LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the number that the header starts with
-LLMC_HEADER = 1024
+CHUNK_COST = 64  # counted for each chunk of a group beside its characters, since even an empty one takes memory
 
 
-@dataclass(frozen=True)
-class TokenFile:
-    name: str
-    source: Path | BinaryIO  # a cache file stays open, since another run may delete it
-    dtype: np.dtype
-    offset: int
-    length: int
-    largest: int  # id; of a `.bin` file, in a sample
+class Part(NamedTuple):
+    file: TokenFile
+    summary: Summary
     digest: bytes
-    coded: bool = True
-    end_of_text: int | None = None
-
-    def codes(self, places: np.ndarray) -> np.ndarray:
-        # The map lasts for one read, so the pages that a long run touches never add up.
-        stored = np.asarray(np.memmap(self.source, self.dtype, "r", self.offset, (self.length,)))
-        values = stored[places].astype(np.int64)
-        if self.coded:
-            return values
-        first = places == 0
-        if self.end_of_text is not None:
-            first |= stored[places - 1] == self.end_of_text
-        return values << FLAG_BITS | first
 
 
 class Corpus:
-    """The tokens of some files, end to end."""
-
-    def __init__(self, patterns: Sequence[str], tokenizer: Tokenizer | None, vocab_size: int) -> None:
-        self.name, self.vocab_size = ", ".join(map(repr, patterns[:3])), vocab_size
-        self.files: list[TokenFile] = []
-        for binary, paths in itertools.groupby(sources.find(patterns), is_binary):
+    def __init__(
+        self,
+        listing: Listing,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        reader: Reader = USUAL_READER,
+        token_bits: int | None = None,
+    ) -> None:
+        self.name, self.vocab_size = listing.name, vocab_size
+        self._parts: list[Part] = []
+        for binary, paths in itertools.groupby(listing.files, token_files.is_binary):
             if binary:
-                self.files += [_binary(path, tokenizer.end_of_text if tokenizer else None) for path in paths]
+                self._parts += [_binary(path, token_bits, tokenizer) for path in paths]
             else:
                 assert tokenizer is not None
-                self.files.append(_cached(list(paths), tokenizer, self.name))
-        for file in self.files:
-            self._check(file, file.largest)
-        self.edges = np.cumsum([0, *(file.length for file in self.files)])
+                self._parts.append(_cached(list(paths), tokenizer, reader, self.name))
+        for part in self._parts:
+            self._check(part.file, part.summary.largest)
+        self.edges = np.cumsum([0, *(part.file.length for part in self._parts)])
         self.length = int(self.edges[-1])
-        self.digest = hashlib.sha256(b"".join(file.digest for file in self.files)).hexdigest()
+        self.file_count = len(listing.files)
+        self.documents = sum(part.summary.documents for part in self._parts)
+        self.digest = hashlib.sha256(b"".join(part.digest for part in self._parts)).hexdigest()
+
+    def sampled_digest(self) -> str:
+        """The digest of version 0.1, which looked only at the two ends of a `.bin` file."""
+        digests = (part.digest if part.file.coded else part.file.sampled_digest() for part in self._parts)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def codes(self, places: np.ndarray) -> np.ndarray:
-        if len(self.files) == 1:
+        if len(self._parts) == 1:
             return self._read(0, places)
         codes, owners = np.empty(places.shape, np.int64), self.edges.searchsorted(places, "right") - 1
         for index in np.flatnonzero(np.bincount(owners.ravel())).tolist():
@@ -82,12 +71,9 @@ class Corpus:
         return codes
 
     def _read(self, index: int, places: np.ndarray) -> np.ndarray:
-        file = self.files[index]
-        try:
-            codes = file.codes(places)
-        except ValueError:
-            raise MambaError(f"the tokens of {file.name} were cut short during the run") from None
-        self._check(file, codes.max() >> FLAG_BITS)
+        file = self._parts[index].file
+        codes = file.codes(places)
+        self._check(file, codes.max() >> FLAG_BITS)  # the file may have changed since the run began
         return codes
 
     def _check(self, file: TokenFile, largest: int) -> None:
@@ -95,105 +81,92 @@ class Corpus:
             raise MambaError(f"{file.name} has the token id {largest}, but 'model.vocab_size' is {self.vocab_size}")
 
 
-def is_binary(path: Path) -> bool:
-    return path.suffix.lower() == ".bin"
+def _binary(path: Path, bits: int | None, tokenizer: Tokenizer | None) -> Part:
+    file = token_files.open_binary(path, bits, tokenizer.end_of_text if tokenizer else None)
+    note = cache_folder() / "summaries" / _hash(os.path.realpath(path), file.dtype.str, file.end_of_text)
+    summary = token_files.summary_of(file, note, _state([path]))
+    return Part(file, summary, bytes.fromhex(summary.digest))
 
 
-def _binary(path: Path, end_of_text: int | None) -> TokenFile:
-    name, size = repr(str(path)), path.stat().st_size
-    with path.open("rb") as file:
-        magic, _, promised = struct.unpack("<3I", file.read(12).ljust(12))
-        dtype, offset = np.dtype(LLMC_TYPES.get(magic, "<u2")), LLMC_HEADER * (magic in LLMC_TYPES)
-        length = promised if offset else size // dtype.itemsize
-        if size != offset + length * dtype.itemsize:
-            raise MambaError(
-                f"{name} is cut short or is not a token file: {length:,} tokens do not make {size:,} bytes"
-            )
-        sample = b""
-        for start in (0, max(0, length - sources.BLOCK)):
-            file.seek(offset + start * dtype.itemsize)
-            sample += file.read(sources.BLOCK * dtype.itemsize)
-    largest, digest = np.frombuffer(sample, dtype).max(initial=0), hashlib.sha256(sample + b"%d" % length).digest()
-    return TokenFile(name, path, dtype, offset, length, int(largest), digest, False, end_of_text)
-
-
-def _cached(paths: list[Path], tokenizer: Tokenizer, name: str) -> TokenFile:
-    """The file is named for what it holds, and then for the state that the sources are in."""
-    states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, paths)]
-    subject = _hash(CACHE_VERSION, tokenizer.fingerprint, [os.path.abspath(path) for path in paths])
-    path = cache_folder() / "tokens" / f"{subject}-{_hash(states)}"
+def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str) -> Part:
+    """A cache file's name has two hashes: of what was tokenised and how, and of the state that those files were in."""
+    facts: list[object] = [CACHE_VERSION, tokenizer.fingerprint, [os.path.abspath(path) for path in paths]]
+    if reader.field or any(map(reader.has_text_columns, paths)):
+        facts += ["fields", reader.field]
+    subject = _hash(*facts)
+    path = cache_folder() / "tokens" / f"{subject}-{_state(paths)}"
     dtype = np.dtype("<u2" if tokenizer.vocab_size << FLAG_BITS <= 1 << 16 else "<u4")
     try:
-        if found := _open_cached(path, dtype, name):
-            return found
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with disk.locked(path.with_name(f"{subject}.lock"), wait=True):
-            if not _open_cached(path, dtype, name):
-                for stale in path.parent.glob(f"{subject}-*"):
-                    with contextlib.suppress(PermissionError):  # DataBatch keeps a file that another run has open
-                        stale.unlink()
-                with disk.replacing(path) as partial, partial.open("wb") as file:
-                    _write(file, _tokenised(paths, sum(state[0] for state in states), tokenizer), dtype)
-            found = _open_cached(path, dtype, name)
+        if not (found := token_files.open_cached(path, dtype, name)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with disk.locked(path.with_name(f"{subject}.lock"), wait=True) as alone:
+                if not token_files.open_cached(path, dtype, name):  # another process may have written it meanwhile
+                    _delete_stale(path, subject, alone)
+                    with disk.replacing(path, alone) as partial, partial.open("wb") as file:
+                        token_files.write_cached(file, _tokenised(paths, tokenizer, reader), dtype)
+                found = token_files.open_cached(path, dtype, name)
     except OSError as error:
         if error.filename in map(str, paths):
             raise
         advice = "set MAMBA_RT_CACHE to another folder"
         raise MambaError(f"cannot keep tokens in {str(path.parent)!r} ({error.strerror}): {advice}") from None
     assert found
-    return found
+    tokens, digest = found
+    return Part(tokens, token_files.summary_of(tokens, cache_folder() / "summaries" / subject, digest.hex()), digest)
 
 
-def _open_cached(path: Path, dtype: np.dtype, name: str) -> TokenFile | None:
-    """None if the file is missing or cut short."""
-    if not path.is_file():
-        return None
-    file = path.open("rb")
-    length, largest, digest = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
-    found = TokenFile(name, file, dtype, HEADER.size, length, largest, digest)
-    weakref.finalize(found, file.close)
-    return found if any(digest) and file.seek(0, os.SEEK_END) == HEADER.size + length * dtype.itemsize else None
+def _delete_stale(path: Path, subject: str, alone: bool) -> None:
+    """Without the lock, another process may be writing the current entry, so that is left alone."""
+    for stale in path.parent.glob(f"{subject}-*"):
+        if alone or not stale.name.startswith(path.name):
+            with contextlib.suppress(PermissionError):  # Windows keeps a file that another run has open
+                stale.unlink(missing_ok=True)
 
 
-def _write(file: BinaryIO, blocks: Iterable[np.ndarray], dtype: np.dtype) -> None:
-    length, largest, digest = 0, 0, hashlib.sha256()
-    file.seek(HEADER.size)
-    for codes in blocks:
-        data = codes.astype(dtype).tobytes()
-        file.write(data)
-        digest.update(data)
-        length, largest = length + len(codes), max(largest, int(codes.max(initial=0)) >> FLAG_BITS)
-    file.seek(0)
-    file.write(HEADER.pack(length, largest, digest.digest()))
-
-
-def _tokenised(paths: list[Path], size: int, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def _tokenised(paths: list[Path], tokenizer: Tokenizer, reader: Reader) -> Iterator[np.ndarray]:
     ending = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.uint32)
     first = True
-    with tqdm(desc="tokenising", total=size, unit="B", unit_scale=True, leave=False, delay=1) as bar:
-        for group in _groups(passage for path in paths for passage in sources.passages(path, bar.update)):
-            pieces = []
-            for passage, ids in zip(group, tokenizer.encode_batch([each.text for each in group]), strict=True):
-                codes = (np.append(ids, ending) if passage.last else ids).astype(np.uint32) << FLAG_BITS
-                if not passage.scored:
-                    codes |= UNSCORED
-                if first and len(codes):
-                    codes[0] |= FIRST
-                first = passage.last or (first and not len(codes))
-                pieces.append(codes)
-            yield np.concatenate(pieces)
+    for group in _groups(_chunks(paths, reader)):
+        pieces = []
+        for chunk, ids in zip(group, tokenizer.encode_batch([each.text for each in group]), strict=True):
+            codes = (np.append(ids, ending) if chunk.last else ids).astype(np.uint32) << FLAG_BITS
+            if not chunk.scored:
+                codes |= UNSCORED
+            if first and len(codes):
+                codes[0] |= FIRST
+            first = chunk.last or (first and not len(codes))
+            pieces.append(codes)
+        yield np.concatenate(pieces)
 
 
-def _groups(passages: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
+def _chunks(paths: list[Path], reader: Reader) -> Iterator[TextChunk]:
+    total = sum(path.stat().st_size for path in paths)
+    with tqdm(desc="tokenising", total=total, unit="B", unit_scale=True, leave=False, delay=1) as bar:
+        for path in paths:
+            with path.open("rb") as file:
+                done = 0
+                for chunk in reader.chunks(file, path):
+                    yield chunk
+                    if (now := file.tell()) > done:
+                        bar.update(now - done)
+                        done = now
+
+
+def _groups(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
     group, size = [], 0
-    for passage in passages:
-        group.append(passage)
-        size += len(passage.text) + 64  # a passage takes memory however short it is
+    for chunk in chunks:
+        group.append(chunk)
+        size += len(chunk.text) + CHUNK_COST
         if size >= GROUP:
             yield group
             group, size = [], 0
     if group:
         yield group
+
+
+def _state(paths: list[Path]) -> str:
+    """Changes whenever one of the files is written to."""
+    return _hash([(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(os.stat, paths)])
 
 
 def _hash(*facts: object) -> str:

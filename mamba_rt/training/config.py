@@ -21,6 +21,8 @@ class DataConfig:
     path: tuple[Name, ...] = ()
     val_path: tuple[Name, ...] = ()
     val_fraction: Fraction = 0.1  # of the end of `path`, unless there is a `val_path`
+    text: Name | None = None  # the field of a record that holds its text
+    token_bits: Annotated[int, Rule("16, 32 or 64", lambda value: value in (16, 32, 64))] | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.parameters import Parameters
 from mamba_rt.training.config import DataConfig, plain
 from mamba_rt.training.config_file import Settings, merged
-from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.training.recipe import DIGEST_MARK, Data, Recipe
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame
@@ -71,14 +71,17 @@ class HeadRecipe(Recipe):
     def check_paths(self) -> None:
         """They are open already."""
 
-    def open_data(self) -> Data:
+    def open_data(self, mark: str = DIGEST_MARK) -> Data:
         arrays, *apart = self._arrays
         train, fraction = self.config.train, self.config.data.val_fraction
         held = 0 if apart or not fraction else max(1, round(arrays.count * fraction))
         if held == arrays.count:
             raise MambaError(f"{arrays.name} is too short: 'data.val_fraction' leaves no sequence to train on")
-        last = Examples(arrays, arrays.count - held, held) if held else None
-        data = Data(Examples(arrays, 0, arrays.count - held), Examples(apart[0], 0, apart[0].count) if apart else last)
+        val = Examples(arrays, arrays.count - held, held) if held else None
+        if apart:
+            val = Examples(apart[0], 0, apart[0].count)
+        description = f"data: {arrays.count - held:,} sequences to train on, {val.count if val else 0:,} held out"
+        data = Data(Examples(arrays, 0, arrays.count - held), val, [description], mark)
         if data.val and not any(batch.scored for batch in data.validation(train)):
             raise MambaError(f"{data.val.corpus.name} has no target to validate on")
         return data

@@ -8,10 +8,13 @@ LFS_POINTER = b"version https://git-lfs"
 SIGNATURES = {
     rb"\x89PNG|\xff\xd8\xff[\xdb\xe0-\xef]|GIF8[79]a|RIFF....WEBP": "an image",
     rb"%PDF-\d": "a PDF file",
-    rb"PK\x03\x04": "a zip archive, as .xlsx, .docx, .npz and PyTorch files also are",
+    rb"PK\x03\x04": "a zip archive, such as an Excel, .npz or PyTorch file",
     rb"\xd0\xcf\x11\xe0": "an Excel or Word file",
     rb"\x93NUMPY": "a NumPy array",
     rb"SQLite format 3\0": "an SQLite database",
+    rb"\x1f\x8b\x08[\0\x08]": "a gzip file, which is read if its name ends in .gz",
+    rb"\x28\xb5\x2f\xfd": "a Zstandard file, which is read if its name ends in .zst",
+    rb"PAR1\x15": "a Parquet file, which is read if its name ends in .parquet",
     rb".{257}ustar(\0| +\0)": "a tar archive",
 }
 START = 512  # bytes that are enough to recognise any of them

@@ -1,5 +1,6 @@
 """`infer.py`, as a user runs it."""
 
+import gzip
 import io
 import json
 import math
@@ -119,7 +120,7 @@ def test_lines_in_give_lines_out(run, model):
     first, last = (model.generate([prompt], 300, seed=3)[0] for prompt in ("one", "{three}"))
     unescaped = [line.encode("latin-1", "backslashreplace").decode("unicode_escape") for line in out.splitlines()]
     assert unescaped == [first, "", "", last] and len(first.splitlines()) > 1
-    assert "line 3: the line is not UTF-8" in err and failure == "error: 1 of 3 prompts failed"
+    assert "line 3: the line: not UTF-8" in err and failure == "error: 1 of 3 prompts failed"
 
 
 def test_json_lines_bring_their_own_settings_and_a_bad_one_loses_no_other(run, model):
@@ -149,10 +150,59 @@ def test_json_lines_bring_their_own_settings_and_a_bad_one_loses_no_other(run, m
         assert cause in record["error"] and f"line {number}: {record['error']}" in err
 
 
-@pytest.mark.parametrize("indent", [None, 2])
-def test_a_json_array_is_not_mistaken_for_lines(run, indent):
-    out, _, failure = run("--prompts", "-", stdin=json.dumps([{"prompt": "a"}, "b"], indent=indent).encode())
-    assert not out and "one JSON array" in failure
+TWO_PROMPTS = {
+    "array.txt": json.dumps([{"prompt": "a", "seed": 1}, "b,\nc"]).encode(),
+    "indented.json.gz": gzip.compress(json.dumps([{"prompt": "a", "seed": 1}, {"prompt": "b,\nc"}], indent=2).encode()),
+    "table.csv": b'Prompt;seed;logprobs\r\na;1;TRUE\r\n"b,\r\nc";;\r\n',
+}
+
+
+@pytest.mark.parametrize("name", TWO_PROMPTS)
+def test_prompts_come_in_the_containers_that_training_reads(run, model, name):
+    Path(name).write_bytes(TWO_PROMPTS[name])
+    out, _, failure = run("--prompts", name, "--seed", 2)
+    assert [each["text"] for each in records(out)] == model.generate(["a", "b,\nc"], 8, seed=[1, 2]) and not failure
+
+
+def test_further_fields_are_ignored_with_one_note(run, model):
+    line = json.dumps({"prompt": "a", "remarks": "x", "text": 1, "idx": 2})
+    out, err, failure = run("--prompts", "-", "--seed", 1, stdin=f"{line}\n{line}".encode())
+    assert [each["text"] for each in records(out)] == model.generate(["a"] * 2, 8, seed=1) and not failure
+    assert err.count("'remarks'") == 1
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        ('"max_tokens": 2000000000', "at most"),
+        ('"temp": 0', "nearest is 'temperature'"),
+        *((f'"id": {"[" * depth}{"]" * depth}', "nested") for depth in (100, 900, 990, 5000)),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_line_that_asks_too_much_fails_alone(run, field, cause):
+    lines = f'{{"prompt": "a", {field}}}\n{{"prompt": "b"}}'
+    out, _, failure = run("--prompts", "-", stdin=lines.encode())
+    bad, good = records(out)
+    assert cause in bad["error"] and len(good["ids"]) == 8 and failure == "error: 1 of 2 prompts failed"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("flags", [[], ["--prompts", "-"], ["--score", "-"]])
+def test_utf16_with_no_byte_order_mark_is_refused(run, flags, encoding):
+    out, _, failure = run(*flags, stdin="one\ntwo\n".encode(encoding))
+    assert not out and "UTF-16 with no byte order mark" in failure
+
+
+def test_scoring_records_counts_what_training_learns(run, model):
+    Path("a.jsonl").write_text('{"text": "abc"}\n{"prompt": "de", "completion": "fg"}')
+    whole, pair = model.score(["abc", "defg"])
+    [figures] = records(run("--score", "a.jsonl", "--json")[0])
+    assert (figures["tokens"], figures["bytes"]) == (4, 4)
+    assert figures["loss"] == pytest.approx(-np.mean([*whole, *pair[1:]]), rel=1e-5)
+    Path("other.json").write_text('{"a": 1}')
+    out, err, _ = run("--score", "other.json")
+    assert "tokens: 7" in out and "as plain text" in err
 
 
 def test_interactive_turns_build_on_each_other(run, model):

@@ -13,7 +13,9 @@ import pytest
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer, open_tokenizer
 from mamba_rt.data import batches, sources
 from mamba_rt.data.batches import Split
-from mamba_rt.data.corpus import FIRST, FLAG_BITS, Corpus
+from mamba_rt.data.corpus import Corpus
+from mamba_rt.data.listing import find
+from mamba_rt.data.token_files import FIRST, FLAG_BITS
 from mamba_rt.utils.errors import MambaError
 from runs import move_in
 
@@ -35,7 +37,7 @@ def corpus_of(files, tokenizer=None):
     for name, data in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return Corpus(list(files), tokenizer or ByteTokenizer(), 70_000)
+    return Corpus(find(list(files)), tokenizer or ByteTokenizer(), 70_000)
 
 
 def codes(corpus):
@@ -58,6 +60,7 @@ def counting(length):
 def test_files_as_people_save_them_give_the_clean_tokens(suffix, text, encoding, block, monkeypatch):
     clean = codes(corpus_of({"clean" + suffix: text}))
     monkeypatch.setattr(sources, "BLOCK", block)
+    monkeypatch.setattr("mamba_rt.data.text.BLOCK", block)
     saved = ("\ufeff" + text.replace("\n", "\r\n" if suffix == ".txt" else "\r\n \r\n")).encode(encoding)
     for name, data in {f"mes données/[1]{suffix}": saved, f"A{suffix.upper()}.GZ": gzip.compress(saved)}.items():
         np.testing.assert_array_equal(codes(corpus_of({name: data})), clean)
@@ -65,15 +68,15 @@ def test_files_as_people_save_them_give_the_clean_tokens(suffix, text, encoding,
 
 def test_folders_and_globs_give_their_files_in_order():
     corpus_of({"d/b.txt": "bee", "d/a.jsonl": RECORDS, "d/e/c.txt": "sea", "d/.hidden": "no", "d/empty.txt": ""})
-    assert documents(Corpus(["d"], ByteTokenizer(), 256)) == ["één", "Q?A!", "line\u2028\nline", "bee", "sea"]
-    assert documents(Corpus(["d/e", "d/**/*.txt"], ByteTokenizer(), 256)) == ["sea", "bee", "sea"]
+    assert documents(Corpus(find(["d"]), ByteTokenizer(), 256)) == ["één", "Q?A!", "line\u2028\nline", "bee", "sea"]
+    assert documents(Corpus(find(["d/e", "d/**/*.txt"]), ByteTokenizer(), 256)) == ["sea", "bee", "sea"]
 
 
 def test_parquet_gives_the_tokens_of_json_lines():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     rows = [dict.fromkeys(sources.FIELDS) | json.loads(line) for line in RECORDS.split("\n")[:-1]]
     parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet", row_group_size=2)
-    assert Corpus(["a.parquet"], ByteTokenizer(), 256).digest == corpus_of({"a.jsonl": RECORDS}).digest
+    assert Corpus(find(["a.parquet"]), ByteTokenizer(), 256).digest == corpus_of({"a.jsonl": RECORDS}).digest
     with pytest.raises(MambaError, match=r"'b\.parquet' is not a whole Parquet file"):
         corpus_of({"b.parquet": Path("a.parquet").read_bytes()[:-9]})
 
@@ -93,10 +96,16 @@ def test_cutting_a_long_text_changes_no_token(monkeypatch):
     "name, data, message",
     [
         ("a.txt", b"fine\r\n" * 20_000 + b"caf\xe9\n", "'a.txt', line 20001: not UTF-8"),
-        ("a.txt", "a\nb\nc".encode("utf-16")[:-1], "'a.txt', line 3: not UTF-16"),
+        ("a.txt", "a\nb\nc".encode("utf-16")[:-1], "'a.txt' starts like UTF-16, but is not"),
         ("a.txt", "ab".encode("utf-16-le"), "'a.txt', line 1: a NUL byte"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "'a.jsonl', line 3: not a JSON object"),
-        ("a.jsonl", "[" * 100_000, "line 1: not a JSON object"),
+        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON (too deep"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}\n', "line 3: not valid JSON (expecting ',' or ']')"),
+        ("a.json", '[{"text": "a"},\n{"body": "b"}]', "record 2: a record needs 'text'"),
+        ("a.csv", "id,text\n1,a\n2,b,c\n", "'a.csv', line 3: 3 values, but the header names 2"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "'a.csv', line 2: not valid CSV"),
+        ("a.txt", b"\x89PNG\r\n", "'a.txt' is not text: it is an image"),
+        ("a.bin", b"PK\x03\x04", "'a.bin' is not a token file: it is a zip archive"),
         ("a.jsonl", '{"text": "a"}\n{"prompt": "b"}', "line 2: a record needs 'text'"),
         ("a.jsonl", '{"text": 3}', "line 1: a record needs 'text'"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: half of a surrogate pair"),
@@ -116,18 +125,18 @@ def test_text_is_tokenised_once_until_it_changes(monkeypatch):
     first = corpus_of({"a.txt": "before"})
     with monkeypatch.context() as patch:
         patch.delattr(ByteTokenizer, "encode_batch")
-        assert documents(Corpus(["a.txt"], ByteTokenizer(), 256)) == ["before"]
+        assert documents(Corpus(find(["a.txt"]), ByteTokenizer(), 256)) == ["before"]
     state = os.stat("a.txt")
     while os.stat("a.txt").st_ctime_ns == state.st_ctime_ns:  # the file system's clock is coarse
         Path("a.txt").write_text("behind")
         os.utime("a.txt", ns=(state.st_atime_ns, state.st_mtime_ns))
-    assert documents(Corpus(["a.txt"], ByteTokenizer(), 256)) == ["behind"]
+    assert documents(Corpus(find(["a.txt"]), ByteTokenizer(), 256)) == ["behind"]
     assert documents(first) == ["before"]
 
     [entry] = Path("cache").glob("tokens/*-*")
     entry.write_bytes(entry.read_bytes()[:-2])
-    assert documents(Corpus(["a.txt"], ByteTokenizer(), 256)) == ["behind"]
-    assert Corpus(["a.txt"], Ending(), 70_000).length == len("behind") + 1
+    assert documents(Corpus(find(["a.txt"]), ByteTokenizer(), 256)) == ["behind"]
+    assert Corpus(find(["a.txt"]), Ending(), 70_000).length == len("behind") + 1
 
 
 def test_token_files_are_read_as_they_are():
@@ -151,7 +160,7 @@ def test_an_id_outside_the_vocabulary_never_reaches_a_batch():
     ids[len(ids) // 2] = 300
     ids.tofile("a.bin")
     with pytest.raises(MambaError, match=r"'a\.bin' has the token id 300"):
-        codes(Corpus(["a.bin"], None, 256))
+        codes(Corpus(find(["a.bin"]), None, 256))
 
 
 def test_no_target_crosses_a_document_or_scores_a_prompt():

@@ -19,6 +19,7 @@ from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.cli import profiling
 from mamba_rt.data.batches import DataBatch, Split
 from mamba_rt.data.corpus import Corpus
+from mamba_rt.data.listing import find
 from mamba_rt.training.config import RunConfig, plain
 from mamba_rt.training.step import Loss, TrainStep
 from mamba_rt.utils import schema
@@ -143,7 +144,7 @@ def test_packed_documents_do_not_leak(case):
     def losses(middle):
         path = Path(f"{middle}.jsonl")
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in ["0123456", middle, "765432"]))
-        corpus = Corpus([str(path)], ByteTokenizer(), 61)
+        corpus = Corpus(find([str(path)]), ByteTokenizer(), 61)
         windows = Split(corpus, 0, corpus.length).windows(np.array([[0]]), 18)
         return losses_of(learner_of(case, "cpu-f64", batch_size=1, seq_len=18), windows)
 
