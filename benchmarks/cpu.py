@@ -8,6 +8,7 @@ import transformers
 
 from mamba_rt.api.model import Model
 from mamba_rt.backends import open_backend
+from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.nn.lm import LanguageModel
 from timing import model_config, seconds
 from workloads import train
@@ -39,6 +40,7 @@ def compare(family: str) -> None:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as train.py does
     print(f"transformers {transformers.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads")
     for each in ("mamba1", "mamba2"):
         compare(each)

@@ -5,6 +5,7 @@ python benchmarks/quantization.py                # decoding with random weights,
 """
 
 import argparse
+import functools
 import gc
 import math
 import time
@@ -16,9 +17,10 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends import open_backend
 from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.cli.profiling import table
+from mamba_rt.engine.runner import Room
 from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.quantization import QuantizedParameters, layouts_for, quantize
+from mamba_rt.nn.quantization import layouts_for, quantize
 from timing import model_config, seconds
 
 FORMATS = "none", "int4", "int8", "fp8"
@@ -39,11 +41,9 @@ def perplexities(options: argparse.Namespace) -> None:
 def random_network(options: argparse.Namespace, format: str, drawn: dict[str, np.ndarray]) -> LanguageModel:
     """Layers of one shape share their values, which are `drawn` once for all formats."""
     ops = open_backend("cuda", options.dtype)
-    network = LanguageModel(ops, model_config(options.family, options.size))
-    layouts = {} if format == "none" else layouts_for(network.parameters.shapes, format)
-    if layouts:
-        network.parameters = QuantizedParameters(network.parameters, layouts)
-    first = {}
+    choose = None if format == "none" else functools.partial(layouts_for, format=format)
+    network = LanguageModel(ops, model_config(options.family, options.size), choose_layouts=choose)
+    first, layouts = {}, network.parameters.layouts
     for name, entry in network.parameters.entries.items():
         twin = first.setdefault((name.split(".", 3)[-1], entry.shape), entry)
         if twin is entry:
@@ -76,7 +76,7 @@ def speeds(options: argparse.Namespace) -> None:
             f"{options.batch / taken:9,.0f} tokens/s {taken * 1e3:7.3f} ms {baseline / taken:5.2f}x {memory:5.2f} GiB"
         )
         print(f"{format:5} {figures}   (took {time.perf_counter() - began:.0f} s)")
-        print(table(Scheduler(network, slots=options.batch, capacity=256).step.profile()), flush=True)
+        print(table(Scheduler(network, Room.full(options.batch, 256)).decoder.step.profile()), flush=True)
         del network
         gc.collect()
 

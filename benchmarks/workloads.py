@@ -20,9 +20,10 @@ from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.cli import plain_errors
 from mamba_rt.cli.profiling import table
+from mamba_rt.engine.runner import Room
 from mamba_rt.engine.scheduler import Scheduler
+from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.stack import Recompute
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
 from timing import model_config, seconds
@@ -88,7 +89,7 @@ def decode(network: LanguageModel, batch: int) -> Measured:
     long, short = (
         seconds(network.ops, lambda new=new: model.generate(prompts, new, temperature=0)) for new in (160, 32)
     )
-    return (long - short) / 128, batch, [Scheduler(network, slots=batch, capacity=256).step]
+    return (long - short) / 128, batch, [Scheduler(network, Room.full(batch, 256)).decoder.step]
 
 
 def measure(row: str, profile: bool) -> None:

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mamba_rt.api.backbone import Backbone, BackboneState, Stepper
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from mamba_rt.engine.output import Piece
     from mamba_rt.engine.state import State
 
-__version__ = "0.2.0"
 __all__ = ["Backbone", "BackboneState", "MambaError", "Model", "Piece", "State", "Stepper", "load"]
 
 # These are imported on first use, so that the commands can catch Ctrl-C before the slow imports begin.

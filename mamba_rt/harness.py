@@ -9,6 +9,7 @@ import numpy as np
 
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors
+from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.engine.engine import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
 from mamba_rt.utils.errors import MambaError
@@ -99,5 +100,6 @@ class HarnessModel(TemplateLM):
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     with plain_errors():
         cli_evaluate()

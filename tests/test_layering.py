@@ -34,11 +34,6 @@ LAYERS = [
 BACKENDS = {"reference", "cpu", "cuda"}
 SUBCLASSES = {("cpu", "reference")}  # the compiled CPU backend replaces only the reference's hot ops
 FRAMEWORKS = {"torch", "triton", "transformers", "mamba_ssm"}
-KNOWN_FAULTS = {
-    ("backends/__init__.py", "mamba_rt.distributed.group.ProcessGroup"),
-    ("cli/infer.py", "mamba_rt.__version__"),
-    ("cli/train.py", "mamba_rt.__version__"),
-}
 
 
 def imports_of(file, source):
@@ -72,7 +67,7 @@ def test_imports_point_down():
     sources = {path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8") for path in ROOT.rglob("*.py")}
     assert {Path(file).parts[0].removesuffix(".py") for file in sources} <= set(LAYERS)
     imports = [(file, name) for file, source in sources.items() for name in imports_of(file, source)]
-    assert {each for each in imports if not is_allowed(*each)} == KNOWN_FAULTS
+    assert [each for each in imports if not is_allowed(*each)] == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 //     dv = P^T dy          dk = scale dS^T q
 //
 // A block holds one head of a tile of kv, and walks every query of the group that sees them, so that the sums stay
-// in its registers. Here a row is a key and a column is a query. Remembered entries are left out without `d_earlier`.
+// in its registers. Here a row is a key and a column is a query. Carried tokens are left out without `d_earlier`.
 #include "attention/tiles.cuh"
 
 struct Stage {

@@ -27,7 +27,7 @@ attention_backward_queries(Matrix<T> dq, Vector<SoftmaxStats> all_stats, Matrix<
     }
 
     Tile d_queries[DEPTH] = {};
-    own.walk(kv, earlier, [&](Tile& scores, Stage& stage) {
+    own.walk(kv, earlier, [&](Tile& scores, Stage& stage, int) {
         Tile d_weights = {};
         UNROLL for (int n = 0; n < DEPTH; n++) add_abt(d_weights, d_out[n], stage.values[n]);
         Left d_scores = make_left([&](Place at) {

@@ -1,31 +1,30 @@
-// The second half of a decode step: a block joins one head's spans with the new token, and puts that in the cache.
-#include "attention/step.cuh"
+// The second half of a decode step: a thread merges one channel of one head over the spans, in order.
+#include "attention/attention.cuh"
+
+constexpr int THREADS = 64, AHEAD = 16;  // spans whose loads are in flight
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-attention_step(Matrix<T> y, Vector<Blend> blends, Matrix<T> kv, Matrix<T> q, Matrix<float> cache, Matrix<int> positions,
-               int capacity, int splits, float scale) {
-    __shared__ Blend of_thread[THREADS];
-    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, col = head / GROUP * HEAD_DIM;
+attention_step(Matrix<T> y, Vector<SpanSums> all_sums, Matrix<int> positions, int spans, int sequences) {
+    auto [sequence, col] = vector_of_thread<1>(HEADS * HEAD_DIM);
     wait_for_inputs();
+    if (sequence >= sequences) return;
 
-    int position = positions[sequence][0], past = remembered(positions[sequence], capacity);
-    Channels key = Channels::from(kv[sequence] + col), value = Channels::from(kv[sequence] + KEYS + col);
-    float score = Channels::from(q[sequence] + head * HEAD_DIM).dot(key) * (scale * LOG2_E);
-
-    Blend own = Blend::empty();
-    _Pragma("unroll 4") for (int split = team(); split < ceil_div(past, span_for(past)); split += TEAMS)
-        own.absorb(blends[(i64(blockIdx.x) * splits + split) * LANES + member()]);
-    of_thread[threadIdx.x] = own;
-    __syncthreads();
-    if (team() > 0) return;
-
-    Blend whole = join_teams(of_thread);
-    whole.absorb({score, 1.f, value});
-    whole.sum.write(y[sequence] + head * HEAD_DIM, fast_reciprocal(whole.total));
-    if (head % GROUP == 0 && position >= 0 && position < capacity) {
-        float* entry = cache[sequence] + i64(position) * KV_WIDTH;
-        key.write(entry + col), value.write(entry + KEYS + col);
+    const SpanSums* sums = all_sums + (sequence * HEADS + col / HEAD_DIM) * spans;
+    int used = ceil_div(positions[sequence][0] + 1, SPAN_PAGES * PAGE);
+    float peak = LOWEST, total = 0.f, out = 0.f;
+    for (int first = 0; first < used; first += AHEAD) {
+        float peaks[AHEAD], totals[AHEAD], outs[AHEAD];
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            const SpanSums& span = sums[smaller(first + i, used - 1)];
+            peaks[i] = span.peak, totals[i] = span.total, outs[i] = span.out[col % HEAD_DIM];
+        }
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            if (first + i >= used) break;
+            Merge merge(peak, peaks[i]);
+            peak = merge.peak, total = merge.of(total, totals[i]), out = merge.of(out, outs[i]);
+        }
     }
+    y[sequence][col] = narrow<T>(out * inverse_total(total));
 }
 
 LAUNCH(THREADS, 0)

@@ -1,44 +1,52 @@
-// The first half of a decode step: a block blends one span of the cache, for SHARE query heads of one group.
-#include "attention/step.cuh"
+// The first half of a decode step: a block takes one span of one key head. The rows of its tile of queries are the heads
+// that share that key head. The block whose span holds the new token first writes its keys and values to the cache.
+#include "attention/softmax.cuh"
 
-constexpr int AHEAD = 4, PACKS = HEADS / SHARE;  // AHEAD tokens are in flight for each team
-static_assert(SHARE <= TEAMS && 64 % (AHEAD * TEAMS) == 0);
+constexpr int HEAD_TILES = ceil_div(GROUP, TILE);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
-attention_step_spans(Vector<Blend> blends, Matrix<T> q, Matrix<float> cache, Matrix<int> positions, int capacity, int splits,
-                     float scale) {
-    __shared__ Blend of_thread[SHARE][THREADS];
-    int head = blockIdx.x % PACKS * SHARE, split = blockIdx.x / PACKS % splits, sequence = blockIdx.x / PACKS / splits;
+extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 5 - DEPTH : 1)
+attention_step_spans(Vector<SpanSums> all_sums, Matrix<T> pool, Matrix<T> queries, Matrix<T> kv, Matrix<int> page_table,
+                     Matrix<int> positions, int spans, float scale) {
+    int first_head = blockIdx.x % HEAD_TILES * TILE, key_head = blockIdx.x / HEAD_TILES % KEY_HEADS;
+    int span = blockIdx.x / (HEAD_TILES * KEY_HEADS) % spans, sequence = blockIdx.x / (HEAD_TILES * KEY_HEADS) / spans;
+    int heads = GROUP - first_head, head = key_head * GROUP + first_head;
     wait_for_inputs();
 
-    Channels queries[SHARE];
-    Blend own[SHARE];
-    UNROLL for (int h = 0; h < SHARE; h++)
-        queries[h] = Channels::from(q[sequence] + (head + h) * HEAD_DIM), own[h] = Blend::empty();
-    int past = remembered(positions[sequence], capacity), start = split * span_for(past);
-    int end = smaller(start + span_for(past), past);
-    if (start >= end) return;
-
-    NO_UNROLL for (int first = start; first < end; first += AHEAD * TEAMS) {
-        Channels keys[AHEAD], values[AHEAD];
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            int t = first + j * TEAMS + team();
-            const float* key = cache[sequence] + i64(t) * KV_WIDTH + head / GROUP * HEAD_DIM;
-            keys[j] = Channels::from(key, t < end), values[j] = Channels::from(key + KEYS, t < end);
+    int position = positions[sequence][0], first = span * SPAN_PAGES, last = position / PAGE;
+    if (position < 0 || first > last) return;
+    Pages pages{pool, page_table[sequence], position + 1};
+    Head own{queries[sequence] + head * HEAD_DIM, HEAD_DIM, heads};
+    Left q[DEPTH];
+    UNROLL for (int n = 0; n < DEPTH; n++) q[n] = load_left(own[n]);
+    if (last < first + SPAN_PAGES) {
+        for (int i = threadIdx.x; i < 2 * HEAD_DIM; i += WARPGROUP) {
+            int col = i / HEAD_DIM * KEYS + key_head * HEAD_DIM + i % HEAD_DIM;
+            pages.kv(position)[col] = kv[sequence][col];
         }
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            bool inside = first + j * TEAMS + team() < end;
-            UNROLL for (int h = 0; h < SHARE; h++) {
-                float score = queries[h].dot(keys[j]) * (scale * LOG2_E);
-                own[h].absorb({inside ? score : -infinity(), 1.f, values[j]});
-            }
-        }
+        __syncthreads();
     }
 
-    UNROLL for (int h = 0; h < SHARE; h++) of_thread[h][threadIdx.x] = own[h];
-    __syncthreads();
-    if (team() < SHARE)
-        blends[((i64(sequence) * HEADS + head + team()) * splits + split) * LANES + member()] = join_teams(of_thread[team()]);
+    PartialSoftmax partial;
+    auto mask = [&](Tile& scores, int page) {
+        if (page < last) return;
+        each([&](Place at) {
+            if (at.col > position % PAGE) scores[at] = -infinity();
+        });
+    };
+    auto add = [&](Tile& scores, Stage& stage, int) { partial.add(scores, stage, scale * LOG2_E); };
+    walk_keys(q, key_head, first, smaller(SPAN_PAGES, last + 1 - first), pages, mask, add);
+
+    auto sums = [&](int row) -> SpanSums& { return all_sums[(i64(sequence) * HEADS + head + row) * spans + span]; };
+    UNROLL for (int r = 0; r < 2; r++) {
+        int row = place(2 * r).row;
+        float total = partial.total(r);
+        if (row < heads && lane_id() % 4 == 0) sums(row).peak = partial.peak[r], sums(row).total = total;
+    }
+    UNROLL for (int n = 0; n < DEPTH; n++) {
+        each([&](Place at) {
+            if (at.row < heads && n * TILE + at.col < HEAD_DIM) sums(at.row).out[n * TILE + at.col] = partial.out[n][at];
+        });
+    }
 }
 
-LAUNCH(THREADS, 0)
+LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -1,16 +1,6 @@
-// A block that holds one head of a tile of queries, and walks the keys and values that they see.
+// In training, a block holds one head of a tile of queries, and walks the keys and values that they see.
 #pragma once
-#include "attention/tiles.cuh"
-
-struct Stage {
-    Shared keys[DEPTH], values[DEPTH];
-};
-
-constexpr int STAGES = smaller(2, SHARED_LIMIT / sizeof(Stage));
-
-struct SharedStorage {
-    Stage stages[STAGES];
-};
+#include "attention/keys.cuh"
 
 struct Queries {
     Row row;
@@ -28,28 +18,18 @@ struct Queries {
 
     Head of(Matrix<T> x) const { return row.head(x, tile, head); }
 
-    // Calls use(q k^T, stage) for each tile of keys, in order. A key that is not seen scores minus infinity.
-    template <class Use> void walk(Matrix<T> kv, Matrix<T> earlier, Use use) const {
-        SharedStorage& memory = shared_memory<SharedStorage>();
+    // `walk_keys` over all the tiles that any of its rows sees.
+    template <class Use> int walk(Matrix<T> kv, Matrix<T> earlier, Use use) const {
         int first = (row.first_seen(tile * TILE) + row.room) / TILE - row.room / TILE;  // rounded down
         int seen_by_all = row.first_seen(tile * TILE + TILE - 1);
-        pipeline<STAGES>(
-            tile - first + 1,
-            [&](int i, int s) {
-                load_async(memory.stages[s].keys, row.head(kv, earlier, first + i, head / GROUP));
-                load_async(memory.stages[s].values, row.head(kv, earlier, first + i, KEY_HEADS + head / GROUP));
-            },
-            [&](int i, int s) {
-                Tile scores = {};
-                UNROLL for (int n = 0; n < DEPTH; n++) add_abt(scores, q[n], memory.stages[s].keys[n]);
-                int start = (first + i) * TILE;
-                if (first + i == tile || start < seen_by_all) {
-                    each([&](Place at) {
-                        int key = start + at.col;
-                        if (key < first_seen[at.which_row()] || key > tile * TILE + at.row) scores[at] = -infinity();
-                    });
-                }
-                use(scores, memory.stages[s]);
+        auto head_of = [&](int key_tile, int key_head) { return row.head(kv, earlier, key_tile, key_head); };
+        auto mask = [&](Tile& scores, int key_tile) {
+            if (key_tile != tile && key_tile * TILE >= seen_by_all) return;
+            each([&](Place at) {
+                int key = key_tile * TILE + at.col;
+                if (key < first_seen[at.which_row()] || key > tile * TILE + at.row) scores[at] = -infinity();
             });
+        };
+        return walk_keys(q, head / GROUP, first, tile - first + 1, head_of, mask, use);
     }
 };

@@ -1,7 +1,7 @@
 // What the tiled kernels share. A block is one warpgroup, and a head is DEPTH tiles wide.
 //
-// A row's tokens are numbered from 0, in tiles of 64. The entries that it remembers stand just before them, at negative
-// numbers, in the matrix `earlier`. So every query sees one unbroken run of keys, which ends with its own.
+// A row's tokens are numbered from 0, in tiles of 64. In training, those that it carries over stand just before them, at
+// negative numbers, in the matrix `earlier`. So every query sees one unbroken run of keys, which ends with its own.
 #pragma once
 #include "attention/attention.cuh"
 #include "lib/tile.cuh"

@@ -11,8 +11,8 @@ struct SharedStorage {
 extern "C" __global__ void __launch_bounds__(THREADS, EARLY ? 3 : 2)
 gemv_fused(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> other, Vector<float> norm_weight,
            Vector<float> norm_bias, float eps, Vector<Out> out, const __grid_constant__ TensorMap w, Vector<float> bias, int n,
-           Vector<T> convolved, Vector<float> state, Matrix<float> conv_weight, Vector<float> conv_bias, Vector<int> positions,
-           int first, int width) {
+           Vector<T> convolved, Matrix<float> states, Matrix<float> conv_weight, Vector<float> conv_bias, Vector<int> positions,
+           Vector<int> slots, int first, int width) {
     constexpr int STEPS = WIDTH / (DEPTH * TILE);
     SharedStorage& memory = shared_memory<SharedStorage>();
     if (threadIdx.x == PRODUCER) memory.w.start<EARLY && STAGES != 1>(w, blockIdx.x * COLS, STEPS, 0);
@@ -20,7 +20,7 @@ gemv_fused(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     NormBefore norm(norm_weight, norm_bias);
     // The token fills all eight places of the product, so four lanes hold the same sums. Each hands on another of them.
     int own = lane_id() % 4, own_col = own < 2 * PANELS && threadIdx.x < PRODUCER ? cell_of(2 * own).col : COLS;
-    OutputAfter output(own_col, COLS, bias, n, state, conv_weight, conv_bias, positions, first, width);
+    OutputAfter output(own_col, COLS, bias, n, states, conv_weight, conv_bias, positions, slots, first, width);
     wait_for_inputs();
 
     norm.apply(normed, total, main, other, eps).to(memory.x);
@@ -34,7 +34,7 @@ gemv_fused(Vector<T> normed, Vector<float> total, Vector<Main> main, Vector<T> o
     memory.w.multiply<TILE>(sums, STEPS, [&](Place place, int, int k) { return memory.x + place.step * DEPTH * TILE + k; });
     float sum = 0.f;
     UNROLL for (int i = 0; i < 2 * PANELS; i++) sum = i == own ? sums[2 * i] : sum;
-    output.write(sum, out, convolved, state, width);
+    output.write(sum, out, convolved, width);
 }
 
 LAUNCH(THREADS, sizeof(SharedStorage))

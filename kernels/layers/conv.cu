@@ -5,7 +5,7 @@ constexpr int AHEAD = 8;  // tokens that a thread has in flight
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 conv(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<float> weight, Vector<float> bias,
-     Matrix<int> all_positions, int batch, int length, int width) {
+     Matrix<int> all_positions, Vector<int> slots, int batch, int length, int width) {
     Stretch own(length, width);
     Filter<TAPS, VEC> filter;
     filter.read(weight, bias, own.col);
@@ -13,7 +13,8 @@ conv(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Mat
     if (own.sequence >= batch) return;
 
     const int* positions = all_positions[own.sequence];
-    UNROLL for (int k = 1; k < TAPS; k++) own.input(filter.window[k], own.start - TAPS + k, x, initial, width);
+    int slot = slot_of(slots, own.sequence);
+    UNROLL for (int k = 1; k < TAPS; k++) own.input(filter.window[k], own.start - TAPS + k, x, initial[slot], width);
 
     int count = smaller(SPAN, length - own.start);
     Reader<T, VEC, AHEAD> inputs(x[own.first_token + own.start] + own.col, x.stride, count);
@@ -21,8 +22,8 @@ conv(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Mat
     if (final && own.start == 0) {
         float last[TAPS][VEC];
         int end = unpadded(positions, length);
-        UNROLL for (int k = 0; k < PAST; k++) own.input(last[k], end - PAST + k, x, initial, width);
-        UNROLL for (int k = 0; k < PAST; k++) store(final[own.sequence] + k * width + own.col, last[k]);
+        UNROLL for (int k = 0; k < PAST; k++) own.input(last[k], end - PAST + k, x, initial[slot], width);
+        UNROLL for (int k = 0; k < PAST; k++) store(final[slot] + k * width + own.col, last[k]);
     }
 
     T* target = out[own.first_token + own.start] + own.col;

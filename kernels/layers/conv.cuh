@@ -19,10 +19,10 @@ struct Stretch {
         first_token = i64(sequence) * length;
     }
 
-    // Input t of the sequence; negative ones come from the state.
-    void input(float (&out)[VEC], int t, Matrix<T> x, Matrix<float> initial, int width) const {
+    // Input t of the sequence; negative ones come from its state, which may be null.
+    void input(float (&out)[VEC], int t, Matrix<T> x, const float* state, int width) const {
         auto token = load<VEC>(x[first_token + t] + col, t >= 0);
-        auto kept = load<VEC>(initial[sequence] + (t + PAST) * width + col, t < 0 && initial);
+        auto kept = load<VEC>(state + (t + PAST) * width + col, t < 0 && state);
         UNROLL for (int i = 0; i < VEC; i++) out[i] = t >= 0 ? token[i] : kept[i];
     }
 };

@@ -16,7 +16,7 @@ conv_backward(Matrix<T> dx, Matrix<float> d_initial, Matrix<float> partials, Mat
     if (own.sequence >= batch) return;
 
     const int* positions = all_positions[own.sequence];
-    UNROLL for (int k = 1; k < TAPS; k++) own.input(filter.window[k], own.start - TAPS + k, x, initial, width);
+    UNROLL for (int k = 1; k < TAPS; k++) own.input(filter.window[k], own.start - TAPS + k, x, initial[own.sequence], width);
     int end = smaller(own.start + SPAN, length), first_kept = CARRIED ? unpadded(positions, length) - PAST : 0;
 
     auto finish = [&](int t, float (&gradient)[VEC]) {

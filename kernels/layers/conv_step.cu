@@ -5,12 +5,12 @@ constexpr int THREADS = 128;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 conv_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<float> weight, Vector<float> bias,
-          Matrix<int> positions, int sequences, int width) {
+          Matrix<int> positions, Vector<int> slots, int sequences, int width) {
     auto [sequence, col] = vector_of_thread<VEC>(width);
     Filter<TAPS, VEC> filter;
     filter.read(weight, bias, col);
-    int nearest = smaller(sequence, sequences - 1), position = __ldcg(positions[nearest]);
-    filter.recall(initial[nearest] + col, width);
+    int nearest = smaller(sequence, sequences - 1), position = __ldcg(positions[nearest]), slot = slot_of(slots, nearest);
+    filter.recall(initial[slot] + col, width);
     wait_for_inputs();
     if (sequence >= sequences) return;
 
@@ -20,7 +20,7 @@ conv_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x
     UNROLL for (int i = 0; i < VEC; i++) result[i] = SILU ? silu(result[i]) : result[i];
     store(out[sequence] + col, result);
     if (position < 0) filter = before;  // padding leaves the state as it was
-    filter.keep(final[sequence] + col, width);
+    filter.keep(final[slot] + col, width);
 }
 
 LAUNCH(THREADS, 0)

@@ -1,42 +1,31 @@
-// A block takes one row of logits and writes its loss; a negative target has none.
-// Given a weight, it then overwrites the row with the gradient of loss * weight * loss_scale.
-#include "lib/common.cuh"
+// A block takes one row of f32 logits and writes its loss; a negative target has none.
+// Given `d_logits`, it also writes the gradient of loss * weight * loss_scale. For that, the row's first KEPT logits wait
+// in shared memory, and only the rest are read twice. A thread reads back only what it has stored itself.
+#include "layers/log_softmax.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2048 / larger(THREADS, 128))
-cross_entropy(Vector<float> losses, Matrix<T> logits, Vector<int> targets, Vector<float> weight, Vector<float> loss_scale,
-              int vocab) {
+using Logits = Packed<float, VEC>;
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+cross_entropy(Vector<float> losses, Matrix<T> d_logits, Matrix<float> logits, Vector<int> targets, Vector<float> weight,
+              Vector<float> loss_scale, int vocab) {
+    Logits* kept = &shared_memory<Logits>();
     wait_for_inputs();
-    T* row = logits[blockIdx.x];
+    const float* row = logits[blockIdx.x];
     int target = targets[blockIdx.x];
-    __shared__ float chosen;
-    if (threadIdx.x == 0) chosen = widen(row[larger(target, 0)]);
 
-    // One pass finds the largest logit and the sum of exponentials relative to it, in base 2.
-    float top = -1e30f, sum = 0.f;
-    _Pragma("unroll 2") for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
-        auto values = load<VEC>(row + col);
-        float new_top = top;
-        UNROLL for (int i = 0; i < VEC; i++) new_top = fmaxf(new_top, values[i] * LOG2_E);
-        sum *= fast_exp2(top - new_top);
-        UNROLL for (int i = 0; i < VEC; i++) sum += fast_exp2(fmaf(values[i], LOG2_E, -new_top));
-        top = new_top;
-    }
-    float row_top = block_max<THREADS>(top);
-    float log2_total = row_top + log2f(block_sum<THREADS>(sum * fast_exp2(top - row_top)));
-    if (threadIdx.x == 0) {
-        float loss = fmaf(log2_total, LN_2, -chosen);  // rounding can take it just below zero
-        losses[blockIdx.x] = target < 0 || loss < 0.f ? 0.f : loss;
-    }
-    if (!weight) return;
+    LogSoftmax logprob = log_softmax(row, vocab, [&](int col, Logits values) {
+        if (col < KEPT) kept[col / VEC] = values;
+    });
+    if (threadIdx.x == 0) losses[blockIdx.x] = target < 0 ? 0.f : -logprob.of(row[target]);
+    if (!d_logits) return;
 
     float scale = target < 0 ? 0.f : weight[0] * loss_scale[0];
-    for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
-        auto values = load<VEC>(row + col);
+    _Pragma("unroll 4") for (int col = threadIdx.x * VEC; col < vocab; col += THREADS * VEC) {
+        Logits values = col < KEPT ? kept[col / VEC] : load<VEC>(row + col);
         float d[VEC];
-        UNROLL for (int i = 0; i < VEC; i++)
-            d[i] = (fast_exp2(fmaf(values[i], LOG2_E, -log2_total)) - (col + i == target)) * scale;
-        store(row + col, d);
+        UNROLL for (int i = 0; i < VEC; i++) d[i] = (fast_exp(logprob.of(values[i])) - (col + i == target)) * scale;
+        store(d_logits[blockIdx.x] + col, d);
     }
 }
 
-LAUNCH(THREADS, 0)
+LAUNCH(THREADS, KEPT * sizeof(float))

@@ -32,26 +32,27 @@ struct NormBefore {
 struct OutputAfter {
     int col, channel, position = -1;
     bool owns, convolves;
-    float offset;
+    float offset, *state;
     Filter<larger(TAPS, 1), 1> filter;
 
-    OutputAfter(int own, int block_cols, Vector<float> bias, int n, Vector<float> state, Matrix<float> conv_weight,
-                Vector<float> conv_bias, Vector<int> positions, int first, int width) {
+    OutputAfter(int own, int block_cols, Vector<float> bias, int n, Matrix<float> states, Matrix<float> conv_weight,
+                Vector<float> conv_bias, Vector<int> positions, Vector<int> slots, int first, int width) {
         col = blockIdx.x * block_cols + own, channel = col - first;
         owns = own < block_cols && col < n, convolves = TAPS > 0 && owns && channel >= 0 && channel < width;
         offset = owns && bias ? bias[col] : 0.f;
         if (!convolves) return;
         filter.read(conv_weight, conv_bias, channel);
         position = __ldcg(positions.data);
-        filter.recall(state + channel, width);
+        state = states[slot_of(slots, 0)] + channel;
+        filter.recall(state, width);
     }
 
-    void write(float sum, Vector<Out> out, Vector<T> convolved, Vector<float> state, int width) {
+    void write(float sum, Vector<Out> out, Vector<T> convolved, int width) {
         if (owns) out[col] = narrow<Out>(sum + offset);
         if (!convolves) return;
         float result[1];
         filter.step(result, Packed<T, 1>{narrow<T>(sum + offset)}, position);
         convolved[channel] = narrow<T>(SILU ? silu(result[0]) : result[0]);
-        if (position >= 0) filter.keep(state + channel, width);
+        if (position >= 0) filter.keep(state, width);
     }
 };

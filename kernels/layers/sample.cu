@@ -1,7 +1,7 @@
 // Picks each row's next token and advances its position; mamba_rt/backends/interface/sampling.py has the rules.
 // A block takes a row. Cuts are found by counting in integers and the draw is a race with
 // exponential times, so no result depends on the order of threads.
-#include "lib/common.cuh"
+#include "layers/log_softmax.cuh"
 #include "lib/random.cuh"
 
 constexpr int BINS = 256, COPIES = THREADS / 64;  // most tokens meet in a few bins, so lanes count apart
@@ -152,12 +152,6 @@ inline int draw(Row row, Settings settings, u64 key) {
     return members.winner();
 }
 
-inline float log_sum_exp(Row row) {
-    float top = largest(row), sum = 0.f;
-    each_logit(row, [&](int, float logit) { sum += fast_exp(logit - top); });
-    return top + logf(block_sum<THREADS>(sum));
-}
-
 // Given targets, it only scores them. The columns from `vocab` to `width` are padding, which is never drawn.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vector<int> targets, Vector<int> positions,
@@ -171,10 +165,10 @@ sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vec
     const float* logits = all_logits[sequence];
     Row row = {logits, vocab, settings.repetition_penalty == 1.f ? nullptr : seen[sequence], settings.repetition_penalty};
     int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
-    float log_total = settings.logprobs == 0.f ? 0.f : log_sum_exp({logits, width, nullptr, 1.f});
+    LogSoftmax logprob = settings.logprobs == 0.f ? LogSoftmax{} : log_softmax(logits, width, [](int, auto) {});
     if (threadIdx.x > 0) return;
     tokens[sequence] = token;
-    logprobs[sequence] = logits[targets ? targets[sequence] : token] - log_total;
+    logprobs[sequence] = logprob.of(logits[targets ? targets[sequence] : token]);
     if (!targets) positions[sequence] = position + 1, seen[sequence][token] = 1;
 }
 

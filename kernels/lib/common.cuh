@@ -44,6 +44,10 @@ template <class E> struct Vector {
     explicit operator bool() const { return data != nullptr; }
 };
 
+// The row of a state that a sequence has. Without `slots` it is the sequence's own number.
+// Only the host writes slots, so they may be read before wait_for_inputs.
+inline int slot_of(Vector<int> slots, int sequence) { return slots ? __ldg(slots + sequence) : sequence; }
+
 template <class E> inline float widen(E value) {
     if constexpr (sizeof(E) == 4) return value;
     else return unpack<E>(value.bits, 0);

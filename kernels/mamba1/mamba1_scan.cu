@@ -35,7 +35,7 @@ inline void walk_chunk(SharedStorage& memory, int top, int slice, float (&state)
 extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 && ALIGNED && SLICES == 1 ? 3 : 2)
 mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z,
             Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
-            Matrix<int> positions, int length) {
+            Matrix<int> positions, Vector<int> slots, int length) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int sequence = blockIdx.x / BLOCKS, left = blockIdx.x % BLOCKS * WIDTH;
     int col = left + Own::col(), channel = left + channel_group() * OWN;
@@ -61,7 +61,7 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
         UNROLL for (int k = 0; k < OWN; k++) {
             load_rates(rates[slice][k], a_log, channel + k, slice * SLICE + 4 * state_quad());
-            copy(state[slice][k], load_state(initial[sequence], channel + k, slice * SLICE + 4 * state_quad(), goes_on));
+            copy(state[slice][k], load_state(initial[slot_of(slots, sequence)], channel + k, slice * SLICE + 4 * state_quad(), goes_on));
         }
     }
 
@@ -104,7 +104,8 @@ mamba1_scan(Matrix<T> out, Matrix<T> checkpoints, Matrix<float> final, Matrix<fl
 
     NO_UNROLL for (int slice = 0; slice < SLICES; slice++) {
         UNROLL for (int k = 0; k < OWN; k++)
-            store_state(final[sequence], channel + k, slice * SLICE + 4 * state_quad(), state[slice][k], bool(final));
+            store_state(final[slot_of(slots, sequence)], channel + k, slice * SLICE + 4 * state_quad(), state[slice][k],
+                        bool(final));
     }
 }
 

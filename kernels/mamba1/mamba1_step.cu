@@ -11,8 +11,10 @@ constexpr int AHEAD = smaller(ROUNDS, 2);  // rounds whose states are on their w
 // A block's sequences. Whatever lies beyond the last repeats it, and is not stored.
 struct Sequences {
     int first, count;
+    Vector<int> slots;
 
     int operator[](int s) const { return first + smaller(s, count - 1); }
+    int slot(int s) const { return slot_of(slots, (*this)[s]); }
     int own(int round) const { return (*this)[4 * round + lane_id() % 4]; }
 };
 
@@ -69,7 +71,7 @@ struct States {
 
     void read(Matrix<float> states, Sequences sequences, int round, int channel, int col) {
         UNROLL for (int i = 0; i < 2 * HELD; i++) {
-            const float* row = states[sequences[4 * round + i / 2]] + smaller(channel + i % 2 * 8, CHANNELS - 1) * STATE;
+            const float* row = states[sequences.slot(4 * round + i / 2)] + smaller(channel + i % 2 * 8, CHANNELS - 1) * STATE;
             float* to = of[i / 2][i % 2];
             if constexpr (ALIGNED) {
                 uint4 quad = within<STATE>(col) ? __ldcg(reinterpret_cast<const uint4*>(row + col)) : uint4{};
@@ -97,9 +99,9 @@ struct Keys {
 extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : ROUNDS == 1 ? 4 : 3)
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
-            Matrix<int> positions, int batch) {
+            Matrix<int> positions, Vector<int> slots, int batch) {
     int first = blockIdx.x / STRIPS * SHARE, quad = lane_id() % 4;
-    Sequences sequences{first, SHARE == 1 ? 1 : smaller(SHARE, batch - first)};
+    Sequences sequences{first, SHARE == 1 ? 1 : smaller(SHARE, batch - first), slots};
     int channel = blockIdx.x % STRIPS * STRIP + warp_id() * 16 + lane_id() / 4;
     auto column = [&](int k) { return smaller(channel + 8 * k, CHANNELS - 1); };
 
@@ -146,7 +148,7 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
                     u32 kept = owners((position[round] | -position[round]) >> 31);
                     each_of_four([&](int i) { state[i] = __uint_as_float(__float_as_uint(state[i]) & kept); });
                     Step{owners(dt), owners(dt * input[round][k])}.advance(state, rates[k], keys.b[s]);
-                    store_state(final[sequences[4 * round + s]], channel + 8 * k, col, state, 4 * round + s < sequences.count);
+                    store_state(final[sequences.slot(4 * round + s)], channel + 8 * k, col, state, 4 * round + s < sequences.count);
                     terms[s] = dot(state, keys.c[s]);
                 }
                 float sum = HELD == 1 ? warp_sum<4>(terms[0]) : sum_over_slice<1>(terms);

@@ -6,22 +6,22 @@
 
 extern "C" __global__ void __launch_bounds__(CHUNK)
 mamba2_decays(Vector<Decays> all_decays, Matrix<T> raw_dt, Vector<float> dt_bias, Vector<float> a_log, Matrix<int> positions,
-              int length, float dt_min, float dt_max, Matrix<float> all_pending, int span, int serving) {
+              int length, float dt_min, float dt_max, Matrix<float> all_pending, Vector<int> slots, int span, int serving) {
     int head = blockIdx.x % HEADS, chunk = blockIdx.x / HEADS, chunks = ceil_div(span, CHUNK), sequence = chunk / chunks;
     Decays& decays = all_decays[blockIdx.x];
     wait_for_inputs();
 
-    int open = all_pending ? pending_before(positions[sequence][0]) : 0, start = chunk % chunks * CHUNK - open;
+    int pending = all_pending ? pending_before(positions[sequence][0]) : 0, start = chunk % chunks * CHUNK - pending;
     auto position_at = [&](int t) { return t < length ? positions[sequence][larger(t, 0)] + smaller(t, 0) : -1; };
     int t = start + threadIdx.x, position = position_at(t);
-    bool stays_open = serving && position_at(start + CHUNK - 1) < 0;
+    bool stays_pending = serving && position_at(start + CHUNK - 1) < 0;
     float raw = t >= 0 && t < length ? widen(raw_dt[i64(sequence) * length + t][head]) : 0.f;
     float dt = position >= 0 ? step_size(raw + dt_bias[head], dt_min, dt_max) : 0.f;
-    if (t < 0) dt = all_pending[sequence][threadIdx.x * PENDING_WIDTH + PENDING_DT + head];
+    if (t < 0) dt = all_pending[slot_of(slots, sequence)][threadIdx.x * PENDING_WIDTH + PENDING_DT + head];
 
     write_decays(decays, position == 0 ? 0.f : dt * -expf(a_log[head]), dt, position == 0 && t >= 0);
-    if (stays_open) decays.to_end[threadIdx.x] = 0.f;
-    if (stays_open && threadIdx.x == CHUNK - 1) decays.from_start[CHUNK - 1] = 1.f;
+    if (stays_pending) decays.to_end[threadIdx.x] = 0.f;
+    if (stays_pending && threadIdx.x == CHUNK - 1) decays.from_start[CHUNK - 1] = 1.f;
 }
 
 LAUNCH(CHUNK, 0)

@@ -1,4 +1,4 @@
-// The reverse of mamba2_reopen.cu: of each sequence's `span` rows, the `length` that belong to new tokens.
+// The reverse of mamba2_behind_pending.cu: of each sequence's `span` rows, the `length` that belong to new tokens.
 #include "mamba2/pending.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)

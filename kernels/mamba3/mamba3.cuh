@@ -65,8 +65,8 @@ struct Last {
     float own;
 };
 
-inline Last* last_of(Matrix<float> state, int sequence, int head) {
-    return state ? reinterpret_cast<Last*>(state[sequence]) + head : nullptr;
+inline Last* last_of(Matrix<float> state, int slot, int head) {
+    return state ? reinterpret_cast<Last*>(state[slot]) + head : nullptr;
 }
 
 // Zeros if `from` is null.

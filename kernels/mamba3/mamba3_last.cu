@@ -6,14 +6,14 @@
 
 extern "C" __global__ void __launch_bounds__(32)
 mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix<T> normed, Matrix<Turn> table,
-            Vector<Steps> steps, Vector<float> b_bias, Matrix<int> positions, int length) {
-    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS;
-    Last* last = last_of(final, sequence, head);
+            Vector<Steps> steps, Vector<float> b_bias, Matrix<int> positions, int length, Vector<int> slots) {
+    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, slot = slot_of(slots, sequence);
+    Last* last = last_of(final, slot, head);
     wait_for_inputs();
     if (!last) return;
 
     int t = unpadded(positions[sequence], length) - 1;
-    if (t < 0) return copy_last(last, last_of(initial, sequence, head));
+    if (t < 0) return copy_last(last, last_of(initial, slot, head));
     i64 token = i64(sequence) * length + t, chunk = i64(sequence) * ceil_div(length, SPAN) + t / SPAN;
     Pair turn[TURNING];
     load_turns(turn, table[token] + head * TURN_WIDTH);

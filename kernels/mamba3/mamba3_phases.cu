@@ -6,10 +6,11 @@ constexpr int THREADS = 64, AHEAD = 16;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 mamba3_phases(Vector<Pair> phases, Matrix<float> final, Matrix<float> initial, Vector<Pair> sweeps, Vector<Steps> steps,
-              Matrix<int> positions, int length) {
+              Matrix<int> positions, int length, Vector<int> slots) {
     int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, chunks = ceil_div(length, SPAN);
     auto place = [&](int chunk) { return (i64(sequence) * chunks + chunk) * HEADS + head; };
-    Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);
+    int slot = slot_of(slots, sequence);
+    Last *old = last_of(initial, slot, head), *last = last_of(final, slot, head);
     wait_for_inputs();
 
     for (int m = threadIdx.x; m < ANGLES; m += THREADS) {

@@ -33,7 +33,8 @@ inline void recall(SharedStorage& memory, const Walk& walk, const Last& old, Vec
 extern "C" __global__ void __launch_bounds__(WARPGROUP, RESIDENT)
 mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> initial_z, Matrix<float> initial, Inputs inputs,
             Normed normed, Turns turns, Vector<Steps> steps, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x,
-            Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor, int first_tile) {
+            Vector<float> skip, Vector<float> dt_bias, Matrix<int> positions, int length, float a_floor,
+            Vector<int> slots, int first_tile) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
@@ -44,10 +45,10 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
     Tile state[SLICE] = {};
     int position = shuffle(positions[walk.sequence][0], 0);
     if (initial && position != 0) {
-        UNROLL for (int n = 0; n < SLICE; n++) add(state[n], walk.carried(initial_z, n));
+        UNROLL for (int n = 0; n < SLICE; n++) add(state[n], walk.carried(initial_z[slot_of(slots, walk.sequence)], n));
     }
     if (initial && position > 0) {
-        const Last& old = *last_of(initial, walk.sequence, walk.head);
+        const Last& old = *last_of(initial, slot_of(slots, walk.sequence), walk.head);
         Step step(inputs[walk.first_token(0)], walk.head, dt_bias[walk.head], a_floor);
         recall(memory, walk, old, mimo_x);
         add_last_token(state, memory, step.previous_weight(old.own));
@@ -85,7 +86,7 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
         }
         add_last_token(state, memory, decays.weight[TILE - 1]);
     }
-    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z, n), state[n]); });
+    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z[slot_of(slots, walk.sequence)], n), state[n]); });
 }
 
 LAUNCH(WARPGROUP, sizeof(SharedStorage))

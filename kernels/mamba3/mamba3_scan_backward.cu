@@ -84,7 +84,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
     wait_for_inputs();
 
     Tile d_state[SLICE] = {};
-    if (d_final_z) repeat<SLICE>([&](int n) { add(d_state[n], walk.carried(d_final_z, n)); });
+    if (d_final_z) repeat<SLICE>([&](int n) { add(d_state[n], walk.carried(d_final_z[walk.sequence], n)); });
 
     for (int chunk = walk.chunks - 1; chunk >= 0; chunk--) {
         i64 part = (walk.number(chunk) * STRIPS + walk.strip) * SLICES + walk.first_tile / SLICE;
@@ -167,7 +167,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
             terms.store(state_torques[walk.number(chunk) * STRIPS + walk.strip].terms[warp_id()] + walk.first_key(n));
         }
     }
-    if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z, n), d_state[n]); });
+    if (d_initial_z) repeat<SLICE>([&](int n) { store(walk.carried(d_initial_z[walk.sequence], n), d_state[n]); });
 }
 
 LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -29,12 +29,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, PIECES > 2 || RANK > 4 
 mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<float> initial_z, Matrix<float> initial,
             Matrix<float> deferred, Matrix<T> all_inputs, Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain,
             Vector<float> c_gain, Vector<float> b_bias, Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z,
-            Vector<float> mimo_o, Vector<float> gain, Matrix<int> positions, float eps, float a_floor) {
+            Vector<float> mimo_o, Vector<float> gain, Matrix<int> positions, Vector<int> slots, float eps, float a_floor) {
     SharedStorage& memory = shared_memory<SharedStorage>();
-    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM;
+    int sequence = blockIdx.x / HEADS, head = blockIdx.x % HEADS, column = head * HEAD_DIM, slot = slot_of(slots, sequence);
     const T* inputs = all_inputs[sequence];
-    const float* old_z = initial_z[sequence] + i64(column) * STATE;
-    Last *old = last_of(initial, sequence, head), *last = last_of(final, sequence, head);
+    const float* old_z = initial_z[slot] + i64(column) * STATE;
+    Last *old = last_of(initial, slot, head), *last = last_of(final, slot, head);
     auto vector = [&](int i) { return smaller(i * WARPS + warp_id(), 2 * RANK - 1); };
 
     Gate gate(mimo_z, mimo_o, gain, head);
@@ -115,7 +115,7 @@ mamba3_step(Matrix<T> out, Matrix<float> final_z, Matrix<float> final, Matrix<fl
             });
         }
         repeat<BATCH>([&](int i) {
-            if (WRITES && first + i < HEAD_DIM) rows[i].to(final_z[sequence] + i64(column + first + i) * STATE);
+            if (WRITES && first + i < HEAD_DIM) rows[i].to(final_z[slot] + i64(column + first + i) * STATE);
         });
         repeat<RANK>([&](int r) {
             float sums[BATCH];

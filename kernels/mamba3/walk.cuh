@@ -93,8 +93,8 @@ struct Walk {
         return k.window(first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
     }
 
-    Window<float> carried(Matrix<float> state, int n) const {
-        return {state[sequence] + i64(head * HEAD_DIM + offset) * STATE + first_key(n), STATE, width, key_width(n)};
+    Window<float> carried(float* state, int n) const {
+        return {state + i64(head * HEAD_DIM + offset) * STATE + first_key(n), STATE, width, key_width(n)};
     }
 
     Window<T> saved(Vector<T> states, int chunk, int n) const {

@@ -22,8 +22,8 @@ inline int tile_width(int tile) { return STATE % TILE ? STATE - tile * TILE : TI
 inline int first_channel(int strip) { return strip / HEAD_STRIPS * HEAD_DIM + strip % HEAD_STRIPS * TILE; }
 
 // A tile of the state that passes hand on, or of its gradient.
-inline Window<float> carried(Matrix<float> state, int sequence, int strip, int tile) {
-    return {state[sequence] + i64(first_channel(strip)) * STATE + tile * TILE, STATE, strip_width(strip), tile_width(tile)};
+inline Window<float> carried(Matrix<float> state, int slot, int strip, int tile) {
+    return {state[slot] + i64(first_channel(strip)) * STATE + tile * TILE, STATE, strip_width(strip), tile_width(tile)};
 }
 
 // What a chunk's inputs, with a column for each token, leave in the state at its end.

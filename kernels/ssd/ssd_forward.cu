@@ -41,8 +41,8 @@ inline Tile outputs(Stage& stage, Shared& x, Shared* state, const Decays& decays
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> b, Matrix<T> c,
-            Vector<Decays> all_decays, Vector<float> skip, int length, int parts,
-            int first_tile) {
+            Vector<Decays> all_decays, Vector<float> skip, Vector<int> final_slots, Vector<int> initial_slots, int length,
+            int parts, int first_tile) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int mine = warpgroup_id(), walk = blockIdx.x / parts, part = blockIdx.x % parts, chunks = ceil_div(length, CHUNK);
     int sequence = walk / (STRIPS / SHARE), strip = walk % (STRIPS / SHARE) * SHARE + mine;
@@ -52,7 +52,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
 
     Tile state[SLICE] = {};
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (initial) add(state[n], carried(initial, sequence, strip, first_tile + n));
+        if (initial) add(state[n], carried(initial, slot_of(initial_slots, sequence), strip, first_tile + n));
     pipeline<STAGES>(
         end,
         [&](int i, int s) {
@@ -86,7 +86,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
             UNROLL for (int n = 0; n < SLICE; n++) advance(state[n], written, stage.b[n], decays);
         });
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (final && end == chunks) store(carried(final, sequence, strip, first_tile + n), state[n]);
+        if (final && end == chunks) store(carried(final, slot_of(final_slots, sequence), strip, first_tile + n), state[n]);
 }
 
 LAUNCH(THREADS, sizeof(SharedStorage))

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -13,7 +13,6 @@ from mamba_rt import checkpoint
 from mamba_rt.api import arguments
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.quantized import Format
-from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer
 from mamba_rt.engine.engine import BATCH_SIZE, Engine
 from mamba_rt.engine.fingerprint import WeightHasher
@@ -21,16 +20,14 @@ from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
 from mamba_rt.engine.request import token_ids
 from mamba_rt.engine.runner import PrefillSequence
-from mamba_rt.engine.state import SequenceState, State
+from mamba_rt.engine.state import State
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.quantization import QuantizedParameters
-from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.training.passes import LossProgram
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import power_of_two
 
-KEPT_PROGRAMS = 4  # of each kind, for the shapes used last
+KEPT_PROGRAMS = 4  # for the shapes used last
 
 Value = TypeVar("Value")
 Each: TypeAlias = Value | Sequence[Value]  # one for all prompts, or one for each
@@ -50,9 +47,8 @@ class Model:
         self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
         hasher: Any = WeightHasher(network.parameters)
         if source:
-            source.load_into(hasher, getattr(network.parameters, "layouts", None))
+            source.load_into(hasher)
         self._engine = Engine(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, hasher)
-        self._forward = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_forward, network))
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
 
     @property
@@ -78,19 +74,9 @@ class Model:
     def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
         """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
         ids = token_ids(tokens, "tokens", 2, self.vocab_size)
-        passages = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
-        capacity = self._engine.capacity(max(passage.end for passage in passages))
-        widths = self._network.stack.state_widths(capacity)
-        initial = np.zeros((len(ids), sum(widths)), self._ops.wide)
-        for row, passage in zip(initial, passages, strict=True):
-            if passage.memory:
-                row[:] = passage.memory.row(widths)
-        positions = np.array([[passage.start] for passage in passages]) + np.arange(ids.shape[1])
-        logits, final = self._forward(ids.shape, capacity)(np.stack([ids, positions]), initial)
-        memories = [
-            SequenceState.from_row(passage.end, row, widths) for passage, row in zip(passages, final, strict=True)
-        ]
-        return logits.reshape(*ids.shape, -1), State(self._engine.fingerprint, memories)
+        prefills = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
+        logits, final = self._engine.forward(prefills)
+        return logits.reshape(*ids.shape, -1), final
 
     def gradients(self, inputs: ArrayLike, targets: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The mean cross-entropy, and its gradients by checkpoint name. A target of -1 is left out."""
@@ -184,9 +170,9 @@ class Model:
     def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
         """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
         ids = self._sequences(sequences)
-        passages = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
+        prefills = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
         with progress_bar(sum(map(len, ids)), progress) as bar:
-            return self._engine.read(passages, Meter(bar.update) if progress else None)
+            return self._engine.read(prefills, Meter(bar.update) if progress else None)
 
     def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
         """For each sequence, the log-probability of every token but the first, given those before it."""
@@ -224,9 +210,7 @@ def load(
     ops = open_backend(device, dtype, gemm=gemm)
     source = checkpoint.Checkpoint(folder, a_activation=a_activation, allow_quantized=True)
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)
-    network = LanguageModel(ops, source.config)
-    if layouts := source.layouts(network.parameters.shapes, quantize):
-        network.parameters = QuantizedParameters(network.parameters, layouts)
+    network = LanguageModel(ops, source.config, choose_layouts=lambda shapes: source.layouts(shapes, quantize))
     ops.reserve("use a 16-bit dtype, quantised weights or a smaller model")
     return Model(network, chosen, source)
 
@@ -235,24 +219,6 @@ def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:
     return tqdm(
         desc="reading", total=tokens, unit=" tokens", unit_scale=True, leave=False, disable=not shown, **options
     )
-
-
-def _make_forward(
-    network: LanguageModel, shape: tuple[int, int], capacity: int
-) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
-    ops = network.ops
-    inputs = ops.zeros((2, shape[0] * shape[1]), np.int32)
-    state = ops.zeros((shape[0], sum(network.stack.state_widths(capacity))), ops.wide)
-    run = ForwardContext(Batch(inputs[1].reshape(*shape)), Carry(state, state), capacity=capacity)
-    program = ops.compile(lambda: network.logits(inputs[0], run))
-    ops.reserve("pass fewer tokens at a time")
-
-    def read(tokens_and_positions: np.ndarray, initial: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        ops.write(inputs, tokens_and_positions)
-        ops.write(state, initial)
-        return ops.read(program()), ops.read(state)
-
-    return read
 
 
 def _make_learner(network: LanguageModel, shape: tuple[int, int]) -> LossProgram:

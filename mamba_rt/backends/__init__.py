@@ -15,10 +15,10 @@ from mamba_rt.backends.cuda.compiler import Target
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.collectives import Collectives
 from mamba_rt.backends.interface.eager import Stream, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.backends.reference.collectives import MpiCollectives
-from mamba_rt.distributed.group import ProcessGroup
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -114,7 +114,7 @@ def glance(arrays: list[Any], stream: Stream) -> tuple[Any, tuple[Any, ...], lis
 
 
 @functools.cache
-def eager_backend(gpu: Any, dtype: np.dtype) -> Backend:
+def eager_backend(gpu: Any, dtype: np.dtype) -> ExtraOps:
     """For the operator library. The CPU computes in f32 unless given f64."""
     return CudaBackend(gpu, dtype) if gpu else CpuBackend(accum_dtype(dtype))
 
@@ -132,8 +132,8 @@ def planning_backend(dtype: str = "auto") -> CudaBackend:
     return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
 
 
-def open_collectives(ops: Backend, group: ProcessGroup, mpi: Any) -> Collectives:
-    """NCCL between GPUs. On the CPU it is `mpi`, which is mpi4py's module."""
+def open_collectives(ops: Backend, group: Any, mpi: Any) -> Collectives:
+    """NCCL between the GPUs of a process `group`. On the CPU it is `mpi`, which is mpi4py's module."""
     if not isinstance(ops, CudaBackend):
         return MpiCollectives(mpi)
     from mamba_rt.backends.cuda.nccl import Nccl  # needs cuda-bindings

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from mamba_rt.checkpoint import safetensors_file
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.optim.adamw import OptimConfig
-from mamba_rt.utils import disk, schema
+from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import parse_json
 from mamba_rt.utils.schema import Count, Seed
@@ -35,17 +34,8 @@ def write(path: Path, settings: Settings, tensors: Mapping[str, np.ndarray]) -> 
     if path.is_dir():
         raise MambaError("is a folder, and a backbone is saved as one file")
     header = {"format": FORMAT, "format_version": str(VERSION), "settings": json.dumps(dataclasses.asdict(settings))}
-    data = safetensors.numpy.save({name: np.ascontiguousarray(values) for name, values in tensors.items()}, header)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with disk.replacing(path) as draft:
-        draft.write_bytes(_with_sorted_header(data))
-
-
-def _with_sorted_header(data: bytes) -> bytes:
-    """The safetensors library writes its metadata in a random order, and equal models should give equal bytes."""
-    size = int.from_bytes(data[:8], "little")
-    header = json.dumps(json.loads(data[8 : 8 + size]), sort_keys=True, separators=(",", ":"))
-    return data[:8] + header.encode().ljust(size) + data[8 + size :]
+    safetensors_file.save(path, tensors, header)
 
 
 def read(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:

@@ -90,4 +90,4 @@ def _essentials(config: ModelConfig) -> Keys:
     fields: Keys = dataclasses.asdict(config) | {"layers": mamba_ssm.shortest_pattern(list(config.layer_kinds))}
     fields["attention"]["num_heads"] = config.attention.sizes(config.d_model)[0]
     del fields["dropout"]
-    return {name: value for name, value in fields.items() if name in config.layers or not isinstance(value, dict)}
+    return {name: value for name, value in fields.items() if name in config.kinds or not isinstance(value, dict)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,8 @@ class Checkpoint:
         """How the files spell one of our parameters' names."""
         return self._names.get(name, name)
 
-    def layouts(self, shapes: dict[str, Shape], quantize: str | None) -> dict[str, Layout]:
-        """Of the matrices to hold quantised: the projections that are stored so, or else all if asked to."""
+    def layouts(self, shapes: Mapping[str, Shape], quantize: str | None) -> dict[str, Layout]:
+        """Of the projections to hold quantised: those that are stored so, or else all if asked to."""
         if (quantize or self._scheme) and (self.config.is_dragon or self.config.ternary):
             cause = "'dragon' layers" if self.config.is_dragon else "'ternary' weights"
             raise MambaError(f"{self._source!r} has {cause}, which cannot be quantised")
@@ -76,15 +77,15 @@ class Checkpoint:
         layouts = {
             name: stored.values.layout
             for name, stored in self._tensors().items()
-            if name in shapes and name.endswith(quantization.PROJECTIONS) and isinstance(stored.values, Packed)
+            if name in shapes and isinstance(stored.values, Packed)
         }
         if not layouts:
             raise MambaError(f"{self._entry}: the folder's settings say that it is quantised, but no projection is")
         return layouts
 
-    def load_into(self, parameters: Parameters, layouts: dict[str, Layout] | None = None) -> None:
+    def load_into(self, parameters: Parameters) -> None:
         """One tensor at a time, and none unless all of them fit."""
-        tensors, shapes = self._tensors(), parameters.shapes
+        tensors, shapes, layouts = self._tensors(), parameters.shapes, parameters.layouts
         for name, shape in shapes.items():
             self._check(tensors, name, shape)
         for name, stored in tensors.items():
@@ -95,7 +96,7 @@ class Checkpoint:
                 raise stored.refusal("has no place in the model that the config describes")
         for name in shapes:
             values = tensors[name].values
-            parameters.write(name, _quantized(values, layouts[name]) if layouts and name in layouts else _plain(values))
+            parameters.write(name, _quantized(values, layouts[name]) if name in layouts else _plain(values))
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one among the checkpoint's files. This needs no network."""

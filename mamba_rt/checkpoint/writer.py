@@ -18,7 +18,6 @@ from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Parameters, Shape
-from mamba_rt.nn.quantization import QuantizedParameters
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, write_json
@@ -40,10 +39,10 @@ def save(
     if not stop_ids and tokenizer and tokenizer.end_of_text is not None:
         stop_ids = [tokenizer.end_of_text]
     keys, generation = _config_keys(config, dialect), {"eos_token_id": list(stop_ids) or None}
-    if isinstance(parameters, QuantizedParameters):
+    if parameters.layouts:
         if dialect != "mamba-ssm":
             raise MambaError(f"the dialect {dialect!r} cannot express quantised weights; 'mamba-ssm' can")
-        keys[quantized.KEY] = quantized.own_keys(parameters.format)
+        keys[quantized.KEY] = quantized.own_keys(next(iter(parameters.layouts.values())).format)
     if dialect == "transformers":
         keys |= generation | {"bos_token_id": None, "pad_token_id": None}  # its defaults belong to other tokenizers
         generation["suppress_tokens"] = list(range(config.vocab_size, config.padded_vocab_size)) or None
@@ -53,7 +52,7 @@ def save(
         if other != weights_name and os.path.exists(path / other):
             raise MambaError(f"{path / other} would be left with the old weights: save to another folder")
     with blame(path), _staging(path) as staging:
-        if isinstance(parameters, QuantizedParameters):
+        if parameters.layouts:
             _write_quantized(staging / weights_name, parameters)
         else:
             _write_weights(staging / weights_name, parameters, dialect)
@@ -92,7 +91,7 @@ def _write_weights(path: Path, parameters: Parameters, dialect: str) -> None:
     safetensors_file.write(path, shapes, lambda name: parameters.read(sources[name]))
 
 
-def _write_quantized(path: Path, parameters: QuantizedParameters) -> None:
+def _write_quantized(path: Path, parameters: Parameters) -> None:
     shapes: dict[str, Shape] = {}
     read = functools.lru_cache(1)(parameters.read)
     for name, shape in parameters.shapes.items():

@@ -90,7 +90,7 @@ def profile(settings: Settings) -> None:
     recipe = recipe_for(settings)
     recipe.check_paths()
     train_step = _reserve(recipe)
-    if not train_step.ops.asynchronous:
+    if not train_step.ops.traits.is_gpu:
         raise MambaError("--profile times GPU kernels, and this run is on the 'cpu'")
     windows = next(steps_after(0, train_step, recipe.open_data()))
     _start_afresh(recipe, train_step)
@@ -155,7 +155,7 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
         print(f"head: {head.task} for each {head.per}, with {head.inputs} in and {head.outputs} out")
     if recipe.config.finetune != EVERYTHING:
         learned = sum(math.prod(entry.shape) for entry in train_step.network.parameters.learned.values())
-        adapted = sum(bool(entry.adapter) for entry in train_step.network.parameters.entries.values())
+        adapted = sum(bool(entry.format.factors) for entry in train_step.network.parameters.entries.values())
         print(f"finetune: {learned:,} parameters learn" + (f", with LoRA on {adapted} matrices" if adapted else ""))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mamba_rt import __version__
 from mamba_rt.api.arguments import KINDS
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors, prompts
+from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.cli.terminal import say, write
 from mamba_rt.data.listing import some_of
 from mamba_rt.data.sources import TextChunk
@@ -28,6 +28,7 @@ from mamba_rt.engine.runner import PrefillSequence
 from mamba_rt.engine.state import SequenceState, State
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.version import __version__
 
 LONG_READ = 20_000  # tokens that get a progress bar
 ESCAPES = {ord(each): repr(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}  # all that may end a line
@@ -87,6 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # a closed one reads as empty
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    keep_freed_memory()
     with plain_errors():
         sampling = _checked(options)
         if options.save_model is not None:

@@ -4,12 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mamba_rt import __version__
 from mamba_rt.cli import commands, plain_errors
 from mamba_rt.cli.example_data import write_example_data
+from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.distributed import mpi
 from mamba_rt.training.config_file import read_settings, shipped_configs
 from mamba_rt.utils.resources import shipped
+from mamba_rt.utils.version import __version__
 
 EPILOG = """\
 shipped configs: {configs}
@@ -38,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if given.config is None:
         parser.error(f"name a YAML file, or one of the shipped configs: {configs}")
     signal = 0
+    keep_freed_memory()
     with plain_errors(), mpi.joined() as group:
         settings = read_settings(given.config, given.overrides)
         if group.is_main:

@@ -79,7 +79,7 @@ class MpiGroup(ProcessGroup):
         return parts or [values]
 
     def connect(self, ops: Backend) -> Collectives:
-        on_gpu = self.all_gather(ops.asynchronous)
+        on_gpu = self.all_gather(ops.traits.is_gpu)
         if any(on_gpu) and not all(on_gpu):
             raise MambaError(f"rank {on_gpu.index(False)} has no GPU: start one rank for each GPU, or pass device=cpu")
         return backends.open_collectives(ops, self, self.mpi)

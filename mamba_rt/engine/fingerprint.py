@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,17 @@ from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Parameters
 
 SAMPLE = 1 << 15  # a larger tensor gives about so many of its values, so that loading stays fast
+IDLE = (
+    "dropout",
+    "vocab_size",
+    "pad_vocab_size_multiple",
+    "d_intermediate",
+)  # no logit depends on them but through the weights
+
+
+class Fingerprints(NamedTuple):
+    current: str
+    version_1: str  # as state files of that format version have it
 
 
 class WeightHasher:
@@ -28,15 +39,15 @@ class WeightHasher:
         self._digests[name] = _digest(values)
         self._parameters.write(name, values)
 
-    def fingerprint(self, config: ModelConfig) -> str:
+    def fingerprints(self, config: ModelConfig) -> Fingerprints:
         """Weights that it did not see are read back."""
         weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in self.entries}
-        options: dict[str, Any] = {kind: _options(getattr(config, kind)) for kind in config.layers}
-        if config.ternary:
-            options["ternary"] = True
-        if config.is_dragon:  # these two do not show in its weights
-            options["sizes"] = config.n_layer, config.dragon.heads
-        return hashlib.sha256(json.dumps([weights, options, config.norm_eps], sort_keys=True).encode()).hexdigest()
+        version_1 = _hash(weights, _version_1_options(config), config.norm_eps)
+        return Fingerprints(_hash(weights, _options(config)), version_1)
+
+
+def _hash(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def _digest(values: np.ndarray | Quantized) -> str:
@@ -46,7 +57,39 @@ def _digest(values: np.ndarray | Quantized) -> str:
     return hashlib.sha256(values.reshape(-1)[::stride].astype("<f4").tobytes()).hexdigest()
 
 
-def _options(mixer: Any) -> dict[str, Any]:
-    """Those off their defaults, so that adding an option renames no model. Sizes show in the weights."""
-    given = ((field, getattr(mixer, field.name)) for field in dataclasses.fields(mixer))
-    return {field.name: value for field, value in given if value != field.default and type(value) is not int}
+def _options(config: ModelConfig) -> dict[str, Any]:
+    """What decides the maths, spelt in one way. Defaults are left out, so that a new option renames no model."""
+    heads, key_heads, head_dim = config.attention.sizes(config.d_model)
+    attention = dataclasses.replace(config.attention, num_heads=heads, num_heads_kv=key_heads, head_dim=head_dim)
+    config = dataclasses.replace(
+        config,
+        attention=attention,
+        # The weights show these two, which a config may give or leave to a rule.
+        mamba1=dataclasses.replace(config.mamba1, dt_rank=None),
+        mlp=dataclasses.replace(config.mlp, width=None),
+    )
+    options = {
+        name: value
+        for name, value in _off_defaults(config).items()
+        if name not in IDLE and not dataclasses.is_dataclass(value)
+    }
+    return options | {kind: _off_defaults(getattr(config, kind)) for kind in config.kinds} | {"layers": config.blocks}
+
+
+def _version_1_options(config: ModelConfig) -> dict[str, Any]:
+    """These left out whole numbers, some of which the weights do not show."""
+    options: dict[str, Any] = {
+        kind: {name: value for name, value in _off_defaults(getattr(config, kind)).items() if type(value) is not int}
+        for kind in config.kinds
+        if kind != "mlp"
+    }
+    if config.ternary:
+        options["ternary"] = True
+    if config.is_dragon:
+        options["sizes"] = config.n_layer, config.dragon.heads
+    return options
+
+
+def _off_defaults(section: Any) -> dict[str, Any]:
+    given = ((field, getattr(section, field.name)) for field in dataclasses.fields(section))
+    return {field.name: value for field, value in given if value != field.default}

@@ -25,14 +25,14 @@ class Meter:
     def call(self, ops: Backend, program: Callable[[], Any]) -> Any:
         before = time.perf_counter()
         result = program()
-        if ops.asynchronous and id(program) not in self._called:
+        if ops.traits.asynchronous and id(program) not in self._called:
             self._called.add(id(program))
             self._since += time.perf_counter() - before
         return result
 
-    def count_read(self, ops: Backend, tokens: int, written: Tensor) -> None:
-        """Waits for the device, through a tensor that the pass has `written`."""
-        ops.read(written)
+    def count_read(self, ops: Backend, tokens: int, small: Tensor) -> None:
+        """Waits for the device, by reading a `small` tensor."""
+        ops.read(small)
         self.read_tokens += tokens
         self.read_seconds += self._lap()
         self.on_read(tokens)

@@ -1,22 +1,22 @@
-"""Reads sequences of any lengths, a few at a time and in pieces, so that memory does not depend on their lengths."""
+"""A cache and the prefill programs over it. Sequences are read in pieces, so activations do not grow with them."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.interface.inputs import Field, Inputs
+from mamba_rt.backends.interface.runtime import PAGE, Batch, Mode, Tensor
+from mamba_rt.engine.cache import Cache, Slot
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.state import SequenceState
+from mamba_rt.nn.blocks import ForwardContext
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.utils.sizes import power_of_two, round_up
 
-CHUNK = 64  # pieces are whole chunks of the scan, so how a sequence is cut changes no bit
-MAX_ROWS = 16
-GPU_TOKENS, CPU_TOKENS = 16384, 1024  # in one pass
-SMALL_PASS = 1024  # tokens that cost a GPU little more than one does
+MAX_ROWS = 16  # in one pass of prefill
 SCORE_BLOCK = 1024  # tokens whose logits exist at one time
 
 
@@ -40,112 +40,175 @@ class Scores(NamedTuple):
     greedy: np.ndarray  # whether each target is the likeliest token
 
 
-class Reader:
-    """Reading leaves each passage's state in its row of `state`."""
+class Room(NamedTuple):
+    """The size of a runner."""
 
-    def __init__(self, model: LanguageModel, rows: int, capacity: int) -> None:
-        self.model, self.ops, self.capacity = model, model.ops, capacity
-        self.widths = model.stack.state_widths(capacity)
-        self.state = self.ops.zeros((min(rows, MAX_ROWS), sum(self.widths)), self.ops.wide)
-        self._programs: dict[tuple[int, int, bool, bool], tuple[Tensor, Callable[[], Tensor]]] = {}
-        self._kept: tuple[SequenceState | None, Tensor] = (
-            None,
-            None,
-        )  # the last memory, so that its forks cost one upload
+    sequences: int  # at a time
+    capacity: int  # tokens in the longest, or 0 if states do not grow
+    pages: int  # for all of them together
+    continues: bool  # whether any goes on from a saved state, which then waits in a slot of its own
 
-    def groups(self, passages: Sequence[PrefillSequence]) -> Iterator[slice]:
-        """Cuts passages, which come longest first, into groups that one `read` takes with little padding."""
-        lengths, first = [round_up(len(passage.ids), CHUNK) for passage in passages], 0
-        cheap = SMALL_PASS if self.ops.asynchronous else 0
+    @staticmethod
+    def full(sequences: int, capacity: int, continues: bool = False) -> "Room":
+        """With pages for every sequence to reach the capacity."""
+        return Room(sequences, capacity, sequences * capacity // PAGE, continues)
+
+    def holds(self, other: "Room") -> bool:
+        return self.capacity == other.capacity and all(own >= its for own, its in zip(self, other, strict=True))
+
+
+Wanted = Literal["state", "scores", "logits"]  # of a pass
+
+
+class Runner:
+    def __init__(self, model: LanguageModel, room: Room) -> None:
+        self.model, self.ops, self.room = model, model.ops, room
+        self.table_width = max(1, room.capacity // PAGE)
+        slots, pages = room.sequences, room.pages
+        if room.continues:
+            slots, pages = slots + 1, pages + self.table_width
+        self.cache = Cache(self.ops, model.stack.layout, slots, pages)
+        self._programs: dict[tuple[int, int, bool, Wanted], tuple[Inputs, Callable[[], Tensor]]] = {}
+        self._prefix: tuple[SequenceState, Slot] | None = (
+            None  # the last saved state, so that its forks cost one upload
+        )
+
+    def open(self, memory: SequenceState | None, end: int) -> Slot:
+        """A slot for a sequence of `end` tokens, the first of which are those of `memory`."""
+        if memory is None:
+            slot = self.cache.allocate()
+        else:
+            if self._prefix and self._prefix[0] is not memory:
+                self.cache.free(self._prefix[1])
+                self._prefix = None
+            self._prefix = self._prefix or (memory, self.cache.load(memory))
+            slot = self.cache.allocate(self._prefix[1], memory.length)
+        self.cache.grow(slot, end)
+        return slot
+
+    @contextlib.contextmanager
+    def holding(self, sequences: Sequence[PrefillSequence]) -> Iterator[list[Slot]]:
+        """Slots for the sequences. New ones are cleared, so that an exported state holds nothing stale."""
+        with contextlib.ExitStack() as stack:
+            slots = []
+            for sequence in sequences:
+                slots.append(self.open(sequence.memory, sequence.end))
+                stack.callback(self.cache.free, slots[-1])
+                if sequence.memory is None:
+                    self.ops.clear(self.cache.states[slots[-1].index])
+            yield slots
+
+    def place_fields(self, rows: int) -> dict[str, Field]:
+        """The inputs that say where a batch's sequences lie in the cache."""
+        return {"slots": ((rows,), np.int32), "page_table": ((rows, self.table_width), np.int32)}
+
+    def groups(self, sequences: Sequence[PrefillSequence]) -> Iterator[slice]:
+        """Cuts sequences, which come longest first, into groups that one `read` takes with little padding."""
+        lengths, first = [round_up(len(sequence.ids), PAGE) for sequence in sequences], 0
         while first < len(lengths):
-            rows = power_of_two(min(len(lengths) - first, self.state.shape[0]) + 1) // 2
-            while rows * lengths[first] > max(cheap, 1.5 * sum(lengths[first : first + rows])):
+            rows = power_of_two(min(len(lengths) - first, self.room.sequences, MAX_ROWS) + 1) // 2
+            while rows * lengths[first] > max(self.ops.traits.cheap_tokens, 1.5 * sum(lengths[first : first + rows])):
                 rows //= 2
             yield slice(first, first + rows)
             first += rows
 
-    def read(self, passages: Sequence[PrefillSequence], meter: Meter | None = None) -> None:
-        for _ in self._passes(passages, meter, scoring=False):
+    def read(self, sequences: Sequence[PrefillSequence], slots: Sequence[Slot], meter: Meter | None = None) -> None:
+        for _ in self._passes(sequences, slots, meter, "state"):
             pass
 
-    def score(self, passages: Sequence[PrefillSequence], meter: Meter | None = None) -> list[Scores]:
-        fetched = [list(map(self.ops.fetch, pair)) for pair in self._passes(passages, meter, scoring=True)]
+    def score(
+        self, sequences: Sequence[PrefillSequence], slots: Sequence[Slot], meter: Meter | None = None
+    ) -> list[Scores]:
+        fetched = [list(map(self.ops.fetch, pair)) for pair in self._passes(sequences, slots, meter, "scores")]
         likeliest, logprobs = (
-            np.hstack([piece().reshape(len(passages), -1) for piece in pieces]) for pieces in zip(*fetched, strict=True)
+            np.hstack([piece().reshape(len(slots), -1) for piece in pieces]) for pieces in zip(*fetched, strict=True)
         )
         return [
-            Scores(logprobs[row, : len(passage.ids)], likeliest[row, : len(passage.ids)] == passage.targets)
-            for row, passage in enumerate(passages)
+            Scores(logprobs[row, : len(sequence.ids)], likeliest[row, : len(sequence.ids)] == sequence.targets)
+            for row, sequence in enumerate(sequences)
         ]
 
-    def _passes(self, passages: Sequence[PrefillSequence], meter: Meter | None, scoring: bool) -> Iterator[Tensor]:
-        ops, rows = self.ops, len(passages)
-        for row, passage in enumerate(passages):
-            if passage.memory:
-                self._recall(row, passage.memory)
-        longest, done = max(len(passage.ids) for passage in passages), 0
-        aligned = all(passage.start % CHUNK == 0 for passage in passages)
+    def logits(self, sequences: Sequence[PrefillSequence], slots: Sequence[Slot]) -> np.ndarray:
+        """For sequences of one length, in one pass."""
+        inputs, program = self._program(len(slots), len(sequences[0].ids), False, "logits")
+        _upload(inputs, sequences, slots, 0)
+        return self.ops.read(program())
+
+    def _passes(
+        self, sequences: Sequence[PrefillSequence], slots: Sequence[Slot], meter: Meter | None, wanted: Wanted
+    ) -> Iterator[Tensor]:
+        ops, rows = self.ops, len(sequences)
+        longest, done = max(len(sequence.ids) for sequence in sequences), 0
+        aligned = all(sequence.start % PAGE == 0 for sequence in sequences)
         while done < longest:
-            length = min(_piece(longest - done), (GPU_TOKENS if ops.asynchronous else CPU_TOKENS) // rows)
-            if (kind := (rows, length, aligned, scoring)) not in self._programs:
-                self._programs[kind] = self._compile(*kind)
-                if meter:
-                    meter.resume()
-            inputs, program = self._programs[kind]
-            packed = _pack(passages, done, length, scoring)
-            ops.write(inputs, packed)
+            length = min(_piece(longest - done), ops.traits.prefill_tokens // rows)
+            inputs, program = self._program(rows, length, aligned, wanted, meter)
+            _upload(inputs, sequences, slots, done)
             yield meter.call(ops, program) if meter else program()
             if meter:
-                meter.count_read(ops, int(np.count_nonzero(packed[1] >= 0)), self.state[0][:1])
+                meter.count_read(ops, int(np.count_nonzero(inputs.host["positions"] >= 0)), inputs["slots"])
             done += length
 
-    def _recall(self, row: int, memory: SequenceState) -> None:
-        last, kept = self._kept
-        if kept is None:
-            kept = self.ops.zeros(self.state.shape[1:], self.ops.wide)
-            self.ops.reserve("take fewer sequences at a time")
-        if memory is not last:
-            self.ops.write(kept, memory.row(self.widths))
-        self._kept = memory, kept
-        self.ops.copy(self.state[row], kept)
+    def _program(
+        self, rows: int, length: int, aligned: bool, wanted: Wanted, meter: Meter | None = None
+    ) -> tuple[Inputs, Callable[[], Tensor]]:
+        if (kind := (rows, length, aligned, wanted)) not in self._programs:
+            self._programs[kind] = self._compile(*kind)
+            if meter:
+                meter.resume()
+        return self._programs[kind]
 
-    def _compile(self, rows: int, length: int, aligned: bool, scoring: bool) -> tuple[Tensor, Callable[[], Tensor]]:
-        ops, model, state = self.ops, self.model, self.state[:rows]
-        inputs = ops.zeros((2 + scoring, rows * length), np.int32)
-        batch = Batch(inputs[1].reshape(rows, length), aligned=aligned)
-        run = ForwardContext(batch, Carry(state, state), capacity=self.capacity)
+    def _compile(self, rows: int, length: int, aligned: bool, wanted: Wanted) -> tuple[Inputs, Callable[[], Tensor]]:
+        ops, model, tokens = self.ops, self.model, rows * length
+        names = ["tokens", "positions", "targets"] if wanted == "scores" else ["tokens", "positions"]
+        inputs = Inputs(ops, **self.place_fields(rows), **dict.fromkeys(names, ((rows, length), np.int32)))
+        mode: Mode = "decode" if length == 1 else "prefill"
+        batch = Batch(
+            inputs["positions"], mode, slots=inputs["slots"], page_table=inputs["page_table"], aligned=aligned
+        )
 
         def function() -> Tensor:
-            features = model.features(inputs[0], run)
-            if not scoring:
-                return None
-            likeliest, logprobs = ops.empty((rows * length,), np.int32), ops.empty((rows * length,), ops.wide)
-            for first in range(0, rows * length, SCORE_BLOCK):
+            features = model.features(inputs["tokens"].reshape(tokens), ForwardContext(batch, self.cache.layers))
+            if wanted != "scores":
+                return model.read_out(features) if wanted == "logits" else None
+            likeliest, logprobs = ops.empty((tokens,), np.int32), ops.empty((tokens,), ops.wide)
+            for first in range(0, tokens, SCORE_BLOCK):
                 block = slice(first, first + SCORE_BLOCK)
-                logits = ops.linear(features[block], model.head, wide=True)
-                ops.score(likeliest[block], logprobs[block], logits, inputs[2][block])
+                targets = inputs["targets"].reshape(tokens)[block]
+                ops.score(likeliest[block], logprobs[block], model.read_out(features[block]), targets)
             return likeliest, logprobs
 
         program = ops.compile(function)
-        ops.reserve("take fewer sequences at a time, or use a 16-bit dtype")
+        ops.reserve(
+            "pass fewer tokens at a time"
+            if wanted == "logits"
+            else "take fewer sequences at a time, or use a 16-bit dtype"
+        )
         return inputs, program
+
+
+def set_place(inputs: Inputs, row: int, slot: Slot) -> None:
+    """Sets a row of the `place_fields` on the host."""
+    inputs.host["slots"][row] = slot.index
+    inputs.host["page_table"][row, : len(slot.pages)] = slot.pages
 
 
 def _piece(remaining: int) -> int:
     """A power of two, so that few programs serve all lengths, and at most a quarter padding."""
-    needed = round_up(remaining, CHUNK)
+    needed = round_up(remaining, PAGE)
     length = power_of_two(needed)
     return length if 4 * needed >= 3 * length else length // 2
 
 
-def _pack(passages: Sequence[PrefillSequence], done: int, length: int, scoring: bool) -> np.ndarray:
-    """The tokens, the positions and maybe the targets of one pass."""
-    packed = np.zeros((2 + scoring, len(passages), length), np.int32)
-    packed[1] = -1
-    for row, passage in enumerate(passages):
-        ids = passage.ids[done : done + length]
-        packed[0, row, : len(ids)] = ids
-        packed[1, row, : len(ids)] = passage.start + done + np.arange(len(ids))
-        if passage.targets is not None:
-            packed[2, row, : len(ids)] = passage.targets[done : done + length]
-    return packed
+def _upload(inputs: Inputs, sequences: Sequence[PrefillSequence], slots: Sequence[Slot], done: int) -> None:
+    """The next piece of each sequence, after `done` of its ids."""
+    host, piece = inputs.host, slice(done, done + inputs["tokens"].shape[1])
+    host["tokens"][...], host["positions"][...] = 0, -1
+    for row, (sequence, slot) in enumerate(zip(sequences, slots, strict=True)):
+        set_place(inputs, row, slot)
+        ids = sequence.ids[piece]
+        host["tokens"][row, : len(ids)] = ids
+        host["positions"][row, : len(ids)] = sequence.start + done + np.arange(len(ids))
+        if sequence.targets is not None:
+            host["targets"][row, : len(ids)] = sequence.targets[piece]
+    inputs.upload()

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from mamba_rt.checkpoint import safetensors_file
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-FORMAT, VERSION = "mamba-rt state", 1
+FORMAT, VERSION = "mamba-rt state", 2
 
 
 @dataclass(frozen=True, eq=False)
 class SequenceState:
-    """One sequence's row of the state, cut into the stack's blocks, after `length` tokens."""
+    """One sequence's row of the model's `StateLayout`, cut into its blocks, after `length` tokens."""
 
     length: int
     blocks: list[np.ndarray]
@@ -71,20 +71,15 @@ class State:
         for memory, number in numbers.items():
             tensors |= {f"{number}.{index}": block for index, block in enumerate(memory.blocks)}
         metadata = {"format": FORMAT, "format_version": str(VERSION), "model": self._fingerprint}
-        draft = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
         try:
-            draft.write_bytes(safetensors.numpy.save(tensors, metadata))
-            draft.replace(path)
+            safetensors_file.save(Path(path).expanduser(), tensors, metadata)
         except OSError as error:
             raise MambaError(f"cannot save the state to {os.fspath(path)!r}: {error.strerror}") from None
-        finally:
-            if draft.exists():
-                draft.unlink()
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "State":
-        name = repr(os.fspath(path))
-        if not Path(path).is_file():
+        name, path = repr(os.fspath(path)), Path(path).expanduser()
+        if not path.is_file():
             raise MambaError(f"there is no state file {name}")
         try:
             with safe_open(path, "numpy") as file:

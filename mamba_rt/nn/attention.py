@@ -1,12 +1,14 @@
-"""The attention mixer: project, perhaps convolve and rotate, attend, project back."""
+"""The attention mixer: perhaps convolve and rotate, then attend."""
 
 from typing import Any
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.attention import AttentionShape, Rotary
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Tensor
+from mamba_rt.nn.blocks import Projections
+from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence, PerToken
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.layers import Conv, Linear
+from mamba_rt.nn.layers import Conv
 from mamba_rt.nn.parameters import Scope
 
 
@@ -18,38 +20,29 @@ class Attention:
         self.ops, self.shape = ops, shape
         width, pairs = shape.channels + shape.kv_width, own.rotary_emb_dim // 2
 
-        self.in_proj = Linear(ops, scope.within("in_proj"), d_model, width, own.qkv_proj_bias)
         self.conv = Conv(ops, scope.within("conv1d"), width, own.d_conv, bias=True, silu=False) if own.d_conv else None
         self.rotary = Rotary(heads + key_heads, head_dim, pairs, own.rotary_emb_base) if pairs else None
-        self.out_proj = Linear(
-            ops, scope.within("out_proj"), shape.channels, d_model, own.out_proj_bias, config.branches
-        )
+        self.projections = Projections(width, shape.channels, own.qkv_proj_bias, own.out_proj_bias)
         self.overwrites = bool(self.rotary and not self.conv)
-        self.conv_size = self.conv.state_size if self.conv else 0
 
-    def state_size(self, capacity: int) -> int:
-        return self.conv_size + capacity * self.shape.kv_width
+    def cache_spec(self) -> CacheSpec:
+        return {"conv": PerSequence(self.conv.state_size if self.conv else 0), "kv": PerToken(self.shape.kv_width)}
 
-    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        conv_state, cache = self._split(state)
-        qkv = self.conv.forward(projected, batch, conv_state) if self.conv else projected
+    def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
+        qkv = self.conv.forward(projected, batch, cache["conv"]) if self.conv else projected
         if self.rotary:
             self.ops.rotate(qkv, self.rotary, batch)
-        y, attended = self.ops.attention(self.shape, qkv, batch, cache)
-        return y, (projected, conv_state, attended)
+        if batch.mode != "train":
+            return self.ops.paged_attention(self.shape, qkv, batch, cache["kv"].final), None
+        y, attended = self.ops.attention(self.shape, qkv, batch, cache["kv"])
+        return y, (projected, cache["conv"], attended)
 
-    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
         ops, (projected, conv_state, attended) = self.ops, saved
-        d_conv_state, d_cache = self._split(d_state)
-        d_projected = d_qkv = ops.attention_backward(d_out, self.shape, attended, batch, d_cache)
+        d_projected = d_qkv = ops.attention_backward(d_out, self.shape, attended, batch, d_cache["kv"])
         if self.rotary:
             ops.rotate(d_qkv, self.rotary, batch, direction=-1)
         if self.conv:
             d_projected = ops.empty(projected.shape, ops.dtype)
-            self.conv.backward(d_projected, d_qkv, projected, batch, conv_state, d_conv_state)
+            self.conv.backward(d_projected, d_qkv, projected, batch, conv_state, d_cache["conv"])
         return d_projected
-
-    def _split(self, state: Carry) -> list[Carry]:
-        """The convolution's state, and the cache, which is all the rest."""
-        widths = [side.shape[1] for side in (state.initial, state.final) if side is not None]
-        return state.split(self.conv_size, max(widths, default=self.conv_size) - self.conv_size)

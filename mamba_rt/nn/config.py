@@ -8,7 +8,8 @@ from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Positive, Rule, Share
 from mamba_rt.utils.sizes import round_up
 
-LayerKind = Literal["mamba1", "mamba2", "mamba3", "attention", "dragon"]
+MIXERS = "mamba1", "mamba2", "mamba3", "attention"
+FEED_FORWARDS = ("mlp",)
 Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
 Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
 
@@ -91,6 +92,14 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
+class MlpConfig:
+    width: Count | None = None  # None: d_intermediate, rounded up to a multiple of 128 as mamba-ssm does
+
+    def check(self, d_model: int) -> None:
+        """Every width works."""
+
+
+@dataclass(frozen=True)
 class DragonConfig:
     heads: Count = 4
     expand: Count = 4
@@ -120,8 +129,8 @@ class ModelConfig:
     d_model: Count
     n_layer: Count
     vocab_size: Count = 256
-    layers: Annotated[tuple[LayerKind, ...], Rule("at least one kind", bool)] = ("mamba2",)  # repeats to fill n_layer
-    d_intermediate: Natural = 0
+    layers: Annotated[tuple[str, ...], Rule("at least one kind", bool)] = ("mamba2",)  # repeats to fill n_layer
+    d_intermediate: Natural = 0  # if given, an MLP follows each mixer that has no second block
     rms_norm: bool = True
     norm_eps: Positive = 1e-5
     pad_vocab_size_multiple: Count = 16
@@ -133,13 +142,16 @@ class ModelConfig:
     mamba2: Mamba2Config = Mamba2Config()
     mamba3: Mamba3Config = Mamba3Config()
     attention: AttentionConfig = AttentionConfig()
+    mlp: MlpConfig = MlpConfig()
     dragon: DragonConfig = DragonConfig()
 
     def __post_init__(self) -> None:
         if len(self.layers) > self.n_layer:
             raise MambaError(f"'model.layers' lists {len(self.layers)} kinds, but 'model.n_layer' is {self.n_layer}")
-        for kind in self.layers:
+        for kind in self.kinds:
             getattr(self, kind).check(self.d_model)
+        if "mlp" in self.kinds and not self.mlp_width:
+            raise MambaError("missing key 'model.mlp.width': 'model.layers' has an 'mlp'")
         if self.is_dragon and set(self.layers) != {"dragon"}:
             raise MambaError("'model.layers' cannot mix 'dragon' with other kinds: its layers share their weights")
         if self.is_dragon and (self.d_intermediate or self.bidirectional):
@@ -156,8 +168,23 @@ class ModelConfig:
         return self.is_dragon and self.dragon.position != "alibi"
 
     @property
-    def layer_kinds(self) -> list[LayerKind]:
+    def layer_kinds(self) -> list[str]:
+        """An entry of `layers` for each layer."""
         return [self.layers[index % len(self.layers)] for index in range(self.n_layer)]
+
+    @property
+    def blocks(self) -> list[tuple[str, ...]]:
+        """Each layer's blocks."""
+        return [self._blocks_of(layer) for layer in self.layer_kinds]
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of block that the model has. Each is the name of a section."""
+        return list(dict.fromkeys(kind for layer in self.layers for kind in self._blocks_of(layer)))
+
+    @property
+    def mlp_width(self) -> int:
+        return self.mlp.width or round_up(self.d_intermediate, 128)
 
     @property
     def padded_vocab_size(self) -> int:
@@ -166,7 +193,17 @@ class ModelConfig:
     @property
     def branches(self) -> int:
         """How many times the model adds to its residual stream."""
-        return self.n_layer * (2 if self.d_intermediate else 1)
+        repeats, rest = divmod(self.n_layer, len(self.layers))
+        counts = [len(self._blocks_of(layer)) for layer in self.layers]
+        return repeats * sum(counts) + sum(counts[:rest])
+
+    def _blocks_of(self, layer: str) -> tuple[str, ...]:
+        first, *rest = (kind.strip() for kind in layer.split("+"))
+        firsts = (*MIXERS, *FEED_FORWARDS, "dragon")
+        if first not in firsts or len(rest) > 1 or (rest and (first not in MIXERS or rest[0] not in FEED_FORWARDS)):
+            wanted = f"one of {', '.join(firsts)}, or two blocks such as mamba2+mlp"
+            raise MambaError(f"'model.layers' must be {wanted}, not {layer!r:.60}")
+        return (first, *rest) if rest or first not in MIXERS or not self.d_intermediate else (first, "mlp")
 
 
 def _check_heads(section: str, channels: int, headdim: int, groups: int) -> None:

@@ -10,15 +10,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.extras import ExtraOps, extra_ops
 from mamba_rt.backends.interface.extras.projections import Projection, Relu
 from mamba_rt.backends.interface.extras.rho import RhoAttention, Rwkv8, alibi_decay, initial_raw_decay
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Tensor
 from mamba_rt.nn import init
+from mamba_rt.nn.blocks import ForwardContext
+from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence, StateLayout, initial_only
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.layers import AddNorm, Linear, ternary
-from mamba_rt.nn.parameters import Initializer, Role, Scope
-from mamba_rt.nn.stack import ForwardContext
-from mamba_rt.utils.sizes import round_up
+from mamba_rt.nn.formats import Ternary
+from mamba_rt.nn.layers import AddNorm
+from mamba_rt.nn.parameters import Entry, Initializer, Role, Scope
 
 
 def first_weights(inputs: int, outputs: int, layers: int = 1) -> Initializer:
@@ -26,42 +28,42 @@ def first_weights(inputs: int, outputs: int, layers: int = 1) -> Initializer:
 
 
 class RhoMemory:
-    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+    def __init__(self, ops: ExtraOps, config: ModelConfig, scope: Scope) -> None:
         own = config.dragon
         decay = alibi_decay(own.heads, own.slopes) if own.position == "alibi" else None
         rotation = None if own.position == "alibi" else own.position
         self.ops, self.rule = ops, RhoAttention(own.heads, own.latent(config.d_model), config.d_model, decay, rotation)
 
-    def state_size(self, capacity: int) -> int:
-        return self.rule.state_width
+    def cache_spec(self) -> CacheSpec:
+        return {"rho": PerSequence(self.rule.state_width)}
 
-    def forward(self, q: Tensor, v: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        return self.ops.rho_attention(self.rule, q, v, batch, *state.split(self.rule.state_width))
+    def forward(self, q: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
+        return self.ops.rho_attention(self.rule, q, v, batch, cache["rho"])
 
-    def backward(self, saved: Any, dy: Tensor, batch: Batch, d_state: Carry) -> tuple[Tensor, Tensor]:
-        return self.ops.rho_attention_backward(dy, self.rule, saved, batch, *d_state.split(self.rule.state_width))
+    def backward(self, saved: Any, dy: Tensor, batch: Batch, d_cache: LayerCache) -> tuple[Tensor, Tensor]:
+        return self.ops.rho_attention_backward(dy, self.rule, saved, batch, d_cache["rho"])
 
 
 class Rwkv8Memory:
-    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+    def __init__(self, ops: ExtraOps, config: ModelConfig, scope: Scope) -> None:
         heads, latent = config.dragon.heads, config.dragon.latent(config.d_model)
         decay = scope.declare("raw_decay", (heads * latent,), Role.VECTOR, lambda *_: initial_raw_decay(heads, latent))
         self.ops, self.rule = ops, Rwkv8(heads, latent, config.d_model, decay)
 
-    def state_size(self, capacity: int) -> int:
-        return sum(self.rule.state_widths)
+    def cache_spec(self) -> CacheSpec:
+        return dict(zip(("rho", "n"), map(PerSequence, self.rule.state_widths), strict=True))
 
-    def forward(self, q: Tensor, v: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        return self.ops.rwkv8(self.rule, q, v, batch, *state.split(*self.rule.state_widths))
+    def forward(self, q: Tensor, v: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
+        return self.ops.rwkv8(self.rule, q, v, batch, cache["rho"], cache["n"])
 
-    def backward(self, saved: Any, dy: Tensor, batch: Batch, d_state: Carry) -> tuple[Tensor, Tensor]:
-        return self.ops.rwkv8_backward(dy, self.rule, saved, batch, *d_state.split(*self.rule.state_widths))
+    def backward(self, saved: Any, dy: Tensor, batch: Batch, d_cache: LayerCache) -> tuple[Tensor, Tensor]:
+        return self.ops.rwkv8_backward(dy, self.rule, saved, batch, d_cache["rho"], d_cache["n"])
 
 
 class HeadNorm:
     """N, which has the parameters of any other norm."""
 
-    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
+    def __init__(self, ops: ExtraOps, config: ModelConfig, scope: Scope) -> None:
         plain = AddNorm(ops, config, scope)
         self.ops, self.settings = ops, (plain.weight, plain.bias, plain.eps)
 
@@ -87,70 +89,74 @@ class Layer(NamedTuple):
 
 
 class Dragon:
-    """Takes the place of a `Stack`."""
-
-    linears: tuple[Linear, ...] = ()  # that LoRA could adapt
-
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, width, mixer = config.dragon, config.d_model, scope.within("mixer")
 
-        def projection(name: str, inputs: int, outputs: int, heads: int = 1) -> Projection:
+        def projection(name: str, inputs: int, outputs: int, heads: int = 1) -> Entry:
             first = first_weights(inputs, outputs // heads, config.n_layer)
-            weight = mixer.declare(f"{name}.weight", (outputs, inputs), Role.MATRIX, first)
-            return ternary(ops, scope, weight) if config.ternary else Projection(weight)
+            mixer.declare(f"{name}.weight", (outputs, inputs), Role.MATRIX, first)
+            entry = mixer.entry(f"{name}.weight")
+            entry.projection = True
+            return entry
 
-        self.ops, self.dropout_rate, self.relu = ops, config.dropout, Relu(own.threshold)
+        self.ops = ops = extra_ops(ops, "'dragon' layers")
+        self.dropout_rate, self.relu = config.dropout, Relu(own.threshold)
         self.norm = HeadNorm(ops, config, scope.within("norm"))
-        self.encoder_x = projection("encoder_x", width, own.expand * width, own.heads)
+        encoder_x = projection("encoder_x", width, own.expand * width, own.heads)
         self.memory = (RhoMemory if own.memory == "rho" else Rwkv8Memory)(ops, config, mixer)
-        self.encoder_y = projection("encoder_y", width, own.expand * width, own.heads)
-        self.decoder = projection("decoder", own.expand * width, width)
-        self.blocks = [(self.norm, self.memory)] * config.n_layer
+        encoder_y = projection("encoder_y", width, own.expand * width, own.heads)
+        decoder = projection("decoder", own.expand * width, width)
+        self._matrices = encoder_x, encoder_y, decoder
+        self.block_names = [f"{scope.prefix}layers.{index}.mixer" for index in range(config.n_layer)]
+        self.layout = StateLayout([self.memory.cache_spec()] * config.n_layer)
 
-    def state_widths(self, capacity: int, closed: bool = False) -> list[int]:
-        return [round_up(self.memory.state_size(capacity), 32)] * len(self.blocks)
-
-    def forward(self, embedded: Tensor, ctx: ForwardContext) -> tuple[Tensor, list[Any]]:
-        """`embedded` is in the wide type."""
-        x, kept, first = self.norm.forward(embedded), [embedded], replace(ctx, batch=ctx.first_batch)
-        for index, state in enumerate(ctx.state.split(*self.state_widths(ctx.capacity))):
-            layer = self._completed(Layer(x), first, state, index)
+    def forward(self, residual: Tensor, ctx: ForwardContext) -> tuple[Tensor, list[Any]]:
+        x, kept, first = self.norm.forward(residual), [residual], replace(ctx, batch=ctx.first_batch)
+        for index, cache in enumerate(ctx.cache):
+            layer = self._completed(Layer(x), first, cache, index)
             x = self.norm.forward(x, layer.branch)
             if ctx.batch.backward:
                 projections = Layer(layer.x, layer.a, layer.g, layer.decoded)
                 kept.append({"none": layer, "mixers": projections, "layers": Layer(layer.x)}[ctx.recompute])
         return x, kept
 
-    def backward(self, kept: list[Any], dx: Tensor, ctx: ForwardContext) -> Tensor:
-        """Empties `kept` as it goes, and returns the gradient of the input. Every layer adds to every weight's."""
-        ops, norm, widths = self.ops, self.norm, self.state_widths(ctx.capacity)
-        states, d_states = Carry(ctx.state.initial).split(*widths), ctx.d_state.split(*widths)
-        for index in reversed(range(len(self.blocks))):
+    def backward(self, kept: list[Any], d_out: Tensor, ctx: ForwardContext) -> Tensor:
+        """Every layer adds to the gradient of every weight."""
+        ops, norm, (encoder_x, encoder_y, decoder) = self.ops, self.norm, self._projections()
+        dx = d_out
+        for index in reversed(range(len(ctx.cache))):
             layer = kept.pop()
             if layer.branch is None:
-                layer = self._completed(layer, ctx, states[index], index)
+                layer = self._completed(layer, ctx, initial_only(ctx.cache[index]), index)
             d_sum = norm.backward(dx, layer.x, layer.branch)
-            du = ops.project_backward(norm.backward(d_sum, layer.decoded), layer.u, self.decoder)
+            du = ops.project_backward(norm.backward(d_sum, layer.decoded), layer.u, decoder)
             du = self._dropout(du, ctx, index)
-            dc = ops.project_backward(ops.masked_product(du, layer.a, where=layer.g), layer.c, self.encoder_y)
-            dq, dv = self.memory.backward(layer.saved, norm.backward(dc, layer.read), ctx.batch, d_states[index])
-            dx = ops.project_backward(ops.masked_product(du, layer.g, dq, where=layer.a), layer.x, self.encoder_x)
+            dc = ops.project_backward(ops.masked_product(du, layer.a, where=layer.g), layer.c, encoder_y)
+            dq, dv = self.memory.backward(layer.saved, norm.backward(dc, layer.read), ctx.batch, ctx.d_cache[index])
+            dx = ops.project_backward(ops.masked_product(du, layer.g, dq, where=layer.a), layer.x, encoder_x)
             dx = ops.scaled_sum(1, dx, ops.scaled_sum(1, dv, d_sum))
         return norm.backward(dx, kept.pop())
 
-    def branches(self, embedded: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-        _, kept = self.forward(embedded, ForwardContext(replace(batch, backward=True)))
+    def branches(self, residual: Tensor, ctx: ForwardContext) -> tuple[Tensor, ...]:
+        _, kept = self.forward(residual, replace(ctx, batch=replace(ctx.batch, backward=True)))
         return tuple(layer.branch for layer in kept[1:])
 
-    def _completed(self, known: Layer, ctx: ForwardContext, state: Carry, index: int) -> Layer:
+    def _completed(self, known: Layer, ctx: ForwardContext, cache: LayerCache, index: int) -> Layer:
         ops, (x, a, g, decoded) = self.ops, known[:4]
-        a = ops.project(x, self.encoder_x, self.relu) if a is None else a
-        read, saved = self.memory.forward(a, x, ctx.batch, state)
+        encoder_x, encoder_y, decoder = self._projections()
+        a = ops.project(x, encoder_x, self.relu) if a is None else a
+        read, saved = self.memory.forward(a, x, ctx.batch, cache)
         c = self.norm.forward(read)
-        g = ops.project(c, self.encoder_y, self.relu) if g is None else g
+        g = ops.project(c, encoder_y, self.relu) if g is None else g
         u = self._dropout(ops.masked_product(a, g), ctx, index)
-        decoded = ops.project(u, self.decoder) if decoded is None else decoded
+        decoded = ops.project(u, decoder) if decoded is None else decoded
         return Layer(x, a, g, decoded, read, saved, c, u, self.norm.forward(decoded))
+
+    def _projections(self) -> list[Projection]:
+        return [
+            Projection(entry.parameter, coded=entry.format.coded if isinstance(entry.format, Ternary) else None)
+            for entry in self._matrices
+        ]
 
     def _dropout(self, x: Tensor, ctx: ForwardContext, index: int) -> Tensor:
         if ctx.seed is None or not self.dropout_rate:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Parameter
-from mamba_rt.nn import init
-from mamba_rt.nn.parameters import Adapter, Entry, Role
-from mamba_rt.nn.trunk import Trunk
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.formats import Lora
+from mamba_rt.nn.parameters import Entry
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Natural, Positive
 
@@ -34,38 +35,35 @@ class FinetuneConfig:
 EVERYTHING = FinetuneConfig()  # learns
 
 
-def prepare(config: FinetuneConfig, entries: dict[str, Entry], stack: Trunk, ends: Sequence[Parameter]) -> None:
-    """Comes before the parameters get their memory. `ends` are the matrices before and after the stack."""
-    linears = {linear.weight: linear for linear in stack.linears}
+def prepare(
+    ops: Backend, model: ModelConfig, config: FinetuneConfig, entries: dict[str, Entry], ends: Sequence[Parameter]
+) -> None:
+    """Comes before the parameters get their memory. `ends` are the matrices before and after the trunk."""
     frozen = _matching(config.freeze, entries, "freeze") or set(entries if config.lora_rank else ())
     frozen -= _matching(config.unfreeze, entries, "unfreeze")
-    if config.lora_rank:
-        if not linears or any(entry.ternary for entry in entries.values()):
-            cause = "'model.ternary' weights" if linears else "'dragon' layers"
+    if rank := config.lora_rank:
+        if model.is_dragon or model.ternary:
+            cause = "'dragon' layers" if model.is_dragon else "'model.ternary' weights"
             raise MambaError(f"'finetune.lora_rank' cannot adapt {cause}: use 'finetune.freeze'")
-        projections = [name for name, entry in entries.items() if entry.parameter in linears]
+        projections = [name for name, entry in entries.items() if entry.projection]
         for name in _matching(config.lora_targets, projections, "lora_targets", "projection") or projections:
             entry = entries[name]
-            entry.adapter = linears[entry.parameter].adapter = _adapter(config, *entry.shape)
+            entry.format = Lora(ops, entry.format, entry.shape, rank, (config.lora_alpha or rank) / rank)
             frozen.add(name)
     elif len(frozen) == len(entries):
         raise MambaError("'finetune.freeze' leaves nothing to train")
     for name in frozen:
         entries[name].frozen = True
 
-    # The large matrices go without a gradient. The others' come from kernels that run anyway, and all land in one bin.
-    small = [entry for entry in entries.values() if entry.frozen and entry.parameter not in {*linears, *ends}]
+    # Frozen projections, embeddings and heads get no gradient. Backward kernels always write the gradients of the other
+    # frozen parameters, so those share one scratch buffer that nothing reads.
+    small = [
+        entry for entry in entries.values() if entry.frozen and not entry.projection and entry.parameter not in ends
+    ]
     if small:
-        unread = stack.ops.zeros((max(math.prod(entry.shape) for entry in small),), stack.ops.wide)
+        scratch = ops.zeros((max(math.prod(entry.shape) for entry in small),), ops.wide)
         for entry in small:
-            entry.parameter.grad = entry.view(unread)
-
-
-def _adapter(config: FinetuneConfig, outputs: int, inputs: int) -> Adapter:
-    rank = config.lora_rank
-    down = Entry(Parameter(), (rank, inputs), Role.MATRIX, init.uniform(inputs**-0.5))
-    up = Entry(Parameter(), (outputs, rank), Role.MATRIX, init.constant(0))
-    return Adapter(down, up, (config.lora_alpha or rank) / rank)
+            entry.parameter.grad = entry.view(scratch)
 
 
 def _matching(patterns: Sequence[str], names: Collection[str], key: str, what: str = "parameter") -> set[str]:

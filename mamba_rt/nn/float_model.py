@@ -1,15 +1,18 @@
-"""Regression and classification on float inputs. The parameters are those of a `Backbone` with the same sizes."""
+"""The model on float inputs, for regression, classification and `Backbone`: a trunk between two linear layers."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.inputs import Field, Inputs
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.finetune import FinetuneConfig, prepare
+from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig, prepare
+from mamba_rt.nn.formats import choose_formats
 from mamba_rt.nn.layers import Linear
 from mamba_rt.nn.parameters import Parameters, Scope
-from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.nn.trunk import trunk
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Count
@@ -31,38 +34,47 @@ class HeadConfig:
         return self.task == "classification"
 
 
-class HeadModel:
-    def __init__(self, ops: Backend, config: ModelConfig, head: HeadConfig, finetune: FinetuneConfig) -> None:
-        assert head.inputs and head.outputs
-        self.ops, self.config, self.head, scope = ops, config, head, Scope({})
-        self.first = Linear(ops, scope.within("input"), head.inputs, config.d_model, bias=True)
-        self.stack = trunk(ops, config, scope.within("backbone"), causal=False)
-        self.last = Linear(ops, scope.within("output"), config.d_model, head.outputs, bias=True)
-        prepare(finetune, scope.entries, self.stack, ends=[self.first.weight, self.last.weight])
+class FloatModel:
+    """Without `inputs` or `outputs`, that linear layer is left out and the model takes or gives `d_model` values."""
+
+    def __init__(
+        self,
+        ops: Backend,
+        config: ModelConfig,
+        inputs: int | None,
+        outputs: int | None,
+        finetune: FinetuneConfig = EVERYTHING,
+    ) -> None:
+        self.ops, self.config, scope = ops, config, Scope({})
+        self.inputs, self.outputs = inputs or config.d_model, outputs or config.d_model
+        self.input_dtype = ops.dtype if inputs else ops.wide
+        self.first = Linear(ops, scope.within("input"), inputs, config.d_model, bias=True) if inputs else None
+        self.stack = trunk(ops, config, scope.within("backbone"))
+        self.last = Linear(ops, scope.within("output"), config.d_model, outputs, bias=True) if outputs else None
+        choose_formats(ops, config, scope.entries, None)
+        prepare(ops, config, finetune, scope.entries, ends=[each.weight for each in (self.first, self.last) if each])
         self.parameters = Parameters(ops, scope.entries, training=True)
 
+    def input_fields(self, tokens: int) -> dict[str, Field]:
+        return {"x": ((tokens, self.inputs), self.input_dtype)}
+
     def embed(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.first.weight, self.first.bias, wide=True)
+        first = self.first
+        return self.ops.linear(x, first.weight, first.bias, wide=True) if first else self._copy(x, self.ops.wide)
 
-    def outputs(self, x: Tensor, ctx: ForwardContext) -> Tensor:
-        """In the wide type."""
-        return self._wide_outputs(self.stack.forward(self.embed(x), ctx)[0])
+    def embed_backward(self, inputs: Inputs, d_embedded: Tensor) -> Tensor:
+        """The gradient of x."""
+        return self.first.backward(inputs["x"], self._copy(d_embedded, self.ops.dtype)) if self.first else d_embedded
 
-    def losses(self, x: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor, ctx: ForwardContext) -> Tensor:
-        """Each target's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
-        ops, weight = self.ops, weight if ctx.batch.backward else None
-        features, kept = self.stack.forward(self.embed(x), ctx)
-        losses = ops.empty(targets.shape, ops.wide)
-        if self.head.classifies:
-            d_outputs = self.last.forward(features)  # logits, until their gradient replaces them
-            ops.cross_entropy(losses, d_outputs, targets, weight, loss_scale)
-        else:
-            d_outputs = ops.squared_error(losses, self._wide_outputs(features), targets, weight, loss_scale)
-        if ctx.batch.backward:
-            d_embedded = ops.empty(features.shape, ops.dtype)
-            ops.convert(d_embedded, self.stack.backward(kept, self.last.backward(features, d_outputs), ctx))
-            self.first.backward(x, d_embedded)
-        return losses
+    def read_out(self, features: Tensor) -> Tensor:
+        last = self.last
+        return self.ops.linear(features, last.weight, last.bias, wide=True) if last else features
 
-    def _wide_outputs(self, features: Tensor) -> Tensor:
-        return self.ops.linear(features, self.last.weight, self.last.bias, wide=True)
+    def read_out_backward(self, features: Tensor, d_outputs: Tensor, d_features: Tensor = None) -> Tensor:
+        last = self.last
+        return self.ops.linear_backward(d_outputs, features, last.weight, last.bias, d_features) if last else d_outputs
+
+    def _copy(self, x: Tensor, dtype: np.dtype) -> Tensor:
+        made = self.ops.empty(x.shape, dtype)
+        self.ops.convert(made, x)
+        return made

@@ -1,68 +1,59 @@
 """The language model: an embedding, the stack and a head."""
 
-from dataclasses import dataclass
+import numpy as np
 
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.inputs import Field, Inputs
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.nn import dragon, init
+from mamba_rt.nn.blocks import ForwardContext
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig, prepare
+from mamba_rt.nn.formats import ChooseLayouts, choose_formats
 from mamba_rt.nn.parameters import Parameters, Role, Scope
-from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.nn.trunk import trunk
-
-LOSS_BLOCK = 8192  # tokens whose logits exist at one time
-
-
-@dataclass(frozen=True)
-class LossInputs:
-    """The tensors that a loss is computed from. The first three hold an int32 for each token."""
-
-    tokens: Tensor
-    targets: Tensor  # -1 where there is no loss
-    order: Tensor  # the stable argsort of the tokens
-    weight: Tensor  # of each token's loss in the gradient
-    loss_scale: Tensor
+from mamba_rt.utils.errors import MambaError
 
 
 class LanguageModel:
     def __init__(
-        self, ops: Backend, config: ModelConfig, training: bool = False, finetune: FinetuneConfig = EVERYTHING
+        self,
+        ops: Backend,
+        config: ModelConfig,
+        training: bool = False,
+        finetune: FinetuneConfig = EVERYTHING,
+        choose_layouts: ChooseLayouts | None = None,
     ) -> None:
-        self.ops, self.config = ops, config
+        if config.bidirectional:
+            raise MambaError("'model.bidirectional' would let a language model see the tokens that it is to predict")
+        self.ops, self.config, self.outputs = ops, config, config.padded_vocab_size
         scope, shape = Scope({}), (config.padded_vocab_size, config.d_model)
         self.embedding = self.head = scope.declare("backbone.embedding.weight", shape, Role.MATRIX, init.normal(0.02))
         self.stack = trunk(ops, config, scope.within("backbone"))
         if not config.tie_embeddings:
             first = dragon.first_weights(*shape) if config.is_dragon else init.uniform(config.d_model**-0.5)
             self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, first)
-        prepare(finetune, scope.entries, self.stack, ends=[self.embedding, self.head])
+        choose_formats(ops, config, scope.entries, choose_layouts)
+        prepare(ops, config, finetune, scope.entries, ends=[self.embedding, self.head])
         self.parameters = Parameters(ops, scope.entries, training)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.ops.embed(tokens, self.embedding)
+    def input_fields(self, tokens: int) -> dict[str, Field]:
+        """`x` holds the ids, and `order` their stable argsort."""
+        return {"order": ((tokens,), np.int32), "x": ((tokens,), np.int32)}
+
+    def embed(self, x: Tensor) -> Tensor:
+        return self.ops.embed(x, self.embedding)
+
+    def embed_backward(self, inputs: Inputs, d_embedded: Tensor) -> None:
+        if self.embedding.grad is not None:
+            self.ops.embed_backward(d_embedded, inputs["x"], inputs["order"], self.embedding)
 
     def features(self, tokens: Tensor, ctx: ForwardContext) -> Tensor:
         return self.stack.forward(self.embed(tokens), ctx)[0]
 
-    def logits(self, tokens: Tensor, ctx: ForwardContext) -> Tensor:
-        """In the wide type, over the padded vocabulary."""
-        return self.ops.linear(self.features(tokens, ctx), self.head, wide=True)
+    def read_out(self, features: Tensor) -> Tensor:
+        """The logits, in the wide type, over the padded vocabulary."""
+        return self.ops.linear(features, self.head, wide=True)
 
-    def losses(self, lesson: LossInputs, ctx: ForwardContext) -> Tensor:
-        """Each token's loss. If the batch asks for a backward pass, also adds to the parameters' gradients."""
-        ops, learning = self.ops, ctx.batch.backward
-        features, kept = self.stack.forward(self.embed(lesson.tokens), ctx)
-        losses, d_features = ops.empty(lesson.tokens.shape, ops.wide), ops.empty(features.shape, ops.dtype)
-        for first in range(0, features.shape[0], LOSS_BLOCK):
-            block = slice(first, first + LOSS_BLOCK)
-            logits = ops.linear(features[block], self.head)
-            weight = lesson.weight if learning else None
-            ops.cross_entropy(losses[block], logits, lesson.targets[block], weight, lesson.loss_scale)
-            if learning:
-                ops.linear_backward(logits, features[block], self.head, dx=d_features[block])
-        if learning:
-            d_embedded = self.stack.backward(kept, d_features, ctx)
-            if self.embedding.grad is not None:
-                ops.embed_backward(d_embedded, lesson.tokens, lesson.order, self.embedding)
-        return losses
+    def read_out_backward(self, features: Tensor, d_outputs: Tensor, d_features: Tensor = None) -> Tensor:
+        return self.ops.linear_backward(d_outputs, features, self.head, dx=d_features)

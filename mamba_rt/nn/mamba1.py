@@ -1,4 +1,4 @@
-"""The Mamba-1 mixer: project, convolve, scan and gate, project back."""
+"""The Mamba-1 mixer: convolve, scan and gate."""
 
 import math
 from typing import Any
@@ -7,8 +7,10 @@ import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.mamba1 import Mamba1Scan
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.interface.runtime import Batch, Tensor, split
 from mamba_rt.nn import init
+from mamba_rt.nn.blocks import Projections
+from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.layers import Conv, Linear
 from mamba_rt.nn.parameters import Role, Scope, Shape
@@ -26,7 +28,6 @@ class Mamba1:
         rank = own.dt_rank or math.ceil(config.d_model / 16)
         self.ops, self.widths = ops, (channels, channels)  # x, z
 
-        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, 2 * channels, own.bias)
         self.conv = Conv(ops, scope.within("conv1d"), channels, own.d_conv, own.conv_bias)
         self.scan = Mamba1Scan(
             channels,
@@ -39,27 +40,23 @@ class Mamba1:
             skip=scope.declare("D", (channels,), Role.VECTOR, init.constant(1)),
             eps=own.mixer_rms_eps,
         )
-        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, own.bias, config.branches)
-        self.state_widths = self.conv.state_size, channels * own.d_state
+        self.projections = Projections(2 * channels, channels, own.bias, own.bias)
 
-    def state_size(self, capacity: int) -> int:
-        return sum(self.state_widths)
+    def cache_spec(self) -> CacheSpec:
+        return {"conv": PerSequence(self.conv.state_size), "ssm": PerSequence(self.scan.channels * self.scan.state)}
 
-    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        conv_state, scan_state = state.split(*self.state_widths)
+    def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         x, z = split(projected, *self.widths)
-        gated, scanned = self.ops.mamba1_scan(self.scan, self.conv.forward(x, batch, conv_state), z, batch, scan_state)
-        return gated, (x, conv_state, scanned)
+        convolved = self.conv.forward(x, batch, cache["conv"])
+        gated, scanned = self.ops.mamba1_scan(self.scan, convolved, z, batch, cache["ssm"])
+        return gated, (x, cache["conv"], scanned)
 
-    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
         ops, (x, conv_state, scanned) = self.ops, saved
-        d_conv_state, d_scan_state = d_state.split(*self.state_widths)
-        d_projected, d_convolved = (
-            ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype),
-            ops.empty(x.shape, ops.dtype),
-        )
+        d_projected = ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype)
+        d_convolved = ops.empty(x.shape, ops.dtype)
         dx, dz = split(d_projected, *self.widths)
 
-        ops.mamba1_scan_backward(d_convolved, dz, d_out, self.scan, scanned, batch, d_scan_state)
-        self.conv.backward(dx, d_convolved, x, batch, conv_state, d_conv_state)
+        ops.mamba1_scan_backward(d_convolved, dz, d_out, self.scan, scanned, batch, d_cache["ssm"])
+        self.conv.backward(dx, d_convolved, x, batch, conv_state, d_cache["conv"])
         return d_projected

@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer: project, convolve, scan, gate and norm, project back."""
+"""The Mamba-2 mixer: convolve, scan, gate and norm."""
 
 from typing import Any
 
@@ -6,10 +6,12 @@ import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs, ScanShape
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.interface.runtime import Batch, Tensor, split
 from mamba_rt.nn import init
+from mamba_rt.nn.blocks import Projections
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.layers import Conv, Linear
+from mamba_rt.nn.layers import Conv
 from mamba_rt.nn.parameters import Role, Scope, Shape
 
 
@@ -27,7 +29,6 @@ class Mamba2:
         self.xbc_widths = channels, shape.keys, shape.keys
         self.widths = channels, sum(self.xbc_widths), shape.heads  # z, xBC, dt
 
-        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, sum(self.widths), own.bias)
         self.conv = Conv(ops, scope.within("conv1d"), sum(self.xbc_widths), own.d_conv, own.conv_bias)
         self.scan = Mamba2Scan(
             shape,
@@ -38,23 +39,25 @@ class Mamba2:
         )
         gain = scope.declare("norm.weight", (channels,), Role.VECTOR, init.constant(1)) if own.rmsnorm else None
         self.norm = (gain, config.norm_eps, own.ngroups, not own.norm_before_gate) if gain else None
-        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, own.bias, config.branches)
-        self.state_widths = self.conv.state_size, sum(self.scan.state_widths)
+        self.projections = Projections(sum(self.widths), channels, own.bias, own.bias)
 
-    def state_size(self, capacity: int) -> int:
-        return sum(self.state_widths)
+    def cache_spec(self) -> CacheSpec:
+        return {
+            "conv": PerSequence(self.conv.state_size),
+            "ssm": PerSequence(self.scan.shape.state_size),
+            "pending": Pending(sum(self.scan.pending_widths), self._flush),
+        }
 
-    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        conv_state, scan_state = state.split(*self.state_widths)
+    def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         z, xbc, raw_dt = split(projected, *self.widths)
-        x, b, c = split(self.conv.forward(xbc, batch, conv_state), *self.xbc_widths)
-        y, scanned = self.ops.mamba2_scan(self.scan, ScanInputs(x, b, c, raw_dt), batch, scan_state)
+        x, b, c = split(self.conv.forward(xbc, batch, cache["conv"]), *self.xbc_widths)
+        pending = None if batch.mode == "train" else cache["pending"].final
+        y, scanned = self.ops.mamba2_scan(self.scan, ScanInputs(x, b, c, raw_dt), batch, cache["ssm"], pending)
         gated = self.ops.gated_norm(y, z, *self.norm) if self.norm else self.ops.gate(y, z)
-        return gated, (z, xbc, conv_state, scanned, y)
+        return gated, (z, xbc, cache["conv"], scanned, y)
 
-    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
         ops, (z, xbc, conv_state, scanned, y) = self.ops, saved
-        d_conv_state, d_scan_state = d_state.split(*self.state_widths)
         d_projected = ops.empty((d_out.shape[0], sum(self.widths)), ops.dtype)
         d_convolved, dy = ops.empty(xbc.shape, ops.dtype), ops.empty(y.shape, ops.dtype)
         dz, d_xbc, d_raw_dt = split(d_projected, *self.widths)
@@ -64,6 +67,9 @@ class Mamba2:
             ops.gated_norm_backward(dy, dz, d_out, y, z, *self.norm)
         else:
             ops.gate_backward(dy, dz, d_out, y, z)
-        ops.mamba2_scan_backward(ScanInputs(dx, db, dc, d_raw_dt), dy, self.scan, scanned, batch, d_scan_state)
-        self.conv.backward(d_xbc, d_convolved, xbc, batch, conv_state, d_conv_state)
+        ops.mamba2_scan_backward(ScanInputs(dx, db, dc, d_raw_dt), dy, self.scan, scanned, batch, d_cache["ssm"])
+        self.conv.backward(d_xbc, d_convolved, xbc, batch, conv_state, d_cache["conv"])
         return d_projected
+
+    def _flush(self, target: LayerCache, cache: LayerCache, positions: Tensor) -> None:
+        self.ops.mamba2_flush(target["ssm"].final, self.scan, cache["ssm"].final, cache["pending"].final, positions)

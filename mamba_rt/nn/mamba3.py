@@ -1,13 +1,14 @@
-"""The Mamba-3 mixer, SISO and MIMO: project, scan and gate, project back."""
+"""The Mamba-3 mixer, SISO and MIMO: scan and gate."""
 
 from typing import Any
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
-from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Parameter, Tensor
 from mamba_rt.nn import init
+from mamba_rt.nn.blocks import Projections
+from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.layers import Linear
 from mamba_rt.nn.parameters import Role, Scope
 
 
@@ -28,7 +29,6 @@ class Mamba3:
             return scope.declare(name, size, Role.FILTER, init.constant(value)) if own.is_mimo else None
 
         self.ops = ops
-        self.in_proj = Linear(ops, scope.within("in_proj"), config.d_model, sum(shape.input_widths), bias=False)
         self.scan = Mamba3Scan(
             shape,
             eps=config.norm_eps,
@@ -45,13 +45,13 @@ class Mamba3:
             mimo_z=mimo("mimo_z", 1),
             mimo_o=mimo("mimo_o", 1 / rank),
         )
-        self.out_proj = Linear(ops, scope.within("out_proj"), channels, config.d_model, False, config.branches)
+        self.projections = Projections(sum(shape.input_widths), channels)
 
-    def state_size(self, capacity: int) -> int:
-        return sum(self.scan.shape.state_widths)
+    def cache_spec(self) -> CacheSpec:
+        return {"ssm": PerSequence(sum(self.scan.shape.state_widths))}
 
-    def forward(self, projected: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        return self.ops.mamba3_scan(self.scan, projected, batch, state)
+    def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
+        return self.ops.mamba3_scan(self.scan, projected, batch, cache["ssm"])
 
-    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_state: Carry) -> Tensor:
-        return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_state)
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
+        return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_cache["ssm"])

@@ -2,15 +2,17 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
-from mamba_rt.backends.interface.extras.projections import Coded, Coding
+from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
+from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import round_up
 
 Shape = tuple[int, ...]
@@ -26,6 +28,27 @@ class Role(enum.Enum):
     MATRIX = enum.auto()  # the backend's dtype, decayed
 
 
+class WeightFormat:
+    """How a matrix is kept and multiplied; formats.py has the kinds. Other parameters have this plain one."""
+
+    layout: Layout | None = None  # if it is kept quantised, apart from the flat buffers
+    factors: Mapping[str, "Entry"] = {}  # further parameters, which learn in its place
+    derived = False  # whether it acts through tensors that `refresh` computes from it
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        raise NotImplementedError
+
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """An op, which follows every change of the values."""
+
+    def merged(self, values: np.ndarray, read: Callable[["Entry"], np.ndarray]) -> np.ndarray:
+        """The matrix with its `factors` worked in."""
+        return values
+
+
 @dataclass
 class Entry:
     parameter: Parameter
@@ -34,22 +57,13 @@ class Entry:
     initializer: Initializer
     offset: int = 0
     frozen: bool = False  # then it lies apart from the flat buffers, with no master
-    adapter: "Adapter | None" = None
-    ternary: Coded | None = None  # the codes that act in its place
+    projection: bool = False  # whether it is one of the blocks' matrices, which may take another format
+    format: WeightFormat = field(default_factory=WeightFormat)
 
     def view(self, flat: Tensor, start: int = 0) -> Tensor:
         size = math.prod(self.shape)
         vector = flat[self.offset - start : self.offset - start + size]
         return vector if len(self.shape) == 1 else vector.reshape(self.shape[0], size // self.shape[0])
-
-
-@dataclass(frozen=True)
-class Adapter:
-    """LoRA: a frozen matrix acts, and is read, as itself + scale * up @ down."""
-
-    down: Entry
-    up: Entry
-    scale: float
 
 
 @dataclass(frozen=True)
@@ -66,17 +80,22 @@ class Scope:
         entry = self.entries[self.prefix + name] = Entry(Parameter(), shape, role, initializer)
         return entry.parameter
 
+    def entry(self, name: str) -> Entry:
+        return self.entries[self.prefix + name]
+
 
 class Parameters:
     """Gives declared parameters their memory. Only training keeps f32 masters of 16-bit matrices."""
 
     def __init__(self, ops: Backend, entries: dict[str, Entry], training: bool) -> None:
         self.ops, self.entries = ops, entries
-        self.adapters: dict[str, Entry] = {}  # model folders hold them merged, so they are not among the `entries`
-        for name, entry in entries.items():
-            if entry.adapter:
-                self.adapters |= {f"{name}.lora_down": entry.adapter.down, f"{name}.lora_up": entry.adapter.up}
-        self.learned = {name: entry for name, entry in entries.items() if not entry.frozen} | self.adapters
+        self.layouts = {name: entry.format.layout for name, entry in entries.items() if entry.format.layout}
+        # Model folders hold the adapters merged, so they are not among the `entries`.
+        self.adapters = {
+            f"{name}.{part}": factor for name, entry in entries.items() for part, factor in entry.format.factors.items()
+        }
+        plain = {name: entry for name, entry in entries.items() if name not in self.layouts}
+        self.learned = {name: entry for name, entry in plain.items() if not entry.frozen} | self.adapters
         self.spans: dict[Role, slice] = {}
         self.size = 0
         for role in Role:
@@ -92,9 +111,11 @@ class Parameters:
         self.grads: Tensor = None
         for entry in self.learned.values():
             entry.parameter.value = self.homes(entry)[-1]
-        for entry in (entry for entry in entries.values() if entry.frozen):
+        for entry in (entry for entry in plain.values() if entry.frozen):
             dtype = ops.dtype if entry.role is Role.MATRIX else ops.wide
             entry.parameter.value = entry.view(ops.zeros((math.prod(entry.shape),), dtype))
+        for name, layout in self.layouts.items():
+            entries[name].parameter.value = ops.quantized(layout)
         if training:
             self.add_gradients()
 
@@ -107,6 +128,8 @@ class Parameters:
         return {name: entry.shape for name, entry in self.entries.items()}
 
     def add_gradients(self) -> None:
+        if self.layouts:
+            raise MambaError("a quantised model has no gradients: load the original weights, without quantize")
         if self.grads is None:
             self.grads = self.ops.zeros((self.size,), self.ops.wide)
             for entry in self.learned.values():
@@ -127,26 +150,23 @@ class Parameters:
                 for name, values in zip(some, pool.map(draw, some), strict=True):
                     self.write(name, values)
 
-    def write(self, name: str, values: np.ndarray) -> None:
+    def write(self, name: str, values: Any) -> None:
+        """An array, or a `Quantized` for a name among the `layouts`."""
         entry = self.adapters.get(name) or self.entries[name]
+        if name in self.layouts:
+            return self.ops.write_quantized(entry.parameter.value, values)
         for home in self.homes(entry):
             self.ops.write(home, values)
-        if entry.ternary:
-            self.ops.compile(lambda: self.recode([entry]))()
+        if entry.format.derived:
+            self.ops.compile(entry.format.refresh)()
 
-    def recode(self, entries: Iterable[Entry]) -> None:
-        """An op, which follows any change of their values, so that no pass has to work out ternary codes."""
-        for entry in entries:
-            if entry.ternary:
-                self.ops.bit_codes(entry.ternary, entry.parameter.value, Coding("ternary"))
-
-    def read(self, name: str, merged: bool = True) -> np.ndarray:
-        """In the most precise type that is kept, or if it is frozen, in the wide type and with its adapter merged."""
+    def read(self, name: str, merged: bool = True) -> Any:
+        """In the most precise form that is kept. A frozen parameter comes in the wide type."""
         entry = self.adapters.get(name) or self.entries[name]
+        if name in self.layouts:
+            return self.ops.read_quantized(entry.parameter.value)
         values = self._read(entry).astype(self.ops.wide) if entry.frozen else self._read(entry)
-        if entry.adapter and merged:
-            values += entry.adapter.scale * self._read(entry.adapter.up) @ self._read(entry.adapter.down)
-        return values
+        return entry.format.merged(values, self._read) if merged else values
 
     def take_gradients(self) -> dict[str, np.ndarray]:
         """Reads the gradients and clears them."""

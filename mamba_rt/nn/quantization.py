@@ -3,26 +3,21 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from mamba_rt.backends.interface.quantized import BITS, Layout, Quantized
-from mamba_rt.nn.parameters import Parameters, Shape
-from mamba_rt.utils.errors import MambaError
+from mamba_rt.nn.parameters import Shape
 
 GROUP_SIZE = 128
 BLOCK = 1 << 18  # weights that a thread rounds at a time
 LARGEST_FP8 = 448
-PROJECTIONS = ".in_proj.weight", ".out_proj.weight", ".fc1.weight", ".fc2.weight"
 
 
 def layouts_for(shapes: Mapping[str, Shape], format: str) -> dict[str, Layout]:
     return {
-        name: Layout.of(format, (shape[0], shape[1]), np.arange(shape[1]) // GROUP_SIZE)
-        for name, shape in shapes.items()
-        if name.endswith(PROJECTIONS)
+        name: Layout.of(format, (rows, cols), np.arange(cols) // GROUP_SIZE) for name, (rows, cols) in shapes.items()
     }
 
 
@@ -57,29 +52,3 @@ def _to_fp8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     scales = np.maximum(np.abs(groups).max(axis=-1) / LARGEST_FP8, np.finfo(np.float32).tiny)
     groups /= scales[..., None]
     return groups.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), scales, np.zeros_like(scales)
-
-
-class QuantizedParameters(Parameters):
-    """Takes the place of parameters that hold no values yet. Those in `layouts` are read and written as `Quantized`."""
-
-    def __init__(self, plain: Parameters, layouts: Mapping[str, Layout]) -> None:
-        others = {name: entry for name, entry in plain.entries.items() if name not in layouts}
-        super().__init__(plain.ops, others, training=False)
-        self.entries, self.layouts = plain.entries, layouts
-        (self.format,) = {layout.format for layout in layouts.values()}
-        for name, layout in layouts.items():
-            self.entries[name].parameter.value = self.ops.quantized(layout)
-
-    def add_gradients(self) -> None:
-        raise MambaError("a quantised model has no gradients: load the original weights, without quantize")
-
-    def write(self, name: str, values: Any) -> None:
-        if name in self.layouts:
-            self.ops.write_quantized(self.entries[name].parameter.value, values)
-        else:
-            super().write(name, values)
-
-    def read(self, name: str, merged: bool = True) -> Any:
-        if name in self.layouts:
-            return self.ops.read_quantized(self.entries[name].parameter.value)
-        return super().read(name, merged)

@@ -3,8 +3,8 @@
 import math
 from typing import Any, Literal
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.block_codes import code_type, stored_sizes
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import F32, MAX_AXES, Call
@@ -40,9 +40,9 @@ def dequantize_blocks(
     return call.run(_dequantize, F32, (codes, scales, count, bits), [(shape, F32)])[0]
 
 
-def _quantize(ops: Backend, x: Array, bits: int) -> tuple[Tensor, Tensor]:
+def _quantize(ops: ExtraOps, x: Array, bits: int) -> tuple[Tensor, Tensor]:
     return ops.quantize_blocks(ops.vector(x), bits)
 
 
-def _dequantize(ops: Backend, codes: Array, scales: Array, count: int, bits: int) -> list[Tensor]:
+def _dequantize(ops: ExtraOps, codes: Array, scales: Array, count: int, bits: int) -> list[Tensor]:
     return [ops.dequantize_blocks(ops.vector(codes), ops.vector(scales), count, bits)]

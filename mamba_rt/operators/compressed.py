@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from mamba_rt import backends
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.checkpoint.quantized import Parts, Scheme, open_foreign
 from mamba_rt.operators.call import BF16, F16, F32, FLOATS, I32, Call
@@ -153,28 +153,28 @@ def _fetched(call: Call, array: Array) -> np.ndarray:
     return np.asarray(call.run(_copy, F32, (array,), [(array.shape, array.dtype)])[0]) if call.gpu else array
 
 
-def _copy(ops: Backend, array: Array) -> tuple[Tensor]:
+def _copy(ops: ExtraOps, array: Array) -> tuple[Tensor]:
     return (ops.matrix(array),)
 
 
-def _prune(ops: Backend, weight: Array) -> tuple[Tensor, Tensor]:
+def _prune(ops: ExtraOps, weight: Array) -> tuple[Tensor, Tensor]:
     return ops.sparse_prune(ops.matrix(weight))
 
 
-def _arrange(ops: Backend, values: Array, meta: Array) -> tuple[Tensor]:
+def _arrange(ops: ExtraOps, values: Array, meta: Array) -> tuple[Tensor]:
     return (ops.sparse_arrange(ops.matrix(values), ops.matrix(meta)),)
 
 
-def _expand(ops: Backend, arranged: Array, shape: tuple[int, int]) -> tuple[Tensor]:
+def _expand(ops: ExtraOps, arranged: Array, shape: tuple[int, int]) -> tuple[Tensor]:
     return (ops.sparse_expand(ops.matrix(arranged), shape),)
 
 
-def _sparse_linear(ops: Backend, x: Array, arranged: Array, outputs: int, bias: Array) -> tuple[Tensor]:
+def _sparse_linear(ops: ExtraOps, x: Array, arranged: Array, outputs: int, bias: Array) -> tuple[Tensor]:
     return (ops.sparse_linear(ops.matrix(x), ops.matrix(arranged), outputs, ops.vector(bias)),)
 
 
 def _sparse_linear_backward(
-    ops: Backend, d_out: Array, x: Array, arranged: Array, shape: tuple[int, int], biased: bool
+    ops: ExtraOps, d_out: Array, x: Array, arranged: Array, shape: tuple[int, int], biased: bool
 ) -> tuple[Tensor, ...]:
     """The transpose is not 2:4 sparse, so this is a dense product."""
     weight = Parameter(ops.sparse_expand(ops.matrix(arranged), shape))
@@ -184,6 +184,6 @@ def _sparse_linear_backward(
 
 
 def _int4_linear(
-    ops: Backend, x: Array, parts: tuple[Array, ...], outputs: int, in_order: bool, bias: Array
+    ops: ExtraOps, x: Array, parts: tuple[Array, ...], outputs: int, in_order: bool, bias: Array
 ) -> tuple[Tensor]:
     return (ops.int4_linear(ops.matrix(x), parts, outputs, in_order, ops.vector(bias)),)

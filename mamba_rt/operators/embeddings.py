@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.bags import Bagging, Mode
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import I32, INDICES, Call
@@ -109,16 +109,16 @@ class _Request:
         return d_table if into is None else into
 
 
-def _bagging(ops: Backend, indices: Array, offsets: Array, *settings: Any) -> Bagging:
+def _bagging(ops: ExtraOps, indices: Array, offsets: Array, *settings: Any) -> Bagging:
     return Bagging(ops.vector(indices), ops.vector(offsets), *settings)
 
 
-def _forward(ops: Backend, table: Array, lists: tuple[Any, ...], winners: bool) -> tuple[Tensor, ...]:
+def _forward(ops: ExtraOps, table: Array, lists: tuple[Any, ...], winners: bool) -> tuple[Tensor, ...]:
     return ops.pool_bags(table, _bagging(ops, *lists), winners)[: 1 + winners]
 
 
 def _backward(
-    ops: Backend, table: Array, lists: tuple[Any, ...], d_out: Array, winners: Array, into: Array
+    ops: ExtraOps, table: Array, lists: tuple[Any, ...], d_out: Array, winners: Array, into: Array
 ) -> list[Tensor]:
     bagging, best = _bagging(ops, *lists), ops.matrix(winners)
     if bagging.mode == "max" and best is None:

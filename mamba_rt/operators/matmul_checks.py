@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mamba_rt import backends
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.matmul import (
     FP8,
     I8,
@@ -52,7 +52,7 @@ class Checked(NamedTuple):
         return tuple(map(tuple, self.group)), self.options
 
 
-def multiply(ops: Backend, group: tuple[tuple[Array, ...], ...], options: MatmulOptions) -> list[Any]:
+def multiply(ops: ExtraOps, group: tuple[tuple[Array, ...], ...], options: MatmulOptions) -> list[Any]:
     return ops.matmuls([Matmul(*each) for each in group], options)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mamba_rt import backends
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype, dense_strides
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.matmul import FP8, U8, Activation, Matmul, Packing
 from mamba_rt.operators.call import F32, F64, MAX_AXES, Call
 from mamba_rt.operators.matmul_checks import Checked, GivenOptions, as_dtype, check, check_apart, is_group, multiply
@@ -125,7 +125,7 @@ class MatmulPlan:
         raise MambaError(f"'workspace' must be a dense array of at least {self.workspace} bytes on the GPU")
 
 
-def _ops(call: Call) -> Backend:
+def _ops(call: Call) -> ExtraOps:
     return backends.eager_backend(call.gpu, F32)
 
 

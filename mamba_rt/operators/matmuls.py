@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.matmul import (
     I8,
     PER_BYTE,
@@ -100,14 +100,14 @@ def unpack_values(packed: Any, packing: Storage, *, stream: Any = None) -> Any:
 
 
 def _backward(
-    ops: Backend, d_outs: tuple[Array, ...], group: tuple[tuple[Array, ...], ...], options: MatmulOptions
+    ops: ExtraOps, d_outs: tuple[Array, ...], group: tuple[tuple[Array, ...], ...], options: MatmulOptions
 ) -> Any:
     return ops.matmuls_backward(d_outs, [Matmul(*each) for each in group], options)
 
 
-def _pack(ops: Backend, values: Array, packing: Storage) -> list[Any]:
+def _pack(ops: ExtraOps, values: Array, packing: Storage) -> list[Any]:
     return [ops.pack_values(ops.matrix(values), packing)]
 
 
-def _unpack(ops: Backend, packed: Array, packing: Storage) -> list[Any]:
+def _unpack(ops: ExtraOps, packed: Array, packing: Storage) -> list[Any]:
     return [ops.unpack_values(ops.matrix(packed), packing)]

@@ -3,8 +3,8 @@
 import numbers
 from typing import Any
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.memories import Memory, Wiring
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, Result
@@ -82,18 +82,18 @@ def _is_array(given: Any) -> bool:
     return hasattr(given, "shape")
 
 
-def _step(ops: Backend, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _step(ops: ExtraOps, *arguments: Any) -> tuple[Tensor, Tensor]:
     return ops.memory_step(_memory(ops, *arguments))
 
 
-def _step_backward(ops: Backend, d_out: Array, d_state: Array, *arguments: Any) -> list[Tensor]:
+def _step_backward(ops: ExtraOps, d_out: Array, d_state: Array, *arguments: Any) -> list[Tensor]:
     memory = _memory(ops, *arguments)
     d_state = ops.blank(memory.state.shape, ops.wide) if d_state is None else ops.matrix(d_state, 3)
     gradients = ops.memory_step_backward(ops.matrix(d_out, len(d_out.shape) - 2), d_state, memory)
     return [gradient for gradient, given in zip(gradients, arguments, strict=False) if _is_array(given)]
 
 
-def _memory(ops: Backend, q: Array, v: Array, decay: Any, state: Array, hub_weights: Array, wiring: Wiring) -> Memory:
+def _memory(ops: ExtraOps, q: Array, v: Array, decay: Any, state: Array, hub_weights: Array, wiring: Wiring) -> Memory:
     batch, _, heads, latent = q.shape
     shape = batch * wiring.slots, heads * latent * v.shape[-1]
     state = ops.blank(shape, ops.wide) if state is None else ops.matrix(state, 3)

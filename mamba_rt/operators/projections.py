@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.projections import (
     INT8_TOKENS,
     LARGEST_CODE,
@@ -148,7 +148,7 @@ def _bit_settings(weight_format: str, x_format: str, per: str) -> _Settings:
 
 
 def _prepared(
-    ops: Backend, x: Array, weight: Array, bias: Array, mask: Array, settings: _Settings
+    ops: ExtraOps, x: Array, weight: Array, bias: Array, mask: Array, settings: _Settings
 ) -> tuple[Tensor, Projection, Relu | None]:
     matrix, coded = ops.matrix(weight), None
     if settings.weights:
@@ -159,11 +159,11 @@ def _prepared(
     return ops.matrix(x, len(weight.shape) - 1), Projection(Parameter(matrix), shift, coded, settings.activations), relu
 
 
-def _forward(ops: Backend, *arguments: Any) -> list[Tensor]:
+def _forward(ops: ExtraOps, *arguments: Any) -> list[Tensor]:
     return [ops.project(*_prepared(ops, *arguments))]
 
 
-def _backward(ops: Backend, d_out: Array, *arguments: Any) -> list[Tensor]:
+def _backward(ops: ExtraOps, d_out: Array, *arguments: Any) -> list[Tensor]:
     x, projection, relu = _prepared(ops, *arguments)
     dy = ops.matrix(d_out, len(arguments[1].shape) - 1)
     if relu:
@@ -174,7 +174,7 @@ def _backward(ops: Backend, d_out: Array, *arguments: Any) -> list[Tensor]:
     return [ops.project_backward(dy, x, projection), *(each.grad for each in parameters)]
 
 
-def _quantize(ops: Backend, x: Array, coding: Coding, dtype: np.dtype) -> Coded:
+def _quantize(ops: ExtraOps, x: Array, coding: Coding, dtype: np.dtype) -> Coded:
     matrix = ops.matrix(x)
     scales = ops.empty((matrix.shape[0] if coding.per_token else 1,), ops.wide)
     coded = Coded(ops.unpadded(matrix.shape, dtype), scales)

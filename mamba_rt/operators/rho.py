@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.rho import THETA, Inputs, RhoAttention, Rwkv8, alibi_decay
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.operators.call import I32, Call, like
@@ -113,7 +113,7 @@ def _take_rwkv8_states(call: Call, dtype: np.dtype, state: Array, norm: Array, p
 
 
 def _attention(
-    ops: Backend, q: Array, v: Array, decay: Array, state: Array, start: Array, resets: Array, memory: RhoAttention
+    ops: ExtraOps, q: Array, v: Array, decay: Array, state: Array, start: Array, resets: Array, memory: RhoAttention
 ) -> tuple[Tensor, ...]:
     batch = _batch(ops, q, resets)
     memory, rho = _with_tensors(ops, memory, batch, decay, None, start), _carry(ops, batch, state, memory.state_width)
@@ -121,7 +121,7 @@ def _attention(
 
 
 def _attention_backward(
-    ops: Backend, dy: Array, d_state: Array,
+    ops: ExtraOps, dy: Array, d_state: Array,
     q: Array, v: Array, decay: Array, state: Array, start: Array, resets: Array, memory: RhoAttention,
 ) -> list[Tensor]:  # fmt: skip
     batch, d_decay = _batch(ops, q, resets), None if decay is None else ops.blank(decay.shape, ops.wide)
@@ -132,7 +132,7 @@ def _attention_backward(
 
 
 def _rwkv8(
-    ops: Backend, q: Array, v: Array, raw_decay: Array, state: Array, norm: Array, resets: Array
+    ops: ExtraOps, q: Array, v: Array, raw_decay: Array, state: Array, norm: Array, resets: Array
 ) -> tuple[Tensor, ...]:
     batch, memory = _batch(ops, q, resets), Rwkv8(q.shape[2], q.shape[3], v.shape[3], Parameter(ops.vector(raw_decay)))
     rho, n = (_carry(ops, batch, *each) for each in zip((state, norm), memory.state_widths, strict=True))
@@ -140,7 +140,7 @@ def _rwkv8(
 
 
 def _rwkv8_backward(
-    ops: Backend, dy: Array, d_state: Array, d_norm: Array,
+    ops: ExtraOps, dy: Array, d_state: Array, d_norm: Array,
     q: Array, v: Array, raw_decay: Array, state: Array, norm: Array, resets: Array,
 ) -> list[Tensor]:  # fmt: skip
     raw = Parameter(ops.vector(raw_decay), ops.blank((math.prod(raw_decay.shape),), ops.wide))
@@ -151,26 +151,26 @@ def _rwkv8_backward(
     return [each for each in (dq, dv, raw.grad, d_rho.initial, d_n.initial) if each is not None]
 
 
-def _batch(ops: Backend, q: Array, resets: Array) -> Batch:
+def _batch(ops: ExtraOps, q: Array, resets: Array) -> Batch:
     """Its positions only say where documents begin. They count from 1, so that the given state is kept."""
-    return Batch(ops.count_positions(ops.matrix(resets), q.shape[:2], 1))
+    return Batch(ops.count_positions(ops.matrix(resets), q.shape[:2], 1), "decode" if q.shape[1] == 1 else "train")
 
 
 def _with_tensors(
-    ops: Backend, memory: RhoAttention, batch: Batch, decay: Array, d_decay: Tensor, start: Array
+    ops: ExtraOps, memory: RhoAttention, batch: Batch, decay: Array, d_decay: Tensor, start: Array
 ) -> RhoAttention:
     start = ops.zeros((batch.sequences,), I32) if start is None else ops.vector(start)
     return replace(memory, decay=memory.decay if decay is None else Parameter(ops.vector(decay), d_decay), start=start)
 
 
-def _carry(ops: Backend, batch: Batch, state: Array, width: int) -> Carry:
+def _carry(ops: ExtraOps, batch: Batch, state: Array, width: int) -> Carry:
     return Carry(_by_sequence(ops, state), ops.empty((batch.sequences, width), ops.wide))
 
 
-def _d_carry(ops: Backend, state: Array, d_state: Array) -> Carry:
+def _d_carry(ops: ExtraOps, state: Array, d_state: Array) -> Carry:
     d_initial = None if state is None else ops.empty((state.shape[0], math.prod(state.shape[1:])), ops.wide)
     return Carry(d_initial, _by_sequence(ops, d_state))
 
 
-def _by_sequence(ops: Backend, state: Array) -> Tensor:
+def _by_sequence(ops: ExtraOps, state: Array) -> Tensor:
     return None if state is None else ops.matrix(state, len(state.shape) - 1)

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.scans import PlainState
 from mamba_rt.backends.interface.mamba1 import BareGradients, BareInputs, BareScan
 from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs, ScanShape
@@ -19,19 +19,20 @@ Parts = Sequence[Array]  # of a state or its gradient; none if it is absent
 
 
 class Pass(ABC):
-    def __init__(self, ops: Backend, named: Named, state: Parts, resets: Array, backward: bool) -> None:
+    def __init__(self, ops: ExtraOps, named: Named, state: Parts, resets: Array, backward: bool) -> None:
         self.ops, self.arrays, self.state = ops, dict(named), state
         self.gradients: dict[str, Tensor] = {}  # by their arrays' names
         positions = ops.count_positions(ops.matrix(resets), self.arrays["x"].shape[:2], GOING_ON if state else 0)
-        self.batch = Batch(positions, backward, packed=True)
+        steps = positions.shape[1] == 1 and state and not backward
+        self.batch = Batch(positions, "decode" if steps else "train", backward)
 
     @classmethod
-    def outputs(cls, ops: Backend, named: Named, state: Parts, resets: Array, settings: tuple) -> Sequence[Tensor]:
+    def outputs(cls, ops: ExtraOps, named: Named, state: Parts, resets: Array, settings: tuple) -> Sequence[Tensor]:
         return cls(ops, named, state, resets, backward=False).forward(*settings)
 
     @classmethod
     def all_gradients(
-        cls, ops: Backend, named: Named, state: Parts, resets: Array, settings: tuple, d_out: Array, d_state: Parts
+        cls, ops: ExtraOps, named: Named, state: Parts, resets: Array, settings: tuple, d_out: Array, d_state: Parts
     ) -> Sequence[Tensor]:
         """Of the arrays that are present, and then of the state."""
         made = cls(ops, named, state, resets, backward=True)
@@ -115,8 +116,6 @@ class Mamba1Pass(Pass):
 
 
 class Mamba2Pass(Pass):
-    """A packed batch has no pending tokens, so the state ends with S."""
-
     INPUTS = "x", "B", "C", "dt"
 
     def forward(self, *settings: Any) -> Sequence[Tensor]:
@@ -127,14 +126,14 @@ class Mamba2Pass(Pass):
         ops, (y, _), dy = self.ops, self._scan(*settings), d_out
         if self.arrays["z"] is not None:
             ops.gate_backward(dy := ops.empty(y.shape, ops.dtype), self.d_rows("z"), d_out, y, self.rows("z"))
-        d = Carry(self.new_state(self.scan.state_widths[0], self.state), self.carried(d_state))
+        d = Carry(self.new_state(self.scan.shape.state_size, self.state), self.carried(d_state))
         ops.mamba2_scan_backward(ScanInputs(*map(self.d_rows, self.INPUTS)), dy, self.scan, self.saved, self.batch, d)
         return [d.initial]
 
     def _scan(self, shape: ScanShape, dt_limit: tuple[float, float]) -> tuple[Tensor, Tensor]:
         weights = self.weights("dt_bias", shape.heads), self.weights("A_log"), self.weights("D", shape.heads)
         self.scan = Mamba2Scan(shape, *weights, dt_limit)
-        state = Carry(self.carried(self.state), self.new_state(self.scan.state_widths[0]))
+        state = Carry(self.carried(self.state), self.new_state(self.scan.shape.state_size))
         y, self.saved = self.ops.mamba2_scan(self.scan, ScanInputs(*map(self.rows, self.INPUTS)), self.batch, state)
         return y, state.final
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.eager import Array, accum_dtype
+from mamba_rt.backends.interface.extras import ExtraOps
 from mamba_rt.backends.interface.extras.scores import Scored
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.operators.call import Call, like
@@ -52,23 +52,23 @@ def _take(call: Call, q: Any, slopes: Any) -> tuple[Array, Array]:
     return q, call.take("slopes", slopes, "H", accum_dtype(q.dtype), optional=True)
 
 
-def _scored(ops: Backend, q: Array, slopes: Array) -> Scored:
+def _scored(ops: ExtraOps, q: Array, slopes: Array) -> Scored:
     return Scored(q.shape[1], q.shape[2], ops.matrix(q, 2), ops.vector(slopes))
 
 
-def _scores(ops: Backend, q: Array, slopes: Array) -> list[Tensor]:
+def _scores(ops: ExtraOps, q: Array, slopes: Array) -> list[Tensor]:
     return [ops.l1_scores(_scored(ops, q, slopes))]
 
 
-def _scores_backward(ops: Backend, d_out: Array, q: Array, slopes: Array) -> tuple[Tensor, ...]:
+def _scores_backward(ops: ExtraOps, d_out: Array, q: Array, slopes: Array) -> tuple[Tensor, ...]:
     gradients = ops.l1_scores_backward(ops.matrix(d_out), _scored(ops, q, slopes))
     return gradients[:-1] if slopes is None else gradients
 
 
-def _attention(ops: Backend, q: Array, v: Array, slopes: Array) -> list[Tensor]:
+def _attention(ops: ExtraOps, q: Array, v: Array, slopes: Array) -> list[Tensor]:
     return [ops.l1_attention(_scored(ops, q, slopes), ops.matrix(v, 2), v.shape[-1])]
 
 
-def _attention_backward(ops: Backend, d_out: Array, q: Array, v: Array, slopes: Array) -> tuple[Tensor, ...]:
+def _attention_backward(ops: ExtraOps, d_out: Array, q: Array, v: Array, slopes: Array) -> tuple[Tensor, ...]:
     gradients = ops.l1_attention_backward(ops.matrix(d_out, 2), _scored(ops, q, slopes), ops.matrix(v, 2))
     return gradients[:-1] if slopes is None else gradients

@@ -100,7 +100,8 @@ class AdamW:
                     self._share(copies[role], role, matrices)
                 else:
                     self._share(flat.master, role)
-        flat.recode(flat.learned.values())
+        for entry in flat.learned.values():
+            entry.format.refresh()
 
     def _share(self, flat: Tensor, role: Role, start: int = 0) -> None:
         if self.collectives:

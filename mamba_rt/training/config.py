@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from mamba_rt.backends import Device, Dtype, GemmMode
+from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.nn.float_model import HeadConfig
-from mamba_rt.nn.stack import Recompute
 from mamba_rt.optim.adamw import OptimConfig
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
@@ -92,7 +92,7 @@ class RunConfig:
             raise MambaError("'train.segment_len' needs a state, which 'model.bidirectional' layers do not have")
         if self.model.rotates_by_position and self.train.carry_state:
             raise MambaError("'train.carry_state' does not count positions on, which 'model.dragon.position' needs")
-        if "attention" in self.model.layers and (self.train.carry_state or self.train.segments > 1):
+        if "attention" in self.model.kinds and (self.train.carry_state or self.train.segments > 1):
             key = "train.carry_state" if self.train.carry_state else "train.segment_len"
             raise MambaError(f"{key!r} needs a state of fixed size, which 'attention' layers do not have")
 

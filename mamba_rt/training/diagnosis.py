@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from mamba_rt.backends.interface.runtime import Batch
 from mamba_rt.data.batches import DataBatch
+from mamba_rt.training.passes import Carried, Passes
 from mamba_rt.training.step import Loss, TrainStep
 
 
@@ -37,14 +37,11 @@ def first_fault(train_step: TrainStep, step: int, windows: DataBatch) -> str:
 
 def _first_output(train_step: TrainStep, batch: DataBatch) -> str | None:
     ops, network = train_step.ops, train_step.network
-    positions, values = ops.zeros(train_step.shape, np.int32), batch.tokens.shape[2:]
-    inputs = ops.zeros((batch.positions.size, *values), ops.dtype if values else np.int32)
-    program = ops.compile(lambda: network.stack.branches(network.embed(inputs), Batch(positions)))
-    ops.write(inputs, batch.tokens)
-    ops.write(positions, batch.positions)
-    parts = ["mixer", "mlp"] if network.config.d_intermediate else ["mixer"]
-    names = [f"backbone.layers.{index}.{part}" for index in range(network.config.n_layer) for part in parts]
-    return next((name for name, output in zip(names, program(), strict=True) if not _finite(ops.read(output))), None)
+    passes = Passes(network, train_step.shape, learning=False, dropout=False, recompute="none", carried=Carried())
+    program = ops.compile(lambda: network.stack.branches(network.embed(passes.inputs["x"]), passes.ctx))
+    passes.upload(batch.tokens, batch.positions)
+    outputs = zip(network.stack.block_names, program(), strict=True)
+    return next((name for name, output in outputs if not _finite(ops.read(output))), None)
 
 
 def _finite(values: np.ndarray) -> bool:

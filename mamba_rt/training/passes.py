@@ -1,47 +1,91 @@
-"""The program that takes one batch to its loss and, when learning, to gradients."""
+"""The programs that take batches of one shape through a model in training, and back."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from mamba_rt.backends.interface.inputs import Field, Inputs
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
-from mamba_rt.nn.lm import LanguageModel, LossInputs
-from mamba_rt.nn.stack import ForwardContext, Recompute
-from mamba_rt.utils.sizes import round_up
-
-SCALARS = 4  # int32 words ahead of the tokens: the dropout seed and the loss's weight
+from mamba_rt.nn.blocks import ForwardContext, Recompute
+from mamba_rt.training.objectives import CrossEntropy, Network, Objective
 
 
-class LossProgram:
-    """For batches of one shape. Given a `loss_scale`, it also adds to the gradients, with dropout if asked.
+@dataclass(frozen=True)
+class Carried:
+    """States that the batch starts from and leaves, and their gradients, as rows of the model's `StateLayout`."""
 
-    `then` may add ops to the end of the program.
+    state: Carry = Carry()
+    d_state: Carry = Carry()
+    capacity: int = 0
+    compact: bool = False
+
+
+class Passes:
+    """A batch's inputs on the device, and the ops of its two passes. The subclasses put those into programs."""
+
+    def __init__(
+        self,
+        network: Network,
+        shape: tuple[int, int],
+        learning: bool,
+        dropout: bool,
+        recompute: Recompute,
+        carried: Carried,
+        **fields: Field,
+    ) -> None:
+        self.network, self.ops, self.shape, self.learning = network, network.ops, shape, learning
+        fields |= network.input_fields(shape[0] * shape[1])
+        self.inputs = Inputs(self.ops, seed=((1,), np.uint64), positions=(shape, np.int32), **fields)
+        cache, d_cache = (
+            network.stack.layout.split(rows, carried.capacity, carried.compact)
+            for rows in (carried.state, carried.d_state)
+        )
+        batch = Batch(self.inputs["positions"], "train", backward=learning)
+        self.ctx = ForwardContext(batch, cache, d_cache, self.inputs["seed"] if dropout else None, recompute)
+
+    def upload(self, x: np.ndarray, positions: np.ndarray | None, seed: int = 0, **values: Any) -> None:
+        """Without `positions`, each row is one document."""
+        if positions is None:
+            positions = np.broadcast_to(np.arange(self.shape[1]), self.shape)
+        if self.learning and "order" in self.inputs.host:
+            values["order"] = np.argsort(x, axis=None, kind="stable")
+        self.inputs.upload(seed=seed, positions=positions, x=x, **values)
+
+    def _forward(self) -> tuple[Tensor, list[Any]]:
+        return self.network.stack.forward(self.network.embed(self.inputs["x"]), self.ctx)
+
+    def _backward(self, kept: list[Any], d_features: Tensor) -> Tensor:
+        return self.network.embed_backward(self.inputs, self.network.stack.backward(kept, d_features, self.ctx))
+
+
+class LossProgram(Passes):
+    """One program from the inputs to the losses. Given a `loss_scale`, it goes on to add to the gradients.
+
+    `then` may add ops to its end.
     """
 
     def __init__(
         self,
-        model: LanguageModel,
+        network: Network,
         shape: tuple[int, int],
         loss_scale: Tensor = None,
         dropout: bool = False,
         recompute: Recompute = "none",
-        state: Carry = Carry(),
-        d_state: Carry = Carry(),
-        capacity: int = 0,
+        carried: Carried = Carried(),
+        objective: Objective = CrossEntropy(),
         then: Callable[[], None] = lambda: None,
     ) -> None:
-        self.ops, self.shape, self.learning = model.ops, shape, loss_scale is not None
-        # Everything that a batch brings lies in one buffer, so that it takes one copy.
-        self._inputs = self.ops.zeros((SCALARS + 4 * round_up(shape[0] * shape[1], 4),), np.int32)
-        seed, weight, tokens, targets, order, positions = self._parts(self._inputs)
-        lesson = LossInputs(tokens, targets, order, weight, loss_scale)
-        batch = Batch(positions.reshape(*shape), backward=self.learning, packed=True)
-        run = ForwardContext(batch, state, d_state, capacity, seed if dropout else None, recompute)
-        self._packed = np.zeros(self._inputs.shape, np.int32)
-        self._host_parts, self._one_document = self._parts(self._packed), np.tile(np.arange(shape[1]), shape[0])
+        fields = {"weight": ((1,), network.ops.wide), "targets": objective.targets(network, shape[0] * shape[1])}
+        super().__init__(network, shape, loss_scale is not None, dropout, recompute, carried, **fields)
 
         def program() -> Tensor:
-            losses = model.losses(lesson, run)
+            features, kept = self._forward()
+            targets, weight = self.inputs["targets"], self.inputs["weight"]
+            losses, d_features = objective.losses(network, features, targets, weight, loss_scale)
+            if self.learning:
+                self._backward(kept, d_features)
             then()
             return losses
 
@@ -49,24 +93,38 @@ class LossProgram:
 
     def __call__(
         self,
-        tokens: np.ndarray,
+        x: np.ndarray,
         targets: np.ndarray,
         positions: np.ndarray | None = None,
         weight: float = 1.0,
         seed: int = 0,
     ) -> Callable[[], np.ndarray]:
-        """Starts the batch. Calling the result waits for each token's loss.
-
-        The gradient is that of `weight` times their sum. Without `positions`, each row is one document.
-        """
-        order = np.argsort(tokens, axis=None, kind="stable") if self.learning else 0
-        given = seed, weight, tokens, targets, order, self._one_document if positions is None else positions
-        for part, values in zip(self._host_parts, given, strict=True):
-            part[:] = values.ravel() if isinstance(values, np.ndarray) else values
-        self.ops.write(self._inputs, self._packed)
+        """Calling the result waits for the losses. The gradient is that of `weight` times their sum."""
+        self.upload(x, positions, seed, weight=weight, targets=targets)
         return self.ops.fetch(self.program())
 
-    def _parts(self, packed: Tensor) -> list[Tensor]:
-        rows = packed[SCALARS:].reshape(4, (packed.shape[0] - SCALARS) // 4)
-        scalars = [packed[:2].view(np.uint64), packed[2:4].view(self.ops.wide)[:1]]
-        return scalars + [rows[index][: self.shape[0] * self.shape[1]] for index in range(4)]
+
+class OutputPrograms(Passes):
+    """For a loss that the caller computes. `forward` gives the outputs, and `backward` takes `d_outputs` to dx.
+
+    When learning, it holds one forward pass's activations until the next.
+    """
+
+    def __init__(self, network: Network, shape: tuple[int, int], learning: bool, carried: Carried) -> None:
+        super().__init__(network, shape, learning, learning, "none", carried)
+        saved: list[Any] = []
+
+        def forward() -> Tensor:
+            features, kept = self._forward()
+            saved[:] = [(features, kept)] if learning else []
+            return network.read_out(features)
+
+        def backward() -> Tensor:
+            features, kept = saved.pop()
+            return self._backward(kept, network.read_out_backward(features, self.d_outputs))
+
+        if learning:
+            self.d_outputs = self.ops.zeros((shape[0] * shape[1], network.outputs), self.ops.dtype)
+            self.forward, self.backward = self.ops.compile_halves(forward, backward)
+        else:
+            self.forward = self.ops.compile(forward)

@@ -155,7 +155,7 @@ def _array(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...]) -> np.nd
 
 def _unmerged(parameters: Parameters) -> dict[str, Entry]:
     """The model folder holds LoRA's matrices merged, which cannot be undone exactly."""
-    return {name: entry for name, entry in parameters.entries.items() if entry.adapter} | parameters.adapters
+    return {name: entry for name, entry in parameters.entries.items() if entry.format.factors} | parameters.adapters
 
 
 def _stored(train_step: TrainStep) -> Iterator[Stored]:

@@ -12,12 +12,12 @@ from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Carry, Tensor
 from mamba_rt.data.batches import DataBatch
 from mamba_rt.distributed.group import ALONE, ProcessGroup
-from mamba_rt.nn.float_model import HeadModel
+from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW
 from mamba_rt.training.config import RunConfig
-from mamba_rt.training.head_loss import HeadLossProgram, HitsProgram
-from mamba_rt.training.passes import LossProgram
+from mamba_rt.training.objectives import CrossEntropy, Network, Objective, SquaredError
+from mamba_rt.training.passes import Carried, LossProgram, OutputPrograms
 
 Pending = Callable[[], np.ndarray]
 Program = Callable[..., Pending]
@@ -36,13 +36,12 @@ class Loss:
         return sum(self.group.all_gather(total)) / max(1, self.scored)
 
 
-def _network(ops: Backend, config: RunConfig) -> tuple[LanguageModel | HeadModel, Callable[..., Program]]:
-    """And what makes its loss programs."""
-    if config.head.task:
-        head = HeadModel(ops, config.model, config.head, config.finetune)
-        return head, functools.partial(HeadLossProgram, head)
-    network = LanguageModel(ops, config.model, True, config.finetune)
-    return network, functools.partial(LossProgram, network)
+def _network(ops: Backend, config: RunConfig) -> tuple[Network, Objective]:
+    head = config.head
+    if not head.task:
+        return LanguageModel(ops, config.model, True, config.finetune), CrossEntropy()
+    network = FloatModel(ops, config.model, head.inputs, head.outputs, config.finetune)
+    return network, CrossEntropy() if head.classifies else SquaredError()
 
 
 class TrainStep:
@@ -50,7 +49,7 @@ class TrainStep:
 
     def __init__(self, ops: Backend, config: RunConfig, group: ProcessGroup = ALONE) -> None:
         self.ops, self.config, self.group, train = ops, config, group, config.train
-        self.network, program = _network(ops, config)
+        self.network, objective = _network(ops, config)
         self.optimizer = AdamW(self.network.parameters, config.optim, group)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self._first_seed += group.rank << 44
@@ -59,7 +58,7 @@ class TrainStep:
         self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
 
         def new_state() -> Tensor:
-            return ops.zeros((self.shape[0], sum(self.network.stack.state_widths(0))), ops.wide)
+            return ops.zeros((self.shape[0], self.network.stack.layout.width()), ops.wide)
 
         segmented = train.segments > 1
         self.state = Carry(new_state(), new_state()) if segmented or train.carry_state else Carry()
@@ -68,16 +67,17 @@ class TrainStep:
         self._starts = [new_state() for _ in self.segments[1:]]  # of all but the last segment
         self._no_gradient = new_state() if segmented else None
 
-        scale, options = self.optimizer.loss_scale, (train.recompute, self.state, self.d_state)
-        self._backward = self._last_backward = program(self.shape, scale, True, *options)
+        program = functools.partial(LossProgram, self.network, self.shape, objective=objective)
+        learn = functools.partial(
+            program, self.optimizer.loss_scale, True, train.recompute, Carried(self.state, self.d_state)
+        )
+        self._backward = self._last_backward = learn()
         if self.optimizer.collectives:
-            all_reduce = self.optimizer.all_reduce_gradients
-            self._last_backward = program(self.shape, scale, True, *options, then=all_reduce)
-        self._forward = program(self.shape, dropout=True, state=self.state) if segmented else None
-        state = self.state if segmented else Carry()
-        self._score, self._hits = program(self.shape, state=state), None
-        if isinstance(self.network, HeadModel) and config.head.classifies:
-            self._hits = HitsProgram(self.network, self.shape, state)
+            self._last_backward = learn(then=self.optimizer.all_reduce_gradients)
+        carried = Carried(self.state) if segmented else Carried()
+        self._forward = program(dropout=True, carried=carried) if segmented else None
+        self._score = program(carried=carried)
+        self._logits = OutputPrograms(self.network, self.shape, False, carried) if config.head.classifies else None
 
     def step(self, step: int, windows: DataBatch, meanwhile: Callable[[], None] = lambda: None) -> Loss:
         """Calls `meanwhile` whenever the device has just been given a pass to work on."""
@@ -102,8 +102,13 @@ class TrainStep:
 
     def accuracy(self, batches: Iterable[DataBatch]) -> float:
         """Waits for the share of the targets that are a classifier's likeliest class."""
-        assert self._hits
         return self._mean(self._hits, batches)
+
+    def _hits(self, x: np.ndarray, targets: np.ndarray, positions: np.ndarray) -> Pending:
+        assert self._logits
+        self._logits.upload(x, positions)
+        logits = self.ops.fetch(self._logits.forward())
+        return lambda: logits().argmax(axis=1) == targets.ravel()
 
     def _mean(self, program: Program, batches: Iterable[DataBatch]) -> float:
         total, scored = 0.0, 0

@@ -55,7 +55,7 @@ class Trainer:
 
     def run(self) -> None:
         train, train_step, done = self.train, self.train_step, self.progress.step
-        stride = max(1, WATCH_TOKENS // train.step_tokens) if self.ops.asynchronous else 1
+        stride = max(1, WATCH_TOKENS // train.step_tokens) if self.ops.traits.asynchronous else 1
         ahead = min(stride, MAX_AHEAD)
         windows = steps_after(done, train_step, self.data)
         with self._catching_signals(), contextlib.closing(self.reports):
@@ -68,7 +68,7 @@ class Trainer:
                 pausing = validating or saving or step == self._first_step
                 if pausing or step % stride == 0 or step % train.log_every == 0:
                     self._watched.append(Watched(step, loss, self.ops.fetch(train_step.optimizer.status)))
-                if pausing or not self.ops.asynchronous:
+                if pausing or not self.ops.traits.asynchronous:
                     self._catch_up(step, validating)
                 if saving or self.progress.best_step == step:
                     self.progress.step, self.progress.elapsed = step, time.perf_counter() - self._origin

@@ -6,16 +6,15 @@ import pytest
 from backends import GPU, assert_same_bits, tensor
 from families import MAIN, WIDE, paired
 from mamba_rt.api.model import Model
-from mamba_rt.backends.interface.runtime import Batch
-from mamba_rt.nn.stack import ForwardContext
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
-from specimens import model, network, tokens
+from specimens import logits_in_pieces, model, network, tokens
 
 EMULATOR = "emulator-bf16"
 ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
 ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
 CASES = paired(MAIN, [EMULATOR]) + ON_GPU
+DECODES_ALIKE = [case for case in MAIN + WIDE if case.startswith(("mamba1", "mamba2", "attention"))]
 
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)
@@ -57,13 +56,32 @@ def test_a_batch_of_4096(case, name):
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
-def test_training_and_prefill_however_cut_between_chunks_give_the_same_logits(case, name):
-    net, ids = network(case, name, vocab_size=61), tokens(1, 150 if name == EMULATOR else 300)
-    ops, specimen = net.ops, Model(net)
-    flat, where = tensor(ops, ids[0], np.int32), tensor(ops, np.arange(ids.size)[None], np.int32)
-    training = ops.read(
-        ops.compile(lambda: net.logits(flat, ForwardContext(Batch(where, backward=True, packed=True))))()
-    )[None]
-    first, state = specimen.forward(ids[:, :64])
-    assert_same_bits(np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1), training)
-    assert_same_bits(specimen.forward(ids[:, :37])[0], training[:, :37])
+def test_prefill_however_cut_between_chunks_gives_the_same_logits(case, name):
+    specimen, ids = model(case, name, vocab_size=61), tokens(1, 150 if name == EMULATOR else 300)
+    whole = specimen.forward(ids)[0]
+    assert_same_bits(logits_in_pieces(specimen, ids, [64]), whole)
+    assert_same_bits(specimen.forward(ids[:, :37])[0], whole[:, :37])
+
+
+@pytest.mark.parametrize(("case", "name"), CASES)
+def test_the_loss_that_training_learns_from_is_minus_the_score(case, name):
+    net = network(case, name, training=True, vocab_size=61 if name == EMULATOR else 60_000)
+    ids = tokens(1, 151) if name == EMULATOR else tokens(3, 1500)
+    learn = LossProgram(net, (len(ids), ids.shape[1] - 1), tensor(net.ops, np.ones(1), net.ops.wide))
+    losses = learn(ids[:, :-1], ids[:, 1:], weight=1 / ids.size)()
+    assert_same_bits(-losses, np.concatenate(Model(net).score(ids)))
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        pair
+        for pair in [(case, EMULATOR) for case in MAIN] + ON_GPU
+        if pair[0] in DECODES_ALIKE and "tf32" not in pair[1]
+    ],
+)
+def test_sampled_tokens_have_the_log_probabilities_of_scoring(case, name):
+    specimen, prompt = model(case, name, vocab_size=61), tokens(60).tolist()
+    pieces = list(specimen.stream([prompt], 6 if name == EMULATOR else 600, seed=0, logprobs=True))
+    new, logprobs = ([each for piece in pieces for each in getattr(piece, key)] for key in ("ids", "logprobs"))
+    assert_same_bits(np.float32(logprobs), specimen.score([prompt + new])[0][59:])

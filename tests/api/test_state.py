@@ -9,10 +9,9 @@ import pytest
 import safetensors.numpy
 
 import mamba_rt
-from backends import assert_close, assert_same_bits, backend
+from backends import assert_close, assert_same_bits, backend, limit_prefill
 from families import MAIN, paired
 from mamba_rt import MambaError, Model, State
-from mamba_rt.engine import runner
 from mamba_rt.nn.lm import LanguageModel
 from specimens import model, network, tokens, weights_of
 
@@ -50,9 +49,9 @@ def test_a_document_is_read_once_and_questioned_many_times(case, name):
 
 
 @pytest.mark.parametrize(("case", "name"), paired(MAIN, ["emulator-bf16", "cuda-bf16", "cuda-f32"]))
-def test_ragged_states_in_one_batch_keep_their_solo_bits(case, name, monkeypatch):
-    monkeypatch.setattr(runner, "GPU_TOKENS", 128)  # so that one row is all padding in some passes
+def test_ragged_states_in_one_batch_keep_their_solo_bits(case, name):
     specimen = model(case, name)
+    limit_prefill(specimen._ops, 128)  # so that one row is all padding in some passes
     state, prompts = specimen.read([tokens(5), tokens(70)]), [tokens(67, seed=1), tokens(1, seed=2)]
 
     def logprobs(rows):
@@ -137,7 +136,7 @@ def test_a_bad_file_is_named(small, tmp_path):
         (b"", "damaged"),
         (good[:-10], "damaged"),
         (safetensors.numpy.save(tensors), "not a saved state"),
-        (safetensors.numpy.save(tensors, metadata | {"format_version": "2"}), "format version 2"),
+        (safetensors.numpy.save(tensors, metadata | {"format_version": "3"}), "format version 3"),
         (safetensors.numpy.save(tensors | {"rows": np.array([5])}, metadata), "damaged"),
         (safetensors.numpy.save(tensors | {"lengths": np.array([1.5])}, metadata), "damaged"),
         (safetensors.numpy.save(tensors | {"0.1": np.zeros(3)}, metadata), "damaged"),
@@ -151,10 +150,10 @@ def test_a_bad_file_is_named(small, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16", "cuda-f32"])
-def test_the_size_of_the_pieces_changes_no_bit(name, monkeypatch):
+def test_the_size_of_the_pieces_changes_no_bit(name):
     specimen, ids = model("mamba2", name, n_layer=1), tokens(1, 300)
     whole = specimen.forward([[1, 2]], specimen.forward(ids)[1])[0]
-    monkeypatch.setattr(runner, "GPU_TOKENS", 128)
+    limit_prefill(specimen._ops, 128)
     assert_same_bits(specimen.forward([[1, 2]], specimen.read(ids))[0], whole)
 
 
@@ -172,7 +171,27 @@ def test_memory_does_not_grow_with_the_prompt():
 def test_a_million_tokens_on_a_gpu():
     net, ids = network("mamba2", "cuda-bf16"), tokens(1, 1_000_000)
     specimen = Model(net)
-    specimen.read(ids[:, : runner.GPU_TOKENS])
+    specimen.read(ids[:, : net.ops.traits.prefill_tokens])
     before = net.ops.memory.planned_bytes
     assert specimen.read(ids).lengths == [1_000_000]
     assert net.ops.memory.planned_bytes < before + 2**20
+
+
+@pytest.mark.parametrize("change", [{"rotary_emb_dim": 4}, {"num_heads": 2, "num_heads_kv": 1, "head_dim": 32}])
+def test_a_model_that_differs_only_in_a_size_that_its_weights_hide_refuses_the_state(change):
+    ours = network("attention", "cpu-f32")
+    attention = dataclasses.replace(ours.config.attention, **change)
+    other = LanguageModel(ours.ops, dataclasses.replace(ours.config, attention=attention))
+    for name in ours.parameters.entries:
+        other.parameters.write(name, ours.parameters.read(name))
+    with pytest.raises(MambaError, match="another model"):
+        Model(other).forward([[1]], Model(ours).read([[1, 2]]))
+
+
+def test_a_state_is_saved_under_the_home_folder_and_flushed(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("os.fsync", flushed.append)
+    model("mamba2", "cpu-f32").read([[1, 2, 3]]).save("~/state")
+    assert State.load("~/state").lengths == [3] and [path.name for path in tmp_path.iterdir()] == ["state"]
+    assert len(flushed) == 2  # the file, and its folder

@@ -5,13 +5,17 @@ import itertools
 import numpy as np
 import pytest
 
+import mamba_rt
 from backends import assert_same_bits, backend, tensor
+from checkpoints import GOLDEN
 from emulator import Emulator
 from families import config_of
 from mamba_rt import MambaError
+from mamba_rt.backends import planning_backend
 from mamba_rt.backends.cuda import CudaBackend
 from mamba_rt.backends.cuda.planner import plan
 from mamba_rt.backends.cuda.tensor import Buffer
+from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
@@ -94,3 +98,23 @@ def test_offsets_beyond_32_bits(name):
     ids = tokens(5200, 129)
     whole, last = (LossProgram(net, (len(rows), 128))(rows[:, :-1], rows[:, 1:])() for rows in (ids, ids[-1:]))
     assert_same_bits(whole[-128:], last)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_gemm_that_would_load_a_matrix_while_it_is_written_is_refused(dtype):
+    ops = planning_backend(dtype)
+    x, both = ops.zeros((8, 64), ops.dtype), ops.zeros((256, 64), ops.dtype)
+
+    def cast_then_multiply(written):
+        ops.convert(written, ops.zeros(written.shape, np.float32))
+        ops.linear(x, Parameter(both[128:]))
+        ops.linear(x, Parameter(both[128:]))
+
+    ops.compile(lambda: cast_then_multiply(both[:128]))
+    with pytest.raises(RuntimeError, match="early that convert may still be writing"):
+        ops.compile(lambda: cast_then_multiply(both[:129]))
+
+
+def test_loading_a_model_leaves_malloc_alone(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda *_: pytest.fail("the host's malloc was tuned"))
+    assert mamba_rt.load(GOLDEN / "mamba2-hf", "cpu").generate([[1]], 1)

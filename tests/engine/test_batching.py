@@ -5,7 +5,7 @@ import collections
 import numpy as np
 import pytest
 
-from backends import GPU, assert_close, assert_same_bits
+from backends import GPU, assert_close, assert_same_bits, limit_prefill
 from families import MAIN
 from mamba_rt import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
@@ -136,9 +136,9 @@ def test_text_gives_text_and_ids_give_ids():
 
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32", "cuda-bf16"])
 def test_scores_and_log_probabilities_follow_the_logits(name, monkeypatch):
-    for limit, tokens_at_a_time in (("CPU_TOKENS", 128), ("GPU_TOKENS", 128), ("SCORE_BLOCK", 64)):
-        monkeypatch.setattr(runner, limit, tokens_at_a_time)
+    monkeypatch.setattr(runner, "SCORE_BLOCK", 64)
     specimen, prompt = model("mamba2", name, n_layer=1), tokens(140).tolist()
+    limit_prefill(specimen._ops, 128)
     ((new, _, logprobs, _),) = joined(specimen.stream([prompt], 9, 1.5, top_k=9, repetition_penalty=2, logprobs=True))
     ids = np.array(prompt + new)
     logits = specimen.forward([ids])[0][0, :-1].astype(np.float64)

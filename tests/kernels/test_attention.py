@@ -1,12 +1,14 @@
 """What the model tests do not reach: long and damaged caches, their limits, and rotary angles far into a document."""
 
+import functools
+
 import numpy as np
 import pytest
 
-from backends import ALL, GPU, assert_close, assert_same_bits, backend, tensor
+from backends import ALL, GPU, KERNELS, assert_close, assert_same_bits, backend, tensor
 from families.attention import rotate
 from mamba_rt.backends.interface.attention import AttentionShape, Rotary
-from mamba_rt.backends.interface.runtime import Batch, Carry
+from mamba_rt.backends.interface.runtime import PAGE, Batch, Carry
 from mamba_rt.utils.errors import MambaError
 from specimens import positions
 
@@ -27,7 +29,7 @@ def attend(name, qkv, where, cache):
     """y and the cache after a pass in place, without padding's rows of y."""
     ops = backend(name, isolate=True)
     qkv, cache = tensor(ops, qkv, ops.dtype), tensor(ops, cache, ops.wide)
-    batch = Batch(tensor(ops, where, np.int32))
+    batch = Batch(tensor(ops, where, np.int32), "train")
     y = ops.compile(lambda: ops.attention(SHAPE, qkv, batch, Carry(cache, cache))[0])()
     return ops.read(y)[where.ravel() >= 0].astype(np.float64), ops.read(cache)
 
@@ -37,7 +39,7 @@ def learn(name, shape, where, capacity):
     ops, (qkv, cache), counted = backend(name, isolate=True), inputs(where, capacity, shape), where.reshape(-1, 1) >= 0
     qkv, dy = (tensor(ops, each, ops.dtype) for each in (qkv, values(where.size, shape.channels, seed=2) * counted))
     state, d_state = (Carry(*(tensor(ops, values(*cache.shape, seed=s), ops.wide) for s in (n, n + 1))) for n in (3, 5))
-    batch = Batch(tensor(ops, where, np.int32), backward=True)
+    batch = Batch(tensor(ops, where, np.int32), "train", backward=True)
 
     def both_ways():
         y, saved = ops.attention(shape, qkv, batch, state)
@@ -48,8 +50,7 @@ def learn(name, shape, where, capacity):
 
 
 @each_backend
-@pytest.mark.parametrize("length", [1, 5])
-def test_entries_from_the_position_on_are_never_read(name, length):
+def test_entries_from_the_position_on_are_never_read(name, length=5):
     starts = [0, 1, 70]
     where = np.add.outer(starts, np.arange(length))
     qkv, cache = inputs(where, capacity=80)
@@ -60,8 +61,7 @@ def test_entries_from_the_position_on_are_never_read(name, length):
 
 
 @each_backend
-@pytest.mark.parametrize("length", [1, 5])
-def test_padding_and_positions_beyond_the_capacity_write_nothing(name, length):
+def test_padding_and_positions_beyond_the_capacity_write_nothing(name, length=5):
     where = np.array([np.arange(length) + 7, np.full(length, -1), np.arange(length) + 10, np.arange(length) + 10**6])
     qkv, cache = inputs(where, capacity=10)
     y, final = attend(name, qkv, where, cache)
@@ -71,14 +71,48 @@ def test_padding_and_positions_beyond_the_capacity_write_nothing(name, length):
     assert_same_bits(final, cache.astype(final.dtype))
 
 
+def in_pieces(name, shape, qkv, lengths):
+    """y from passes of these lengths, beside a row of padding. The pages are shuffled, and start as NaN."""
+    ops, count = backend(name, isolate=True), len(qkv) // PAGE + 9
+    pages = tensor(ops, np.full((count * PAGE, shape.kv_width), np.nan), ops.dtype)
+    table = tensor(ops, np.tile(np.random.default_rng(0).permutation(count), (2, 1)), np.int32)
+    pieces = []
+    for where in np.split(np.arange(len(qkv)), np.cumsum(lengths)[:-1]):
+        both = tensor(ops, np.stack([np.full_like(where, -1), where]), np.int32)
+        batch = Batch(both, "decode" if len(where) == 1 else "prefill", page_table=table)
+        own = tensor(ops, np.tile(qkv[where], (2, 1)), ops.dtype)
+        padding, y = np.split(
+            ops.read(ops.compile(functools.partial(ops.paged_attention, shape, own, batch, pages))()), 2
+        )
+        assert not padding.any()
+        pieces.append(y)
+    return np.concatenate(pieces)
+
+
+def check_pieces(name, shape, lengths):
+    qkv = values(sum(lengths), shape.channels + shape.kv_width)
+
+    def trained(name):
+        ops = backend(name)
+        batch, own = Batch(tensor(ops, np.arange(len(qkv))[None], np.int32), "train"), tensor(ops, qkv, ops.dtype)
+        return ops.read(ops.compile(lambda: ops.attention(shape, own, batch, Carry())[0])())
+
+    y = in_pieces(name, shape, qkv, lengths)
+    assert_close(y, trained("cpu-f64"), name)
+    if name in KERNELS:
+        assert_same_bits(y, trained(name))
+
+
 @each_backend
-@pytest.mark.parametrize("position", [64, 700, 8300])  # one span, several, and spans of more than 64 tokens
-def test_a_step_does_not_depend_on_the_capacity_or_the_batch(name, position):
-    where = np.array([[position], [3]])
-    qkv, cache = inputs(where, capacity=position + 200)
-    y, _ = attend(name, qkv, where, cache)
-    assert_close(y[0], attend("cpu-f64", qkv, where, cache)[0][0], name)
-    assert_same_bits(attend(name, qkv[:1], where[:1], cache[:1, : (position + 1) * SHAPE.kv_width])[0][0], y[0])
+def test_training_prefill_and_decoding_give_the_same_bits_across_spans(name):
+    check_pieces(name, AttentionShape(2, 1, 16, 0.5), [1, 1, 61, 1, 1, 446, 1, 1, 520, 1])
+
+
+@pytest.mark.parametrize("name", GPU)
+@pytest.mark.parametrize("sizes", [(12, 12, 64), (32, 2, 128), (6, 3, 80), (70, 1, 32), (3, 1, 67), (2, 2, 192)])
+def test_long_sequences_of_real_heads_have_the_same_bits(name, sizes):
+    long = 8500 if sizes == (2, 2, 192) else 700
+    check_pieces(name, AttentionShape(*sizes, sizes[2] ** -0.5), [3, 1, 507, 1, 1, long, 1, 1, 40])
 
 
 def check_gradients(name, shape, scale=1):
@@ -105,7 +139,7 @@ def test_long_rows_of_wide_heads(name, head_dim):
 def test_rotary_angles_are_accurate_at_large_positions(name):
     ops, rotary = backend(name), Rotary(heads=6, head_dim=16, pairs=4, base=12345.0)
     where, x = np.array([[0, 1, 99_999, 2**24 + 1, 2**31 - 1]]), values(5, 6 * 16)
-    turned, batch = tensor(ops, x, ops.dtype), Batch(tensor(ops, where, np.int32))
+    turned, batch = tensor(ops, x, ops.dtype), Batch(tensor(ops, where, np.int32), "train")
     ops.compile(lambda: ops.rotate(turned, rotary, batch))()
     expected = [rotate(row.reshape(6, 16), t, 4, rotary.base).ravel() for row, t in zip(x, where[0], strict=True)]
     assert_close(ops.read(turned), expected, name)

@@ -1,4 +1,4 @@
-"""Mamba-2's open chunk: the same bits however a sequence is cut, and a state that moves between backends."""
+"""Mamba-2's pending tokens: the same bits however a sequence is cut, and a state that moves between backends."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
 from families import mamba2
 from mamba_rt.backends.interface.runtime import Batch, Carry
-from mamba_rt.nn.stack import ForwardContext
+from mamba_rt.nn.blocks import ForwardContext
 from specimens import network, tokens
 
 CASES = [("mamba2", name) for name in EMULATED] + [("mamba2-odd", EMULATED[0]), ("mamba2-tiles", EMULATED[1])]
@@ -16,14 +16,11 @@ CASES += [(case, name) for case in mamba2.SMALL | mamba2.WIDE for name in GPU]
 def serve(net, ids, where, state=None):
     """The logits and the state after one pass. A fresh state is all NaN."""
     ops = net.ops
-    state = tensor(
-        ops, np.full((len(ids), sum(net.stack.state_widths(0))), np.nan) if state is None else state, ops.wide
-    )
-    flat, run = (
-        tensor(ops, ids.ravel(), np.int32),
-        ForwardContext(Batch(tensor(ops, where, np.int32)), Carry(state, state)),
-    )
-    return ops.read(ops.compile(lambda: net.logits(flat, run))()).reshape(*ids.shape, -1), ops.read(state)
+    state = tensor(ops, np.full((len(ids), net.stack.layout.width()), np.nan) if state is None else state, ops.wide)
+    batch = Batch(tensor(ops, where, np.int32), "decode" if ids.shape[1] == 1 else "prefill")
+    flat, ctx = tensor(ops, ids.ravel(), np.int32), ForwardContext(batch, net.stack.layout.split(Carry(state, state)))
+    logits = ops.compile(lambda: net.read_out(net.features(flat, ctx)))()
+    return ops.read(logits).reshape(*ids.shape, -1), ops.read(state)
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
@@ -62,7 +59,7 @@ def test_blocks_that_share_a_walk_change_no_bit(name, monkeypatch):
 @pytest.mark.parametrize("name", ["emulator-f32", "cuda-f32"])
 def test_a_state_moves_between_the_backends(name):
     nets, ids, where = [network("mamba2", each) for each in (name, "cpu-f32")], tokens(1, 80), np.arange(80)[None]
-    whole, state = serve(nets[1], ids, where)[0], np.zeros((1, sum(nets[0].stack.state_widths(0))))
+    whole, state = serve(nets[1], ids, where)[0], np.zeros((1, nets[0].stack.layout.width(0)))
     for turn, (start, end) in enumerate([(0, 9), (9, 20), (20, 21), (21, 22), (22, 70), (70, 80)]):
         logits, state = serve(nets[turn % 2], ids[:, start:end], where[:, start:end], state)
         assert_close(logits, whole[:, start:end], name, f"pass {turn}")

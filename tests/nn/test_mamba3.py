@@ -9,8 +9,9 @@ from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Carry
 from mamba_rt.engine.request import Request, SamplingParams
+from mamba_rt.engine.runner import Room
 from mamba_rt.engine.scheduler import Scheduler
-from mamba_rt.training.passes import LossProgram
+from mamba_rt.training.passes import Carried, LossProgram
 from mamba_rt.utils.errors import MambaError
 from specimens import model, network, positions, tokens, train_pass, weights_of
 
@@ -39,7 +40,7 @@ def test_rows_that_go_on_start_afresh_or_only_pad(name):
     d_final = np.random.default_rng(2).normal(0, 0.01, initial.shape)
     outcome, expected = (train_pass(uneven(each), tokens(3, 51), where, initial, d_final) for each in (name, "cpu-f64"))
 
-    used = uneven(name).stack.blocks[0][1].state_size(0)
+    used = uneven(name).stack.layout.specs[0]["ssm"].size
     assert_same_bits(outcome.final[2], initial[2].astype(np.float32))
     assert_same_bits(outcome.d_initial[2, :used], d_final[2, :used].astype(np.float32))
     assert not outcome.d_initial[1].any()
@@ -54,7 +55,7 @@ def test_gradients_need_no_place_for_the_gradient_of_the_state(name):
     net, initial, ids, where = uneven(name), some_states(1), tokens(1, 6), positions([5], length=5) + 3
     expected, ops = train_pass(net, ids, where, initial).grads, net.ops
     program = LossProgram(
-        net, where.shape, tensor(ops, np.ones(1), ops.wide), state=Carry(tensor(ops, initial, ops.wide))
+        net, where.shape, tensor(ops, np.ones(1), ops.wide), carried=Carried(Carry(tensor(ops, initial, ops.wide)))
     )
     program(ids[:, :-1], ids[:, 1:], where, 1 / 64, 0)()
     for key, grad in net.parameters.take_gradients().items():
@@ -71,18 +72,18 @@ def test_mimo_has_the_same_bits_after_a_cut(name):
 
 @pytest.mark.parametrize(("case", "name"), paired(["mamba3", CASE], EMULATED + GPU, further="emulator-f32"))
 def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
-    """The second prompt starts its document in a decode_steps, and the other slots only pad."""
+    """The second prompt starts its document in a program of several steps, and the other slots only pad."""
 
     def generated(decode_steps):
-        engine = Scheduler(network(case, name, n_layer=1), slots=3 if name in EMULATED else 64, capacity=64)
-        engine.decode_steps = decode_steps
+        engine = Scheduler(network(case, name, n_layer=1), Room.full(3 if name in EMULATED else 64, 64))
+        engine.decoder.decode_steps = decode_steps
         requests = [Request(tokens(length), SamplingParams(9, logprobs=True), seed=1) for length in (3, 1)]
         pieces = list(engine.run(requests))
         return [each for row in range(2) for index, _, logprobs in pieces if index == row for each in logprobs], engine
 
     (bursts, engine), (steps, plain) = generated(8), generated(99)
     assert_same_bits(bursts, steps)
-    assert_same_bits(engine.ops.read(engine.state), plain.ops.read(plain.state))
+    assert_same_bits(*(each.runner.ops.read(each.runner.cache.states[:2]) for each in (engine, plain)))
 
 
 @each_f32

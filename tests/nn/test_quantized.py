@@ -13,9 +13,10 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends import planning_backend
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter
+from mamba_rt.engine.runner import Room
 from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.nn.quantization import QuantizedParameters, layouts_for, quantize
+from mamba_rt.nn.quantization import layouts_for, quantize
 from specimens import tokens, weights_of
 
 FORMATS = "int8", "fp8", "int4"
@@ -32,13 +33,15 @@ def matrix_of(format, rows, labels):
 def assert_product(name, format, rows, labels, batches):
     """Exact but for the f32 sums, and the same bits for a token among any number."""
     ops, (_, matrix) = backend(name, isolate=True), matrix_of(format, rows, labels)
-    weight, bias = Parameter(ops.quantized(matrix.layout)), np.linspace(-3, 3, rows, dtype=np.float32)
-    ops.write_quantized(weight.value, matrix)
-    assert_same_bits(ops.read_quantized(weight.value).expanded(), matrix.expanded())
+    weight, bias = ops.quantized(matrix.layout), np.linspace(-3, 3, rows, dtype=np.float32)
+    ops.write_quantized(weight, matrix)
+    assert_same_bits(ops.read_quantized(weight).expanded(), matrix.expanded())
 
     x = np.random.default_rng(1).normal(size=(max(batches), len(labels))).astype(ops.dtype)
     others = weight, Parameter(tensor(ops, bias)), True
-    results = [ops.read(ops.compile(functools.partial(ops.linear, tensor(ops, x[:m]), *others))()) for m in batches]
+    results = [
+        ops.read(ops.compile(functools.partial(ops.quantized_linear, tensor(ops, x[:m]), *others))()) for m in batches
+    ]
     expected = x.astype(np.float64) @ matrix.expanded().T + bias
     assert np.abs(results[-1] - expected).max() <= 1e-5 * np.abs(expected).max()
     for result in results[:-1]:
@@ -47,9 +50,8 @@ def assert_product(name, format, rows, labels, batches):
 
 def quantized_and_expanded(config, name, format):
     """A quantised model, and a plain one in f64 with the weights that it stands for."""
-    made, plain = LanguageModel(backend(name), config), LanguageModel(backend("cpu-f64"), config)
-    layouts = layouts_for(made.parameters.shapes, format)
-    made.parameters = QuantizedParameters(made.parameters, layouts)
+    made = LanguageModel(backend(name), config, choose_layouts=lambda shapes: layouts_for(shapes, format))
+    plain, layouts = LanguageModel(backend("cpu-f64"), config), made.parameters.layouts
     for key, values in weights_of(config).items():
         values = quantize(values, layouts[key]) if key in layouts else values
         made.parameters.write(key, values)
@@ -113,7 +115,7 @@ def test_a_lone_token_is_fused_and_has_the_bits_of_a_batch(name):
     assert_same_bits(model.forward(ids[:1])[0], together[:1])
     prompts = tokens(2, 1, seed=1)
     assert model.generate(prompts[:1], 6, seed=0)[0] == model.generate(prompts, 6, seed=0)[0]
-    names = [launch.name for launch in Scheduler(made, slots=1, capacity=64).step.launches]
+    names = [launch.name for launch in Scheduler(made, Room.full(1, 64)).decoder.step.launches]
     if made.ops.dtype.itemsize == 2:
         assert names.count("quantized_gemv_fused") == 2 * made.config.n_layer and "conv_step" not in names
 
@@ -133,10 +135,10 @@ def test_every_family_computes_what_its_quantised_weights_stand_for(case):
 
 
 def test_the_plain_weights_take_no_memory():
-    net = LanguageModel(planning_backend("bf16"), config_of("mamba2", d_model=1024))
-    before = net.ops.memory.planned_bytes
-    net.parameters = QuantizedParameters(net.parameters, layouts_for(net.parameters.shapes, "int4"))
-    assert net.ops.memory.planned_bytes < 0.3 * before
+    config = config_of("mamba2", d_model=1024)
+    plain = LanguageModel(planning_backend("bf16"), config)
+    small = LanguageModel(planning_backend("bf16"), config, choose_layouts=lambda shapes: layouts_for(shapes, "int4"))
+    assert small.ops.memory.planned_bytes < 0.3 * plain.ops.memory.planned_bytes
 
 
 def test_refusals():

@@ -13,6 +13,7 @@ from formulas import coded
 from mamba_rt import MambaError, Model
 from mamba_rt.backends import planning_backend
 from mamba_rt.backends.interface.extras import projections
+from mamba_rt.engine.runner import Room
 from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
@@ -52,7 +53,7 @@ def test_gradients_are_those_of_a_plain_model_with_the_codes_for_weights(case, m
     monkeypatch.setattr("mamba_rt.backends.reference.extras.projections.SMALLEST_SCALE", 1e-300)
     ternary, plain = network(case, "cpu-f64", ternary=True), network(case, "cpu-f64")
     for key, entry in ternary.parameters.entries.items():
-        if entry.ternary:
+        if entry.projection:
             plain.parameters.write(key, coded(ternary.parameters.read(key), "ternary"))
     found = train_pass(ternary, *BATCH).grads
     for key, expected in train_pass(plain, *BATCH).grads.items():
@@ -88,8 +89,8 @@ def test_the_codes_follow_each_update(case, name):
 def test_decoding_codes_only_the_activations(case):
     ops = planning_backend()
     ops.reserve = lambda advice: None
-    engine = Scheduler(LanguageModel(ops, config_of(case, ternary=True)), slots=1, capacity=0)
-    assert {launch.name for launch in engine.step.launches} & {"token_codes", "tensor_codes"} == {"token_codes"}
+    engine = Scheduler(LanguageModel(ops, config_of(case, ternary=True)), Room.full(1, 0))
+    assert {launch.name for launch in engine.decoder.step.launches} & {"token_codes", "tensor_codes"} == {"token_codes"}
 
 
 def test_both_directions_of_a_backbone_share_the_codes():

@@ -238,7 +238,7 @@ def as_a_model_would(ops, kind, arrays, d_results, positions):
     q, v, dy = (tensor(ops, each.reshape(positions.size, -1)) for each in (q, v, dy))
     states, d_finals = ([tensor(ops, x.reshape(len(x), -1).copy()) for x in each] for each in (states, d_finals))
     d_states = [Carry(ops.zeros(each.shape, ops.wide), each) for each in d_finals]
-    batch, learned = Batch(tensor(ops, positions), backward=True), []
+    batch, learned = Batch(tensor(ops, positions), "train", backward=True), []
     if kind == "alibi":
         memory = RhoAttention(*sizes, tuple(np.exp(-slopes)))
     else:

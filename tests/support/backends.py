@@ -1,5 +1,6 @@
 """The backends that the tests run on, named `device-dtype`."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -53,6 +54,10 @@ def backend(name, graphs=True, isolate=False):
 def assert_same_bits(actual, expected, what=""):
     assert np.isfinite(np.asarray(expected, np.float64)).all(), what
     np.testing.assert_array_equal(actual, expected, err_msg=what, strict=True)
+
+
+def limit_prefill(ops, tokens):
+    ops.traits = dataclasses.replace(ops.traits, prefill_tokens=tokens)
 
 
 def tensor(ops, values, dtype=None):

@@ -4,7 +4,8 @@ import numpy as np
 
 from families import MODULES, dragon
 from formulas import linear, norm, silu
-from mamba_rt.nn.quantization import PROJECTIONS
+
+PROJECTIONS = ".in_proj.weight", ".out_proj.weight", ".fc1.weight", ".fc2.weight"
 
 
 def within(weights, prefix):

@@ -12,7 +12,7 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Carry
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.parameters import Role
-from mamba_rt.training.passes import LossProgram
+from mamba_rt.training.passes import Carried, LossProgram
 
 CAPACITY = 256
 
@@ -67,12 +67,12 @@ class Outcome:
 
 def train_pass(net, ids, where, initial=None, d_final=0, seed=None, recompute="none"):
     """One pass over `ids`, whose last column is only a target. The loss is the sum over tokens, over 64."""
-    ops, shape = net.ops, (len(ids), sum(net.stack.state_widths(CAPACITY)))
+    ops, shape = net.ops, (len(ids), net.stack.layout.width(CAPACITY))
     scale = (32 if net.config.is_dragon else 1024) if ops.dtype == np.float16 else 1  # as training would settle on
     given = 0 if initial is None else initial, 0, 0, d_final * scale
     states = [tensor(ops, np.broadcast_to(values, shape), ops.wide) for values in given]
     net.parameters.add_gradients()
-    options = seed is not None, recompute, Carry(*states[:2]), Carry(*states[2:]), CAPACITY
+    options = seed is not None, recompute, Carried(Carry(*states[:2]), Carry(*states[2:]), CAPACITY)
     program = LossProgram(net, where.shape, tensor(ops, np.array([scale]), ops.wide), *options)
     losses = program(ids[:, :-1], np.where(where >= 0, ids[:, 1:], -1), where, 1 / 64, seed or 0)()
     grads = {name: grad / scale for name, grad in net.parameters.take_gradients().items()}

@@ -10,9 +10,9 @@ import mamba_rt
 import runs
 from backends import GPU, backend, tensor
 from families import config_of
-from mamba_rt.nn.finetune import EVERYTHING
-from mamba_rt.nn.float_model import HeadConfig, HeadModel
-from mamba_rt.training.head_loss import HeadLossProgram
+from mamba_rt.nn.float_model import FloatModel
+from mamba_rt.training.objectives import CrossEntropy, SquaredError
+from mamba_rt.training.passes import LossProgram
 from specimens import positions
 from tolerances import assert_within_rounding
 
@@ -46,7 +46,7 @@ def saved(out):
 def one_pass(task, name):
     """The model, and a function for the sum of its losses, over 64, on a batch with padding and missing targets."""
     ops, random = backend(name), np.random.default_rng(0)
-    net = HeadModel(ops, config_of("mamba2"), HeadConfig(task, "step", 5, 3), EVERYTHING)
+    net = FloatModel(ops, config_of("mamba2"), 5, 3)
     net.parameters.initialize(seed=0)
     where, x = positions([70], [41], length=70), random.normal(size=(2, 70, 5))
     if task == "regression":
@@ -54,7 +54,8 @@ def one_pass(task, name):
         targets = np.where(missing, np.nan, random.normal(size=missing.shape))
     else:
         targets = np.where(where < 0, -1, random.integers(-1, 3, where.shape))
-    program = HeadLossProgram(net, where.shape, tensor(ops, np.array([8]), ops.wide))
+    objective = SquaredError() if task == "regression" else CrossEntropy()
+    program = LossProgram(net, where.shape, tensor(ops, np.array([8]), ops.wide), objective=objective)
     return net, lambda: program(x, targets, where, weight=1 / 512)().sum() / 64
 
 

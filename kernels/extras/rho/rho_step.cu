@@ -8,13 +8,13 @@ constexpr int AHEAD = smaller(8, ceil_div(ROWS, DOWN));  // rows that a thread l
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 rho_step(Matrix<T> y, Matrix<float> final, Matrix<float> initial, Matrix<T> r, Matrix<T> k, Matrix<T> v, Vector<float> decay,
-         Vector<int> positions, int value_step) {
+         Vector<int> positions, Vector<int> slots, int value_step) {
     __shared__ float sums[DOWN][COLUMNS];
     int first_col = blockIdx.x % STRIPS * COLUMNS, head = blockIdx.x / STRIPS % HEADS, sequence = blockIdx.x / STRIPS / HEADS;
     int top = threadIdx.x / ACROSS, place = threadIdx.x % ACROSS * VEC, col = first_col + place;
     wait_for_inputs();
 
-    int position = positions[sequence];
+    int position = positions[sequence], slot = slot_of(slots, sequence);
     auto offset = [&](int row) { return i64(head * ROWS + row) * WIDTH + col; };
     float value[VEC], sum[VEC] = {};
     UNROLL for (int i = 0; i < VEC; i++)
@@ -25,7 +25,7 @@ rho_step(Matrix<T> y, Matrix<float> final, Matrix<float> initial, Matrix<T> r, M
         UNROLL for (int j = 0; j < AHEAD; j++) {
             int row = first + j * DOWN;
             bool live = row < ROWS && position >= 0;
-            before[j] = load<VEC>(initial[sequence] + offset(row), row < ROWS && initial && position != 0);
+            before[j] = load<VEC>(initial[slot] + offset(row), row < ROWS && initial && position != 0);
             reader[j] = live ? widen(r[sequence][head * ROWS + row]) : 0.f;
             key[j] = live ? widen(k[sequence][head * ROWS + row]) : 0.f;
             w[j] = live ? decay_of<BY_ROW>(decay, head, row, ROWS) : 1.f;
@@ -36,7 +36,7 @@ rho_step(Matrix<T> y, Matrix<float> final, Matrix<float> initial, Matrix<T> r, M
                 sum[i] = fmaf(reader[j], before[j][i], sum[i]);
                 after[i] = fmaf(w[j], before[j][i], (BY_ROW ? key[j] : w[j] * key[j]) * value[i]);
             }
-            if (final && first + j * DOWN < ROWS) store(final[sequence] + offset(first + j * DOWN), after);
+            if (final && first + j * DOWN < ROWS) store(final[slot] + offset(first + j * DOWN), after);
         }
     }
 

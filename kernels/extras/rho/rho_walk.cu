@@ -17,7 +17,7 @@ struct SharedStorage {
 extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 ? 3 : 2)
 rho_walk(Vector<T> states, Matrix<float> final, Matrix<float> initial, Vector<T> writes, Matrix<T> v,
          Vector<T> d_states, Matrix<float> d_initial, Matrix<float> d_final, Vector<T> reads, Matrix<T> dy,
-         Vector<Across> all_across, Vector<int> positions, int length, int value_step, int walks) {
+         Vector<Across> all_across, Vector<int> slots, Vector<int> positions, int length, int value_step, int walks) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     bool back = blockIdx.x >= walks;
     int walk = blockIdx.x % walks, strip = walk % STRIPS, tile = walk / STRIPS % ROW_TILES;
@@ -28,7 +28,7 @@ rho_walk(Vector<T> states, Matrix<float> final, Matrix<float> initial, Vector<T>
     int chunks = ceil_div(length, TILE), tokens = unpadded(positions + i64(sequence) * length, length);
     auto chunk_at = [&](int i) { return Chunk(sequence, back ? chunks - 1 - i : i, head, length, tokens); };
     auto carried = [&](Matrix<float> rho) {
-        float* corner = rho[sequence] + i64(head * ROWS + tile * TILE) * WIDTH + strip * TILE;
+        float* corner = rho[slot_of(slots, sequence)] + i64(head * ROWS + tile * TILE) * WIDTH + strip * TILE;
         return Window<float>{corner, WIDTH, extent<ROWS>(tile), extent<WIDTH>(strip)};
     };
 

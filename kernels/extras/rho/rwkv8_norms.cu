@@ -5,13 +5,14 @@
 constexpr int THREADS = 64, AHEAD = 32;  // tokens that a thread loads before it stores any
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-rwkv8_norms(Matrix<float> norms, Matrix<float> final, Matrix<float> initial, Matrix<T> q, Vector<float> raw_decay,
-            Vector<int> positions, int sequences, int length) {
+rwkv8_norms(Matrix<float> norms, Matrix<float> final, Matrix<float> initial, Matrix<T> q, Vector<int> slots,
+            Vector<float> raw_decay, Vector<int> positions, int sequences, int length) {
     auto [sequence, col] = vector_of_thread<1>(COLUMNS);
     wait_for_inputs();
     if (sequence >= sequences) return;
 
-    float w = row_decay(raw_decay[col]), n = initial ? initial[sequence][col] : 0.f;
+    int slot = slot_of(slots, sequence);
+    float w = row_decay(raw_decay[col]), n = initial ? initial[slot][col] : 0.f;
     NO_UNROLL for (i64 first = sequence * length, end = first + length; first < end; first += AHEAD) {
         T key[AHEAD];
         int position[AHEAD];
@@ -24,7 +25,7 @@ rwkv8_norms(Matrix<float> norms, Matrix<float> final, Matrix<float> initial, Mat
             if (position[i] >= 0) n = fmaf(w, n, widen(key[i]));
         }
     }
-    if (final) final[sequence][col] = n;
+    if (final) final[slot][col] = n;
 }
 
 LAUNCH(THREADS, 0)

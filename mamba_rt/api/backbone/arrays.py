@@ -6,6 +6,7 @@ import numpy as np
 
 from mamba_rt import backends
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.inputs import Inputs
 from mamba_rt.backends.interface.runtime import DTYPES, Tensor
 from mamba_rt.utils.errors import MambaError
 
@@ -37,6 +38,15 @@ def on_host(given: Any, name: str, elsewhere: str = "") -> np.ndarray:
     if array.dtype.kind not in "biuf" and array.dtype != DTYPES["bf16"]:
         raise MambaError(f"{name!r} must hold real numbers, not {array.dtype}")
     return array
+
+
+def feed(ops: Backend, inputs: Inputs, x: Any, **values: Any) -> None:
+    """Uploads the values, and x with them if it lies on the host."""
+    if isinstance(x, np.ndarray):
+        inputs.upload(x=x, **values)
+    else:
+        inputs.upload(**values)
+        ops.take(inputs["x"], x)
 
 
 def result(ops: Backend, tensor: Tensor, shape: tuple[int, ...], like: Any) -> Any:

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mamba_rt.api.backbone import arrays
-from mamba_rt.api.backbone.network import Network
-from mamba_rt.api.backbone.passes import Passes
-from mamba_rt.api.backbone.state import BackboneState, check_room, next_positions, unpack
+from mamba_rt.api.backbone.passes import ArrayPasses
+from mamba_rt.api.backbone.state import BackboneState, StateRules, next_positions
 from mamba_rt.api.backbone.stepper import Stepper
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.checkpoint import backbone
 from mamba_rt.checkpoint.backbone import Settings
+from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.optim.adamw import AdamW
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -54,13 +54,16 @@ class Backbone:
         self._parameters.initialize(settings.seed)
 
     def _build(self, ops: Backend, settings: Settings) -> None:
-        self._ops, self._settings, self._network = ops, settings, Network(ops, settings)
+        self._ops, self._settings = ops, settings
+        self._network = FloatModel(ops, settings.model, settings.inputs, settings.outputs)
+        self._rules = StateRules(self._network, settings.capacity)
+        self._make_passes = functools.partial(ArrayPasses, self._network, self._rules)
         self._parameters = self._network.parameters
         self._optimizer = AdamW(self._parameters, settings.optim)
         ops.reserve("use a smaller model")
         self._optimizer.reset()
-        self._inference = functools.lru_cache(KEPT_SHAPES)(functools.partial(Passes, self._network, learning=False))
-        self._idle: Callable[..., list[Passes]] = functools.lru_cache(KEPT_LEARNING_SHAPES)(lambda *_: [])
+        self._inference = functools.lru_cache(KEPT_SHAPES)(functools.partial(self._make_passes, learning=False))
+        self._idle: Callable[..., list[ArrayPasses]] = functools.lru_cache(KEPT_LEARNING_SHAPES)(lambda *_: [])
         self._steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
         self._edition = 0  # of the weights
         self._learning_passes = 0  # so far; each has dropout masks of its own
@@ -68,7 +71,7 @@ class Backbone:
     @property
     def state_size(self) -> int:
         """The width of a state's values, or 0 if this backbone carries none."""
-        return self._network.state_size
+        return self._rules.size
 
     def forward(
         self, x: Any, state: BackboneState | None = None, resets: ArrayLike | None = None
@@ -88,7 +91,7 @@ class Backbone:
         x, initial, positions, lengths = self._checked(x, state, resets)
         shape, continues = positions.shape, state is not None
         idle = self._idle(shape, continues)
-        held = [idle.pop() if idle else Passes(network, shape, continues, learning=True)]
+        held = [idle.pop() if idle else self._make_passes(shape, continues, learning=True)]
         seed = int(np.random.default_rng([self._settings.seed, self._learning_passes]).integers(1 << 63))
         y, final = held[0].forward(x, initial, positions, seed)
         self._learning_passes += 1
@@ -101,9 +104,8 @@ class Backbone:
                 raise MambaError("the weights have changed since this forward pass: call vjp again")
             dy = arrays.floats(ops, dy, "dy", (*shape, network.outputs))
             if d_state is not None:
-                if network.why_stateless:
-                    raise MambaError(network.why_stateless)
-                d_state = arrays.floats(ops, d_state, "d_state", (shape[0], network.state_size))
+                self._rules.require_state()
+                d_state = arrays.floats(ops, d_state, "d_state", (shape[0], self._rules.size))
             gradients = held[0].backward(dy, d_state)
             self._idle(shape, continues).append(held.pop())
             return gradients
@@ -119,7 +121,7 @@ class Backbone:
 
     def stepper(self, sequences: int = 1) -> Stepper:
         """Runs so many sequences one token at a time, always with this backbone's latest weights."""
-        made = Stepper(self._network, schema.convert(schema.Count, sequences, "sequences"))
+        made = Stepper(self._network, self._rules, schema.convert(schema.Count, sequences, "sequences"))
         self._steppers.add(made)
         return made
 
@@ -194,8 +196,8 @@ class Backbone:
         resets = np.zeros(shape, bool) if resets is None else arrays.flags(resets, "resets", shape)
         initial, before = None, np.zeros(sequences, np.int64)
         if state is not None:
-            initial, before = unpack(self._network, state, sequences)
-            check_room(self._network, np.where(resets[:, 0], 0, before))
+            initial, before = self._rules.unpack(state, sequences)
+            self._rules.check_room(np.where(resets[:, 0], 0, before))
         places = np.arange(length)
         starts = np.maximum.accumulate(np.where(resets, places, -next_positions(before)[:, None]), axis=1)
         return x, initial, places - starts, length - np.where(resets.any(axis=1), starts[:, -1], -before)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mamba_rt.api.backbone import arrays
-from mamba_rt.api.backbone.network import Network
+from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.utils.errors import MambaError
 
 LAP = 1 << 29
@@ -45,27 +45,42 @@ class BackboneState:
         return self._values.__dlpack_device__()
 
 
-def unpack(network: Network, state: BackboneState, sequences: int) -> tuple[Any, np.ndarray]:
-    """The values, as `ops.take` takes them, and the lengths."""
-    if network.why_stateless:
-        raise MambaError(network.why_stateless)
-    if not isinstance(state, BackboneState):
-        raise MambaError(f"'state' must be a BackboneState, not {type(state).__name__}")
-    if len(state) != sequences:
-        raise MambaError(f"the state has {len(state)} sequences, and the inputs have {sequences}")
-    return arrays.floats(network.ops, state._values, "state.values", (sequences, network.state_size)), state._lengths
+class StateRules:
+    """Which states a backbone carries. Their values are compact rows of its `StateLayout`."""
+
+    def __init__(self, network: FloatModel, capacity: int | None) -> None:
+        self.ops, self.capacity, layout = network.ops, capacity or 0, network.stack.layout
+        self._grows, self._rotates = layout.grows, network.config.rotates_by_position
+        self._why_stateless = None
+        if network.config.bidirectional:
+            self._why_stateless = "bidirectional layers read whole sequences, so they carry no state and take no steps"
+        elif layout.grows and not capacity:
+            self._why_stateless = "attention layers carry a state only if the backbone is given a 'capacity'"
+        self.size = 0 if self._why_stateless else layout.width(self.capacity, compact=True)
+
+    def require_state(self) -> None:
+        if self._why_stateless:
+            raise MambaError(self._why_stateless)
+
+    def unpack(self, state: BackboneState, sequences: int) -> tuple[Any, np.ndarray]:
+        """The values, as `ops.take` takes them, and the lengths."""
+        self.require_state()
+        if not isinstance(state, BackboneState):
+            raise MambaError(f"'state' must be a BackboneState, not {type(state).__name__}")
+        if len(state) != sequences:
+            raise MambaError(f"the state has {len(state)} sequences, and the inputs have {sequences}")
+        return arrays.floats(self.ops, state._values, "state.values", (sequences, self.size)), state._lengths
+
+    def check_room(self, lengths: np.ndarray) -> None:
+        if self._grows and (longest := lengths.max()) > self.capacity:
+            raise MambaError(f"a sequence of {longest} tokens does not fit the state's 'capacity' of {self.capacity}")
+        if self._rotates and lengths.max() >= 2 * LAP:
+            raise MambaError(f"with this 'model.dragon.position', a sequence must have fewer than {2 * LAP:,} tokens")
 
 
 def next_positions(lengths: np.ndarray) -> np.ndarray:
     """Fit for 32 bits however long a loop runs. Mamba layers cannot tell late positions that lie a lap apart."""
     return np.minimum(lengths, LAP + lengths % LAP)
-
-
-def check_room(network: Network, lengths: np.ndarray) -> None:
-    if network.attends and (longest := lengths.max()) > network.capacity:
-        raise MambaError(f"a sequence of {longest} tokens does not fit the state's 'capacity' of {network.capacity}")
-    if network.rotates and lengths.max() >= 2 * LAP:
-        raise MambaError(f"with this 'model.dragon.position', a sequence must have fewer than {2 * LAP:,} tokens")
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -19,9 +19,9 @@ from mamba_rt.backends.cuda.launch.quantized import QuantizedLinear
 from mamba_rt.backends.cuda.launch.sampling import Sampling
 
 
-class _Operators(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
-    """What the operator library and the Dragon add to the Mambas' ops."""
+class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+    """What `ExtraOps` adds to `Backend`."""
 
 
-class CudaBackend(_Operators, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Mamba2, QuantizedLinear, Optim, Sampling):
     pass

@@ -28,6 +28,8 @@ class Launch:
     kernel: Kernel
     blocks: int
     arguments: tuple[Argument, ...]
+    writes: tuple[Tensor, ...] | None = None  # None: perhaps any of its tensors
+    early_loads: tuple[Tensor, ...] = ()  # the matrices that it loads before the launches ahead of it have ended
 
     @property
     def name(self) -> str:
@@ -35,6 +37,9 @@ class Launch:
 
     def tensors(self) -> list[Tensor]:
         return list(_tensors(self.arguments))
+
+    def written(self) -> Sequence[Tensor]:
+        return self.tensors() if self.writes is None else self.writes
 
 
 def _tensors(arguments: tuple[Argument, ...]) -> Iterator[Tensor]:
@@ -54,6 +59,9 @@ class LibraryCall:
     bind: Callable[[int], Callable[[], None]]
 
     def tensors(self) -> list[Tensor]:
+        return self.touched
+
+    def written(self) -> Sequence[Tensor]:
         return self.touched
 
 

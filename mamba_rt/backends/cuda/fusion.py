@@ -1,4 +1,4 @@
-"""Joins a single token's norm, product and convolution into one launch, since each launch costs it a microsecond.
+"""Joins a single token's norm, GEMV and convolution into one launch, since each launch costs it a microsecond.
 
 The joined kernel writes everything that the separate ones do, with the same bits.
 """
@@ -15,19 +15,19 @@ WIDEST = 8192  # of a token that a block can hold in registers
 JOINED = {
     "gemm_small_m_hopper": "gemm/gemv_fused",
     "quantized_gemv": "gemm/quantized/quantized_gemv_fused",
-}  # for each product
+}  # the fused kernel for each GEMV
 
 
 def fuse(launches: list[Work]) -> list[Work]:
     fused: list[Work] = []
     index = 0
     while index < len(launches):
-        first, product, conv = [*launches[index : index + 3], None, None][:3]
-        if isinstance(first, Launch) and isinstance(product, Launch) and _feeds(first, product):
-            follower = conv if isinstance(conv, Launch) and _follows(product, conv) else None
-            fused.append(_joined(first, product, follower))
+        first, gemv, conv = [*launches[index : index + 3], None, None][:3]
+        if isinstance(first, Launch) and isinstance(gemv, Launch) and _feeds(first, gemv):
+            follower = conv if isinstance(conv, Launch) and _follows(gemv, conv) else None
+            fused.append(_joined(first, gemv, follower))
             index += 3 if follower else 2
-        elif isinstance(first, Launch) and _is_lone(first):  # a token is quicker to fetch than a tile with one row
+        elif isinstance(first, Launch) and _is_gemv(first):  # a token is quicker to fetch than a tile with one row
             fused.append(_joined(None, first, None))
             index += 1
         else:
@@ -36,44 +36,40 @@ def fuse(launches: list[Work]) -> list[Work]:
     return fused
 
 
-def _is_lone(product: Launch) -> bool:
-    return (
-        product.name == "gemm_small_m_hopper" and (shape := product.tensors()[1].shape)[0] == 1 and shape[1] <= WIDEST
-    )
+def _is_gemv(gemv: Launch) -> bool:
+    return gemv.name == "gemm_small_m_hopper" and (shape := gemv.tensors()[1].shape)[0] == 1 and shape[1] <= WIDEST
 
 
-def _feeds(norm: Launch, product: Launch) -> bool:
-    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or product.name not in JOINED:
+def _feeds(norm: Launch, gemv: Launch) -> bool:
+    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or gemv.name not in JOINED:
         return False
-    shape, x = dict(norm.kernel.constants), product.tensors()[1]
+    shape, x = dict(norm.kernel.constants), gemv.tensors()[1]
     return x is norm.arguments[0] and shape["VEC"] == 8 and x.shape[1] <= WIDEST
 
 
-def _follows(product: Launch, conv: Launch) -> bool:
+def _follows(gemv: Launch, conv: Launch) -> bool:
     if conv.name != "conv_step":
         return False
     _, final, initial, x = conv.arguments[:4]
-    return final is initial and isinstance(x, Tensor) and x.buffer is product.tensors()[0].buffer
+    return final is initial and isinstance(x, Tensor) and x.buffer is gemv.tensors()[0].buffer
 
 
-def _joined(norm: Launch | None, product: Launch, conv: Launch | None) -> Launch:
-    x = product.tensors()[1]
+def _joined(norm: Launch | None, gemv: Launch, conv: Launch | None) -> Launch:
+    x = gemv.tensors()[1]
     first: tuple[Any, ...] = norm.arguments if norm else (None, None, x, None, None, None, 0.0)
     if gated := bool(norm and norm.name == "gated_norm"):
         normed, y, z, weight, eps, _ = first
         first = normed, None, y, z, weight, None, eps
-    (out, _, w, bias), n = product.arguments[:4], product.tensors()[0].shape[1]
-    last: tuple[Any, ...] = None, None, None, None, None, 0, 0
+    (out, _, w, bias), n = gemv.arguments[:4], gemv.tensors()[0].shape[1]
+    last: tuple[Any, ...] = None, None, None, None, None, None, 0, 0
     if conv:
-        convolved, state, _, _, conv_weight, conv_bias, positions, _, width = conv.arguments
-        column = (conv.tensors()[3].offset - product.tensors()[0].offset) // x.dtype.itemsize
-        last = convolved, state, conv_weight, conv_bias, positions, column, width
+        convolved, state, _, _, conv_weight, conv_bias, positions, slots, _, width = conv.arguments
+        column = (conv.tensors()[3].offset - gemv.tensors()[0].offset) // x.dtype.itemsize
+        last = convolved, state, conv_weight, conv_bias, positions, slots, column, width
 
     constants: dict[str, Any] = {"CENTER": False, "GATE_FIRST": False, "TAPS": 0, "SILU": False}
-    for launch in filter(None, (conv, product, norm)):
+    for launch in filter(None, (conv, gemv, norm)):
         constants |= launch.kernel.constants
     constants |= {"THREADS": 256, "WIDTH": x.shape[1], "VEC": 8}
     constants |= {"NORMED": bool(norm), "GATED": gated, "Main": np.dtype(first[2].dtype)}
-    return Launch(
-        Kernel(JOINED[product.name], tuple(constants.items())), product.blocks, (*first, out, w, bias, n, *last)
-    )
+    return Launch(Kernel(JOINED[gemv.name], tuple(constants.items())), gemv.blocks, (*first, out, w, bias, n, *last))

@@ -1,7 +1,9 @@
 """Tensors and programs on a GPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,10 +11,11 @@ from numpy.typing import DTypeLike
 from mamba_rt.backends.cuda.compiler import Constant, Kernel
 from mamba_rt.backends.cuda.device import Argument, Device, Launch, Work
 from mamba_rt.backends.cuda.fusion import fuse
+from mamba_rt.backends.cuda.hazards import check_early_loads
 from mamba_rt.backends.cuda.memory import Allocator
 from mamba_rt.backends.cuda.program import Program
 from mamba_rt.backends.cuda.tensor import Buffer, Tensor, vector_width
-from mamba_rt.backends.interface.runtime import Parameter, Result
+from mamba_rt.backends.interface.runtime import Parameter, Result, Traits
 from mamba_rt.utils.sizes import ceil_div, round_up
 
 
@@ -21,7 +24,7 @@ def value_of(parameter: Parameter | None) -> Tensor | None:
 
 
 class CudaRuntime:
-    asynchronous = True
+    traits = Traits(is_gpu=True, asynchronous=True, prefill_tokens=16384, cheap_tokens=1024)
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class CudaRuntime:
             result = function()
         finally:
             launches = self._recordings.pop()
+        check_early_loads(launches)
         return Program(self.memory, fuse(launches), result, self.graphs, self.isolate)
 
     def reserve(self, advice: str) -> None:
@@ -85,6 +89,11 @@ class CudaRuntime:
         """Records a launch of `kernels/{path}.cu`, whose element type T is the backend's unless given."""
         kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))
         self.record(Launch(kernel, blocks, arguments))
+
+    def declare(self, writes: Sequence[Tensor], early_loads: Sequence[Tensor] = ()) -> None:
+        """Says of the last launch what it writes. Any launch that reads a weight matrix must: see hazards.py."""
+        launch = cast(Launch, self.recording[-1])
+        self.recording[-1] = replace(launch, writes=tuple(writes), early_loads=tuple(early_loads))
 
     @property
     def recording(self) -> list[Work]:

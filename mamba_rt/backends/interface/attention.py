@@ -1,9 +1,10 @@
 """Causal softmax attention, y = softmax(scale q k^T) v, and the rotary embedding.
 
-A token's entry is its keys and then its values. The state is a cache with one entry for each position, as many as its
-width has room for. A row's first document also sees the entries before its first position, so far as a cache holds
-them: without a cache there are none. The final cache is the initial one with the entries of the row's last document
-written at their positions, where there is room. Other entries are carried along but never read.
+A token's kv is its keys and then its values. At inference they lie in pages, which the batch's page table finds.
+
+Training may carry them in a dense state instead, which has a gradient. That holds a kv for each position, as many as
+its width has room for. A row's first document also sees those before its first position. The final state is the initial
+one with the kv of the row's last document written at their positions, where there is room.
 """
 
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class AttentionShape:
         return 2 * self.key_heads * self.head_dim
 
     def capacity(self, cache: Tensor) -> int:
+        """The tokens that a dense state has room for."""
         return 0 if cache is None else cache.shape[1] // self.kv_width
 
 
@@ -51,7 +53,10 @@ class AttentionOps(Protocol):
         """In place. The direction -1 turns back, which is the backward pass."""
 
     def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
-        """y, and what the backward pass needs. A row of `qkv` is a token's queries and then its entry."""
+        """y, and what the backward pass needs. A row of `qkv` is a token's queries and then its kv."""
+
+    def paged_attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        """y, after writing the tokens' kv to `pages`, which has a row for each token, in the backend's dtype."""
 
     def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
         """The gradient of `qkv`. Also fills `d_cache.initial`."""

@@ -93,11 +93,11 @@ class CoreOps(Protocol):
         """May overwrite `x`. The mask depends on the uint64 `seed` and on `site`, so this is its own backward."""
 
     def cross_entropy(
-        self, losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None
+        self, losses: Tensor, d_logits: Tensor, logits: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
     ) -> None:
-        """Fills `losses`, with 0 where the target is -1.
+        """Fills `losses` from wide logits: minus what `score` gives, bit for bit, and 0 where the target is -1.
 
-        Given a `weight`, overwrites the logits with the gradient of sum(losses) * weight * loss_scale.
+        Also fills `d_logits`, unless it is None, with the gradient of sum(losses) * weight * loss_scale.
         """
 
     def squared_error(

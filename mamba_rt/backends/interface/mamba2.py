@@ -29,14 +29,18 @@ class ScanShape:
         """The width of b, and of c."""
         return self.groups * self.state
 
+    @property
+    def state_size(self) -> int:
+        return self.channels * self.state
+
 
 @dataclass(frozen=True)
 class Mamba2Scan:
-    """The state is S, as (heads, head_dim, state), and then room for 64 pending tokens, each a row of x, b and dt.
+    """The state is S, as (heads, head_dim, state).
 
-    A backend may leave the tokens since the last multiple of 64 open, instead of adding them to S. That lets it give
-    the same bits however a sequence is cut into passes. Packed batches neither read nor write pending tokens.
-    Last come a GPU's tags and its 16-bit copy of S, which counts for nothing if they are 0: see pending.cuh.
+    For inference there is also room for 64 pending tokens, each a row of x, b and dt. A backend may leave the tokens
+    since the last multiple of 64 there instead of adding them to S, and so give the same bits however a sequence is cut
+    into passes. After them come a GPU's tags and its 16-bit copy of S, which tags of 0 switch off: see pending.cuh.
     """
 
     shape: ScanShape
@@ -46,12 +50,7 @@ class Mamba2Scan:
     dt_limit: tuple[float, float]
 
     @property
-    def state_widths(self) -> tuple[int, int]:
-        """S, and all the rest."""
-        return self.shape.channels * self.shape.state, sum(self.open_widths)
-
-    @property
-    def open_widths(self) -> tuple[int, int, int]:
+    def pending_widths(self) -> tuple[int, int, int]:
         """The pending tokens, the tags and the 16-bit copy."""
         shape = self.shape
         strips, token = shape.heads * round_up(shape.head_dim, 64) // 64, shape.channels + shape.keys + shape.heads
@@ -66,13 +65,15 @@ class ScanInputs(NamedTuple):
 
 
 class Mamba2Ops(Protocol):
-    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        """y, and what the backward pass needs."""
+    def mamba2_scan(
+        self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry, pending: Tensor = None
+    ) -> tuple[Tensor, Any]:
+        """y, and what the backward pass needs. With `pending`, the state is updated in place."""
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
     ) -> None:
         """Fills `d_inputs` and `d_state.initial`."""
 
-    def mamba2_close(self, target: Tensor, scan: Mamba2Scan, state: Tensor, positions: Tensor) -> None:
-        """Fills `target` with the S of a scan's state, its pending tokens added. `positions` are the next tokens'."""
+    def mamba2_flush(self, target: Tensor, scan: Mamba2Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
+        """Fills `target` with S, its pending tokens added. `positions` are the next tokens'."""

@@ -1,4 +1,4 @@
-"""Quantised weight matrices, which `linear` takes in place of plain ones. They have no backward pass."""
+"""Quantised weight matrices, which have no backward pass."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import ml_dtypes
 import numpy as np
 
-from mamba_rt.backends.interface.runtime import Tensor
+from mamba_rt.backends.interface.runtime import Parameter, Tensor
 
 Format = Literal["int8", "fp8", "int4"]
 BITS = {"int8": 8, "fp8": 8, "int4": 4}
@@ -95,8 +95,11 @@ class Quantized:
 
 class QuantizedOps(Protocol):
     def quantized(self, layout: Layout) -> Tensor:
-        """A lasting place for such a matrix. It serves only as the value of a weight for `linear`."""
+        """A lasting place for such a matrix."""
 
     def write_quantized(self, place: Tensor, matrix: Quantized) -> None: ...
 
     def read_quantized(self, place: Tensor) -> Quantized: ...
+
+    def quantized_linear(self, x: Tensor, place: Tensor, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        """`linear` with such a matrix."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,9 @@ from numpy.typing import DTypeLike
 # NumPy's slices, `reshape` and `view`. Activations have one row for each token, sequence after sequence.
 Tensor: TypeAlias = Any
 Result = TypeVar("Result")
+Mode = Literal["train", "prefill", "decode"]
+
+PAGE = 64  # tokens in a page of the KV cache, and in a chunk of the scans
 
 DTYPES: dict[str, np.dtype] = {
     "f64": np.dtype(np.float64),
@@ -38,7 +41,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Carry:
-    """A state, or its gradient, before and after a pass: one row for each sequence, in the wide type.
+    """A state, or its gradient, before and after a pass: a matrix in the wide type, with a row for each slot.
 
     A side that is None reads as zeros and is not written. Forward, both sides may be the same tensor.
     """
@@ -57,20 +60,25 @@ class Carry:
 
 @dataclass(frozen=True)
 class Batch:
-    """How the rows of the activations form sequences.
+    """How the rows of the activations form sequences, and where their states lie.
 
     `positions` (sequences, length) holds each token's place in its document, in int32. A 0 starts a document, which
     sees nothing before it. Trailing -1s are padding: they change no state, and their outputs' gradients must be zero.
+
+    train     A row may hold several documents. States are optional, and have gradients.
+    prefill   A row goes on with one document, and updates the cache in place.
+    decode    The same for one token, with kernels of its own.
     """
 
     positions: Tensor
+    mode: Mode
     backward: bool = False  # whether a backward pass follows
-    packed: bool = False  # whether rows may hold several documents, as in training; see Mamba2Scan for the difference
-    aligned: bool = False  # a promise that saves work: every row starts at a multiple of 64
-    decode_steps: tuple[int, int] = (
-        0,
-        1,
-    )  # another: this is step i of n in one program, and only they read the state between
+    slots: Tensor = None  # (sequences,) in int32: each sequence's row of the states. None: the sequence's own number
+    page_table: Tensor = None  # (sequences, pages) in int32: where each PAGE tokens of a sequence lie in the KV cache
+    aligned: bool = False  # a promise that saves work: every row starts at a multiple of PAGE
+    # (i, n): decode step i of n in one program. Nothing else reads the state until the last step, so a kernel may delay
+    # writing it.
+    decode_steps: tuple[int, int] = (0, 1)
 
     @property
     def sequences(self) -> int:
@@ -80,16 +88,22 @@ class Batch:
     def length(self) -> int:
         return self.positions.shape[1]
 
-    def decodes(self, state: Carry) -> bool:
-        """Whether the pass only takes a state on by one token."""
-        return self.length == 1 and state.initial is not None and state.final is not None and not self.backward
+
+@dataclass(frozen=True)
+class Traits:
+    """What the layers above need to know of a device."""
+
+    is_gpu: bool
+    asynchronous: bool  # whether the host runs ahead of the device
+    prefill_tokens: int  # the most that one pass should read
+    cheap_tokens: int  # a pass of so many costs little more than a pass of one
 
 
 class Runtime(Protocol):
     description: str  # the device, for people
     dtype: np.dtype  # of activations and weight matrices
     wide: np.dtype  # of the residual stream, states, gradients and small parameters: f32, or f64 if `dtype` is
-    asynchronous: bool  # whether the host runs ahead of the device
+    traits: Traits
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """A contiguous tensor that outlives programs. It takes memory from its first use."""

@@ -19,9 +19,9 @@ from mamba_rt.backends.reference.quantized import QuantizedLinear
 from mamba_rt.backends.reference.sampling import Sampling
 
 
-class _Operators(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
-    """What the operator library and the Dragon add to the Mambas' ops."""
+class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+    """What `ExtraOps` adds to `Backend`."""
 
 
-class CpuBackend(_Operators, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+class CpuBackend(_Extras, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
     pass

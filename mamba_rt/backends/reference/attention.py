@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface.attention import AttentionShape, Rotary
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.interface.runtime import PAGE, Batch, Carry, Tensor, split
 from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.runtime import CpuRuntime
 
@@ -36,6 +36,16 @@ class Attention(CpuRuntime):
                 slots[...] = written
         return y, documents
 
+    def paged_attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        q, kv = split(qkv, shape.channels, shape.kv_width)
+        y = np.zeros_like(q)
+        for row, tokens, position in _documents(batch):
+            positions = np.arange(position + tokens.stop - tokens.start)
+            places = batch.page_table[row, positions // PAGE].astype(np.int64) * PAGE + positions % PAGE
+            pages[places[position:]] = kv[tokens]
+            _Document(shape, q[tokens], pages[places]).forward(y[tokens])
+        return y
+
     def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
         d_qkv = np.zeros((len(dy), shape.channels + shape.kv_width), dy.dtype)
         dq, d_kv = split(d_qkv, shape.channels, shape.kv_width)
@@ -55,7 +65,7 @@ class Attention(CpuRuntime):
 
 
 class _Document:
-    """The queries of a document's tokens in one row, and every entry that they see: `past` ones, then their own."""
+    """The queries of a document's tokens in one row, and every kv that they see: `past` ones, then their own."""
 
     def __init__(self, shape: AttentionShape, q: np.ndarray, kv: np.ndarray) -> None:
         self.shape, self.kv, self.past = shape, kv, len(kv) - len(q)
@@ -66,7 +76,7 @@ class _Document:
             self._heads(y)[queries] = weights @ self.v[keys]
 
     def backward(self, dq: np.ndarray, dy: np.ndarray) -> np.ndarray:
-        """Fills `dq`, and returns the gradient of the entries."""
+        """Fills `dq`, and returns the gradient of kv."""
         d_kv = np.zeros_like(self.kv)
         dk, dv = self._keys_and_values(d_kv)
         for queries, keys, weights in self._blocks():
@@ -106,7 +116,7 @@ def _documents(batch: Batch) -> Iterator[tuple[int, slice, int]]:
 
 
 def _slots(shape: AttentionShape, cache: Tensor, row: int) -> np.ndarray:
-    """A view of one sequence's cache, with an entry in each row."""
+    """A view of one sequence's cache, with a token in each row."""
     if cache is None:
         return np.empty((0, shape.kv_width), np.float32)
     return cache[row, : shape.capacity(cache) * shape.kv_width].reshape(-1, shape.kv_width)
@@ -119,7 +129,7 @@ def _carry_over(shape: AttentionShape, target: Tensor, source: Tensor) -> None:
 
 
 def _writes(shape: AttentionShape, cache: Tensor, kv: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each row, views of the slots that its last document writes and of the entries that go there."""
+    """For each row, views of the slots that its last document writes and of the kv that go there."""
     last = {row: (tokens, position) for row, tokens, position in _documents(batch)}
     for row, (tokens, position) in last.items():
         slots = _slots(shape, cache, row)[position:][: tokens.stop - tokens.start]

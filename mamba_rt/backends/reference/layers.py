@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.random import random_bits
-from mamba_rt.backends.reference.runtime import CpuRuntime
+from mamba_rt.backends.reference.runtime import CpuRuntime, through_slots
 
 
 class Layers(CpuRuntime):
@@ -53,6 +53,7 @@ class Layers(CpuRuntime):
             d += d_total
         return d, d
 
+    @through_slots
     def conv(
         self, x: Tensor, weight: Parameter, bias: Parameter | None, batch: Batch, state: Carry, silu: bool = True
     ) -> Tensor:
@@ -128,16 +129,16 @@ class Layers(CpuRuntime):
         return np.where(bits < int(rate * 2**32), 0, x * (1 / (1 - rate)))
 
     def cross_entropy(
-        self, losses: Tensor, logits: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None
+        self, losses: Tensor, d_logits: Tensor, logits: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
     ) -> None:
         counted, chosen = targets >= 0, (np.arange(len(targets)), targets)
         shifted = logits - logits.max(axis=1, keepdims=True)
         shares = maths.decay(shifted)
         totals = shares.sum(axis=1)
         losses[...] = np.where(counted, np.log(totals) - shifted[chosen], 0)
-        if weight is not None:
+        if d_logits is not None:
             shares[chosen] -= totals
-            np.multiply(shares, (counted * weight * loss_scale / totals)[:, None], out=logits)
+            np.multiply(shares, (counted * weight * loss_scale / totals)[:, None], out=d_logits)
 
     def squared_error(
         self, losses: Tensor, outputs: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None

@@ -8,11 +8,13 @@ from mamba_rt.backends.interface.mamba1 import BareGradients, BareInputs, BareSc
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
 from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.layers import Layers
+from mamba_rt.backends.reference.runtime import through_slots
 
 CHUNK = 32  # tokens from one kept state to the next
 
 
 class Mamba1(Layers):
+    @through_slots
     def mamba1_scan(self, scan: Mamba1Scan, x: Tensor, z: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         parts = split(self.linear(x, scan.x_proj), *scan.widths)
         norms = [maths.normalize(part, scan.eps) for part in parts] if scan.eps else []

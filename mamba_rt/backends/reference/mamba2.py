@@ -5,32 +5,33 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs, ScanShape
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
 from mamba_rt.backends.reference import maths
-from mamba_rt.backends.reference.runtime import CpuRuntime
+from mamba_rt.backends.reference.runtime import CpuRuntime, through_slots
 from mamba_rt.backends.reference.ssd import ChunkedScan
 
 
 class Mamba2(CpuRuntime):
-    def mamba2_scan(self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    @through_slots
+    def mamba2_scan(
+        self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry, pending: Tensor = None
+    ) -> tuple[Tensor, Any]:
         dt = np.clip(maths.softplus(inputs.raw_dt + scan.dt_bias.value), *scan.dt_limit)
         dt[batch.positions.ravel() < 0] = 0
-        log_decay, (closed, opened) = -dt * np.exp(scan.a_log.value), state.split(*scan.state_widths)
-        if not batch.packed:
-            closed = Carry(_close(scan, batch, closed.initial, opened), closed.final)
+        log_decay = -dt * np.exp(scan.a_log.value)
+        if pending is not None:
+            _add_pending(scan, batch, state.final, pending)
         through = inputs.x * scan.skip.value.repeat(scan.shape.head_dim)
-        if batch.length == 1 and state.in_place and not batch.backward:
-            return _step(scan.shape, inputs, log_decay, dt, batch.positions[:, 0] == 0, closed) + through, None
+        if batch.mode == "decode":
+            return _step(scan.shape, inputs, log_decay, dt, batch.positions[:, 0] == 0, state) + through, None
         chunks = ChunkedScan(scan.shape, batch, log_decay, dt)
-        return chunks.forward(inputs.x, inputs.b, inputs.c, closed) + through, (inputs, dt, chunks)
+        return chunks.forward(inputs.x, inputs.b, inputs.c, state) + through, (inputs, dt, chunks)
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
     ) -> None:
         inputs, dt, chunks = saved
-        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(
-            dy, d_state.split(*scan.state_widths)[0]
-        )
+        dx, d_inputs.b[...], d_inputs.c[...], d_log_decay, d_weight = chunks.backward(dy, d_state)
         np.add(dx, dy * scan.skip.value.repeat(scan.shape.head_dim), out=d_inputs.x)
         scan.skip.grad += maths.column_dots(dy, inputs.x).reshape(scan.shape.heads, -1).sum(axis=1)
 
@@ -41,9 +42,11 @@ class Mamba2(CpuRuntime):
         d_inputs.raw_dt[...] = np.where(moves, d_biased, 0)
         scan.dt_bias.grad += d_inputs.raw_dt.sum(axis=0)
 
-    def mamba2_close(self, target: np.ndarray, scan: Mamba2Scan, state: np.ndarray, positions: np.ndarray) -> None:
-        """This backend leaves no token open."""
-        target[...] = state[:, : target.shape[1]]
+    def mamba2_flush(
+        self, target: np.ndarray, scan: Mamba2Scan, state: Tensor, pending: Tensor, positions: Tensor
+    ) -> None:
+        """This backend leaves no token pending."""
+        target[...] = state
 
 
 def _step(
@@ -59,24 +62,17 @@ def _step(
     return (after @ c.mT).reshape(inputs.x.shape)
 
 
-def _close(scan: Mamba2Scan, batch: Batch, initial: Tensor, opened: Carry) -> Tensor:
-    """S with the tokens that a GPU left open added to it. This backend leaves none."""
-    shape, active = scan.shape, batch.positions[:, 0] >= 0
-    opened, tags, _ = opened.split(*scan.open_widths)
+def _add_pending(scan: Mamba2Scan, batch: Batch, state: np.ndarray, pending: np.ndarray) -> None:
+    """Moves the tokens that a GPU left pending into S. This backend leaves none."""
+    shape, (tokens, tags, _) = scan.shape, split(pending, *scan.pending_widths)
     edges = np.cumsum([shape.channels, shape.keys, shape.heads])
-
-    def parts(side: np.ndarray) -> list[np.ndarray]:
-        return np.split(side.reshape(batch.sequences, PENDING_TOKENS, -1), edges, axis=2)[:3]
-
-    if initial is not None:
-        counted = np.arange(PENDING_TOKENS) < np.maximum(batch.positions[:, :1], 0) % PENDING_TOKENS
-        if parts(opened.initial)[2][counted].any():
-            x, b, dt = (
-                np.where(counted[..., None], part, 0).reshape(counted.size, -1) for part in parts(opened.initial)
-            )
-            before, initial = initial, np.empty_like(initial)
-            chunks = ChunkedScan(shape, Batch(np.ones(counted.shape, np.int32)), -dt * np.exp(scan.a_log.value), dt)
-            chunks.forward(x, b, b, Carry(before, initial))
-    if opened.final is not None:
-        parts(opened.final)[2][active] = tags.final[active] = 0
-    return initial
+    *parts, _ = np.split(tokens.reshape(batch.sequences, PENDING_TOKENS, -1), edges, axis=2)
+    counted = np.arange(PENDING_TOKENS) < np.maximum(batch.positions[:, :1], 0) % PENDING_TOKENS
+    if parts[2][counted].any():
+        x, b, dt = (np.where(counted[..., None], part, 0).reshape(counted.size, -1) for part in parts)
+        chunks = ChunkedScan(
+            shape, Batch(np.ones(counted.shape, np.int32), "train"), -dt * np.exp(scan.a_log.value), dt
+        )
+        chunks.forward(x, b, b, Carry(state.copy(), state))
+    active = batch.positions[:, 0] >= 0
+    parts[2][active] = tags[active] = 0

@@ -10,11 +10,12 @@ import numpy as np
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor, split
 from mamba_rt.backends.reference import maths
-from mamba_rt.backends.reference.runtime import CpuRuntime
+from mamba_rt.backends.reference.runtime import CpuRuntime, through_slots
 from mamba_rt.backends.reference.ssd import ChunkedScan
 
 
 class Mamba3(CpuRuntime):
+    @through_slots
     def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         shape, (scan_state, last) = scan.shape, state.split(*scan.shape.state_widths)
         z, x, b, c, raw_dt, a, trap, angle = (_unfold(part, batch) for part in split(inputs, *shape.input_widths))
@@ -215,7 +216,7 @@ class Rows:
     def __init__(self, shape: Mamba3Shape, batch: Batch) -> None:
         self.shape, self.tokens, self.count = shape, batch.positions.shape, shape.scan.rank
         positions = batch.positions.repeat(self.count, axis=1)
-        self.batch = Batch(positions * self.count + np.arange(positions.shape[1]) % self.count)
+        self.batch = Batch(positions * self.count + np.arange(positions.shape[1]) % self.count, "train")
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         rows = np.zeros((*self.tokens, self.count, self.shape.heads, values.shape[4]), values.dtype)

@@ -1,21 +1,49 @@
 """Tensors and programs on the CPU, where every op runs when it is called."""
 
-import ctypes
-import platform
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from mamba_rt.backends.interface.runtime import Batch, Result
+from mamba_rt.backends.interface.runtime import Batch, Carry, Result, Traits
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+Op = TypeVar("Op", bound=Callable[..., Any])
+
+
+def through_slots(op: Op) -> Op:
+    """For an op that takes a `Batch` and then states: hands it the batch's rows of those, and writes them back."""
+
+    @functools.wraps(op)
+    def with_own_rows(*arguments: Any) -> Any:
+        after = next(place for place, each in enumerate(arguments, 1) if isinstance(each, Batch))
+        slots = arguments[after - 1].slots
+        if slots is None:
+            return op(*arguments)
+        neighbours = np.array_equal(slots, slots[0] + np.arange(len(slots)))
+        rows = slice(slots[0], slots[-1] + 1) if neighbours else slots  # a slice gives views, which cost no copy
+        taken = []
+
+        def own_rows(argument: Any) -> Any:
+            if isinstance(argument, Carry):
+                return Carry(own := own_rows(argument.final), own)
+            if isinstance(argument, np.ndarray):
+                taken.append((argument, argument[rows]))
+                return taken[-1][1]
+            return argument
+
+        result = op(*arguments[:after], *map(own_rows, arguments[after:]))
+        for whole, own in taken:
+            whole[rows] = own
+        return result
+
+    return cast(Op, with_own_rows)
 
 
 class CpuRuntime:
     description = "cpu"
-    asynchronous = False
+    traits = Traits(is_gpu=False, asynchronous=False, prefill_tokens=1024, cheap_tokens=0)
 
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         self.dtype: np.dtype = np.dtype(dtype)
@@ -45,10 +73,7 @@ class CpuRuntime:
         return np.errstate(over="ignore", invalid="ignore")(function)
 
     def reserve(self, advice: str) -> None:
-        """The operating system hands out memory as it is touched, which is slow, so glibc is told to keep some."""
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
-            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 256 << 20)
+        """The operating system hands out memory as it is touched."""
 
     def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
         return self.compile(first), self.compile(second)

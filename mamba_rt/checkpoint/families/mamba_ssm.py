@@ -70,7 +70,7 @@ def read_mistral(keys: Keys) -> Keys:
 
 def write(config: ModelConfig) -> Keys:
     """As much of `config` as these keys can say. mamba-ssm rejects a file with any others."""
-    kind = next((kind for kind in config.layers if kind != "attention"), "mamba1")
+    kind = next((kind for kind in config.kinds if kind in MIXER), "mamba1")
     mixer: Keys = {"layer": kind.capitalize()} | {key: getattr(getattr(config, kind), key) for key in MIXER[kind]}
     if mixer.get("dt_limit") == Mamba2Config.dt_limit:
         del mixer["dt_limit"]  # strict JSON has no infinity

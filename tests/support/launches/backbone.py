@@ -1,14 +1,14 @@
 from families import config_of
-from mamba_rt.api.backbone.network import Network
-from mamba_rt.api.backbone.passes import Passes
+from mamba_rt.api.backbone.passes import ArrayPasses
+from mamba_rt.api.backbone.state import StateRules
 from mamba_rt.api.backbone.stepper import Stepper
-from mamba_rt.checkpoint.backbone import Settings
-from mamba_rt.optim.adamw import OptimConfig
+from mamba_rt.nn.float_model import FloatModel
 
 
 def record(backend):
-    def network(**changes):
-        return Network(backend("bf16"), Settings(config_of("mamba2-130m", **changes), 24, 6, None, OptimConfig(), 0))
+    def parts(**changes):
+        network = FloatModel(backend("bf16"), config_of("mamba2-130m", **changes), 24, 6)
+        return network, StateRules(network, None)
 
-    Stepper(network(), 4)
-    Passes(network(bidirectional=True), (4, 256), continues=False, learning=True)
+    Stepper(*parts(), 4)
+    ArrayPasses(*parts(bidirectional=True), (4, 256), continues=False, learning=True)

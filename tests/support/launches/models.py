@@ -2,11 +2,11 @@ import numpy as np
 
 from families import SMALL, WIDE, config_of
 from mamba_rt.backends.interface.runtime import Carry
-from mamba_rt.engine.runner import Reader
+from mamba_rt.engine.runner import Room, Runner
 from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
-from mamba_rt.training.passes import LossProgram
+from mamba_rt.training.passes import Carried, LossProgram
 
 
 def record(backend):
@@ -15,8 +15,8 @@ def record(backend):
             net = LanguageModel(backend(dtype), config_of(case, dropout=0.1), training=True)
             loss_scale = AdamW(net.parameters, OptimConfig()).loss_scale
             LossProgram(net, (16, 2048), loss_scale, dropout=True)
-            carry = Carry(*(net.ops.zeros((1, sum(net.stack.state_widths(64))), np.float32) for _ in range(2)))
-            LossProgram(net, (1, 8192), loss_scale, state=carry, d_state=carry, capacity=64)
-            Reader(net, rows=1, capacity=64)._compile(1, 64, aligned=False, scoring=True)
+            carry = Carry(*(net.ops.zeros((1, net.stack.layout.width(64)), np.float32) for _ in range(2)))
+            LossProgram(net, (1, 8192), loss_scale, carried=Carried(carry, carry, 64))
+            Runner(net, Room.full(1, 64))._compile(1, 64, aligned=False, wanted="scores")
             for slots in (1, 2):
-                Scheduler(net, slots=slots, capacity=64)
+                Scheduler(net, Room.full(slots, 64))

@@ -12,7 +12,7 @@ def record(backend):
     def passes():
         for length in 4096, 1:
             q, v = ops.empty((length, 1024), ops.dtype), ops.empty((length, 256), ops.dtype)
-            batch = Batch(ops.zeros((1, length), np.int32), backward=True)
+            batch = Batch(ops.zeros((1, length), np.int32), "decode" if length == 1 else "train", backward=True)
             y, saved = ops.rho_attention(rope, q, v, batch, Carry())
             ops.rho_attention_backward(y, rope, saved, batch, Carry())
             y, saved = ops.rwkv8(rwkv8, q, v, batch, Carry(), Carry())

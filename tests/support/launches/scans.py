@@ -10,6 +10,8 @@ def record(backend):
     scan = Mamba3Scan(shape, 1e-5, 1e-4, True, *[Parameter(ops.zeros((24, 4 * 64), np.float32))] * 10)
     resets, state = ops.zeros((16, 2048), bool), ops.zeros((16, sum(shape.state_widths)), np.float32)
     ops.compile(
-        lambda: ops.last_document(state[:, : 3 * 1536], 1536, Batch(ops.count_positions(resets, (16, 2048), 0)))
+        lambda: ops.last_document(
+            state[:, : 3 * 1536], 1536, Batch(ops.count_positions(resets, (16, 2048), 0), "train")
+        )
     )
     ops.compile(lambda: ops.mamba3_carry(scan, ops.mamba3_plain(scan, state)))

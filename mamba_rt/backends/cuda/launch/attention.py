@@ -16,8 +16,9 @@ from mamba_rt.utils.sizes import ceil_div, round_up
 TILE = 64
 STATS_BYTES = 768  # the structure of kernels/attention/tiles.cuh
 ROTATE_HEADS = 4  # for each thread of rotate
-CACHE_SLOTS = 8  # for each block of the cache's kernels
-STEP_BLOCKS = 396  # that one long sequence is spread over; the same on every GPU, since it orders a sum
+CARRY_TOKENS = 8  # for each block of the kernels of carry.cuh
+SPAN_PAGES = 8  # as in attention.cuh
+MERGE_THREADS = 64  # in a block of attention_step
 
 
 class Attention(CudaRuntime):
@@ -33,22 +34,18 @@ class Attention(CudaRuntime):
     def attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, cache: Carry) -> tuple[Tensor, Any]:
         q, kv = split(qkv, shape.channels, shape.kv_width)
         y, capacity = self.empty(q.shape, self.dtype), shape.capacity(cache.initial)
-        if batch.length == 1 and capacity and cache.in_place and not batch.backward:
-            self._attention_step(y, shape, q, kv, batch, cache.final)
-            return y, None
-
         earlier, room = None, round_up(capacity, TILE)
         if capacity:
             earlier = self.empty((batch.sequences * room, shape.kv_width), self.dtype)
             sizes = batch.sequences, capacity, room
-            self._each_slot("cache_read", shape, batch, room, [earlier, cache.initial], *sizes)
+            self._each_carried("carry_read", shape, batch, room, [earlier, cache.initial], *sizes)
         tiles = batch.sequences * shape.heads * ceil_div(batch.length, TILE)
         stats = self.empty((tiles * STATS_BYTES,), np.uint8) if batch.backward else None
         inputs = q, kv, earlier, batch.positions, batch.length, capacity, shape.scale
         self.launch("attention/attention", tiles, y, stats, *inputs, **self._tile_constants(shape, qkv))
-        if slots := shape.capacity(cache.final):
-            sizes = batch.sequences, batch.length, slots
-            self._each_slot("cache_write", shape, batch, slots, [cache.final, cache.initial, kv], *sizes)
+        if tokens := shape.capacity(cache.final):
+            sizes = batch.sequences, batch.length, tokens
+            self._each_carried("carry_write", shape, batch, tokens, [cache.final, cache.initial, kv], *sizes)
         return y, (y, stats, earlier, qkv, inputs)
 
     def attention_backward(self, dy: Tensor, shape: AttentionShape, saved: Any, batch: Batch, d_cache: Carry) -> Tensor:
@@ -64,33 +61,45 @@ class Attention(CudaRuntime):
         blocks = batch.sequences * shape.key_heads * (room // TILE + tiles)
         arguments = d_kv, d_earlier, stats, dy, *inputs
         self.launch("attention/attention_backward_kv", blocks, *arguments, **constants)
-        if slots := shape.capacity(d_cache.initial or d_cache.final):
+        if tokens := shape.capacity(d_cache.initial or d_cache.final):
             tensors = [d_kv, d_cache.initial, d_cache.final, d_earlier]
-            self._each_slot("cache_backward", shape, batch, slots, tensors, batch.sequences, batch.length, slots, room)
+            self._each_carried(
+                "carry_backward", shape, batch, tokens, tensors, batch.sequences, batch.length, tokens, room
+            )
         return d_qkv
 
-    def _attention_step(
-        self, y: Tensor, shape: AttentionShape, q: Tensor, kv: Tensor, batch: Batch, cache: Tensor
-    ) -> None:
-        capacity, vector = shape.capacity(cache), vector_width(4, shape.head_dim, q, kv, cache)
-        lanes = 8 if shape.head_dim <= 64 else 16 if shape.head_dim <= 128 else 32
-        pieces, share = ceil_div(shape.head_dim, lanes * vector), max(n for n in range(1, 5) if shape.group % n == 0)
-        packs = shape.heads // share
-        most_splits = min(128, ceil_div(STEP_BLOCKS, packs))
-        splits = min(most_splits, ceil_div(capacity, TILE))
-        blends = self.empty((batch.sequences * shape.heads * splits * lanes * (2 + pieces * vector),), self.wide)
+    def paged_attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        q, kv = split(qkv, shape.channels, shape.kv_width)
+        y, constants = self.empty(q.shape, self.dtype), self._tile_constants(shape, qkv, pages)
+        table, positions = batch.page_table, batch.positions
+        if batch.mode == "decode":
+            spans = ceil_div(table.shape[1], SPAN_PAGES)
+            sums = self.empty((batch.sequences * shape.heads * spans * (2 + shape.head_dim),), self.wide)
+            blocks = batch.sequences * spans * shape.key_heads * ceil_div(shape.group, TILE)
+            arguments: tuple[Argument, ...] = sums, pages, q, kv, table, positions, spans, shape.scale
+            self.launch("attention/attention_step_spans", blocks, *arguments, **constants)
+            blocks = ceil_div(y.size, MERGE_THREADS)
+            self.launch("attention/attention_step", blocks, y, sums, positions, spans, batch.sequences, **_sizes(shape))
+            return y
 
-        inputs = q, cache, batch.positions, capacity, splits, shape.scale
-        constants = {**_sizes(shape), "VEC": vector, "LANES": lanes, "PIECES": pieces, "SPLITS": most_splits}
-        blocks = batch.sequences * splits * packs
-        self.launch("attention/attention_step_spans", blocks, blends, *inputs, **constants, SHARE=share)
-        self.launch("attention/attention_step", batch.sequences * shape.heads, y, blends, kv, *inputs, **constants)
+        where = table.reshape(table.size), positions.reshape(positions.size), batch.length, table.shape[1]
+        self.elementwise("attention/kv_append", kv.shape, pages, kv, *where, most=8, **_sizes(shape))
+        blocks = batch.sequences * shape.heads * ceil_div(batch.length, TILE)
+        arguments = y, q, pages, table, positions, batch.length, shape.scale
+        self.launch("attention/attention_prefill", blocks, *arguments, **constants)
+        return y
 
-    def _each_slot(
-        self, name: str, shape: AttentionShape, batch: Batch, slots: int, tensors: list[Tensor | None], *sizes: Argument
+    def _each_carried(
+        self,
+        name: str,
+        shape: AttentionShape,
+        batch: Batch,
+        tokens: int,
+        tensors: list[Tensor | None],
+        *sizes: Argument,
     ) -> None:
-        """For a kernel of cache.cuh, over so many slots of each sequence."""
-        blocks, vector = ceil_div(batch.sequences * slots, CACHE_SLOTS), vector_width(4, shape.kv_width, *tensors)
+        """For a kernel of carry.cuh, over so many tokens of each sequence."""
+        blocks, vector = ceil_div(batch.sequences * tokens, CARRY_TOKENS), vector_width(4, shape.kv_width, *tensors)
         self.launch(f"attention/{name}", blocks, *tensors, batch.positions, *sizes, **_sizes(shape), VEC=vector)
 
     def _tile_constants(self, shape: AttentionShape, *tensors: Tensor) -> dict[str, Constant]:

@@ -38,6 +38,14 @@ class Copies(CudaRuntime):
         self.convert(*(each if len(each.shape) == 2 else each.reshape(1, each.size) for each in (copy, x)))
         return copy
 
+    def copied_rows(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        """Those of a wide matrix, or all of them."""
+        if rows is None:
+            return self.copied(x)
+        copy = self.empty((rows.size, x.shape[1]), self.wide)
+        self.elementwise("layers/embed", copy.shape, copy, x, rows, T=self.wide)
+        return copy
+
     def reverse(self, x: Tensor, batch: Batch, plus: Tensor | None = None) -> Tensor:
         out, positions = self.empty(x.shape, self.dtype), batch.positions.reshape(batch.positions.size)
         self.elementwise("copy/reverse", x.shape, out, x, plus, positions, batch.length)

@@ -15,8 +15,10 @@ from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.utils.sizes import ceil_div, round_up
 
 TILE = 64
-FEW_ROWS = 64
-EARLY_WEIGHTS = 32 << 20  # a lone token's product with more gains nothing from starting gently
+SMALL_M = 64
+# A one-token GEMV throttles its weight prefetch only if the matrix has fewer elements than this.
+# Larger ones gain nothing.
+EARLY_WEIGHTS = 32 << 20
 SHORT_K = 256  # up to which a product's time goes to writing its results
 
 
@@ -128,8 +130,9 @@ class Gemm(Reductions):
         aligned = a.aligned() and b.aligned() and out.aligned()
         hopper = aligned and self.dtype.itemsize == 2 and self.device.target.hopper
         exact = self.dtype.itemsize == 4 and not self.tf32
-        if aligned and m <= FEW_ROWS and transpose_b and not (transpose_a or accumulate or tiling or self.tf32):
-            return (self._few if hopper and k % TILE == 0 else self._skinny)(out, a, b, bias)
+        if aligned and m <= SMALL_M and transpose_b and not (transpose_a or accumulate or tiling or self.tf32):
+            (self._small_m_hopper if hopper and k % TILE == 0 else self._small_m)(out, a, b, bias)
+            return self.declare(writes=[out], early_loads=[b])
 
         tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
         slice_rows, target = round_up(m, TILE), out
@@ -163,19 +166,28 @@ class Gemm(Reductions):
         else:
             constants |= {"ALIGNED": aligned, "TF32": self.tf32}
             self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
+        self.declare(writes=[target])
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
-    def _few(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def _small_m_hopper(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
-        cut = choose_small_m_tiling(m, n, k, self.device.multiprocessors)
-        shape = {name.upper(): size for name, size in vars(cut).items()}
-        arguments = out, TensorMap(x, cut.tokens, cut.depth), TensorMap(weight, cut.cols, cut.depth), bias, m, n, k
-        blocks = round_up(ceil_div(n, cut.cols), cut.cluster) * ceil_div(m, cut.tokens)
+        tiling = choose_small_m_tiling(m, n, k, self.device.multiprocessors)
+        shape = {name.upper(): size for name, size in vars(tiling).items()}
+        arguments = (
+            out,
+            TensorMap(x, tiling.tokens, tiling.depth),
+            TensorMap(weight, tiling.cols, tiling.depth),
+            bias,
+            m,
+            n,
+            k,
+        )
+        blocks = round_up(ceil_div(n, tiling.cols), tiling.cluster) * ceil_div(m, tiling.tokens)
         early = blocks <= self.device.multiprocessors and n * k < EARLY_WEIGHTS
         self.launch("gemm/gemm_small_m_hopper", blocks, *arguments, Out=out.dtype, **shape, EARLY=early)
 
-    def _skinny(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def _small_m(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
         tokens = next(size for size in (8, 16, 32, 64) if size >= m)
         rows = next((size for size in (64, 32) if n // size >= 2 * self.device.multiprocessors), 16)

@@ -2,10 +2,11 @@
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.launch.gemm import Gemm
+from mamba_rt.backends.cuda.launch.sampling import log_softmax_shape
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
-from mamba_rt.utils.sizes import ceil_div
+from mamba_rt.utils.sizes import ceil_div, round_up
 
 CONV_THREADS = 128
 
@@ -20,6 +21,7 @@ class Layers(Gemm):
     def embed(self, tokens: Tensor, table: Parameter) -> Tensor:
         out = self.empty((tokens.size, table.value.shape[1]), self.wide)
         self.elementwise("layers/embed", out.shape, out, table.value, tokens)
+        self.declare(writes=[out])
         return out
 
     def embed_backward(self, d_out: Tensor, tokens: Tensor, order: Tensor, table: Parameter) -> None:
@@ -63,11 +65,11 @@ class Layers(Gemm):
     ) -> Tensor:
         out = self.empty(x.shape, self.dtype)
         blocks, _, constants = self._conv_shape(weight, batch, silu, x, state.initial, state.final)
-        arguments = out, state.final, state.initial, x, weight.value, value_of(bias), batch.positions, batch.sequences
-        if batch.decodes(state):
-            self.launch("layers/conv_step", blocks, *arguments, x.shape[1], **constants)
+        arguments = out, state.final, state.initial, x, weight.value, value_of(bias), batch.positions, batch.slots
+        if batch.mode == "decode":
+            self.launch("layers/conv_step", blocks, *arguments, batch.sequences, x.shape[1], **constants)
         else:
-            self.launch("layers/conv", blocks, *arguments, batch.length, x.shape[1], **constants)
+            self.launch("layers/conv", blocks, *arguments, *batch.positions.shape, x.shape[1], **constants)
         return out
 
     def conv_backward(
@@ -131,14 +133,16 @@ class Layers(Gemm):
     def cross_entropy(
         self,
         losses: Tensor,
+        d_logits: Tensor | None,
         logits: Tensor,
         targets: Tensor,
-        weight: Tensor | None = None,
-        loss_scale: Tensor | None = None,
+        weight: Tensor,
+        loss_scale: Tensor,
     ) -> None:
-        rows, vocab = logits.shape
-        shape = {"VEC": vector_width(8, vocab, logits), "THREADS": 1024 if vocab > 8192 else 64}
-        self.launch("layers/cross_entropy", rows, losses, logits, targets, weight, loss_scale, vocab, **shape)
+        (rows, vocab), room = logits.shape, self.device.target.shared_limit - 1024
+        kept = min(round_up(vocab, 4), room // 16 * 4) if d_logits else 0
+        arguments = losses, d_logits, logits, targets, weight, loss_scale, vocab
+        self.launch("layers/cross_entropy", rows, *arguments, **log_softmax_shape(logits), KEPT=kept)
 
     def squared_error(
         self,

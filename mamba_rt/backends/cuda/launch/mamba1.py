@@ -24,14 +24,16 @@ class Mamba1(Layers):
             self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
         r, b, c = split(selected, *scan.widths)
 
-        if batch.decodes(state):
+        if batch.mode == "decode":
             out, strips = self.empty(x.shape, self.dtype), ceil_div(scan.channels, STRIP)
             share = step_share(batch.sequences, strips, self.device.multiprocessors)
             blocks = ceil_div(batch.sequences, share) * strips
             weights = scan.dt_proj.value, scan.dt_bias.value, scan.a_log.value, scan.skip.value
-            arguments = out, state.final, state.initial, x, z, r, b, c, *weights, batch.positions, batch.sequences
+            arguments = out, state.final, state.initial, x, z, r, b, c, *weights
+            where = batch.positions, batch.slots, batch.sequences
             constants = _constants(scan.bare, z, x, b, c, state.initial, state.final)  # b is aligned only if r is whole
-            self.launch("mamba1/mamba1_step", blocks, *arguments, **constants, RANK=scan.rank, SHARE=share)
+            self.launch("mamba1/mamba1_step", blocks, *arguments, *where, **constants, RANK=scan.rank, SHARE=share)
+            self.declare(writes=[out, state.final])
             return out, None
 
         out, checkpoints = self.bare_scan(scan.bare, BareInputs(x, z, self.linear(r, scan.dt_proj), b, c), batch, state)
@@ -64,9 +66,9 @@ class Mamba1(Layers):
         rounds = [ceil_div(blocks, self.device.multiprocessors) for blocks in (halves, whole)]
         blocks, own = (halves, 1) if 0.6 * rounds[0] < rounds[1] else (whole, 2)
         weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
-        arguments = out, checkpoints, state.final, state.initial, *inputs, *weights, batch.positions, batch.length
+        arguments = out, checkpoints, state.final, state.initial, *inputs, *weights, batch.positions, batch.slots
         constants = _constants(scan, inputs.z, *inputs, state.initial, state.final)
-        self.launch("mamba1/mamba1_scan", blocks, *arguments, **constants, OWN=own)
+        self.launch("mamba1/mamba1_scan", blocks, *arguments, batch.length, **constants, OWN=own)
         return out, checkpoints
 
     def bare_scan_backward(
@@ -101,6 +103,7 @@ class Mamba1(Layers):
         (m, n), aligned = out.shape, all(each.aligned() for each in (out, a, b))
         blocks = ceil_div(m, TILE) * ceil_div(n, TILE)
         self.launch("mamba1/mamba1_add_product", blocks, out, a, b, m, n, a.shape[1], ALIGNED=aligned)
+        self.declare(writes=[out])
 
 
 def step_share(sequences: int, strips: int, multiprocessors: int) -> int:

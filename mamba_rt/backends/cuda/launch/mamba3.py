@@ -25,7 +25,7 @@ MAX_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by
 class Mamba3(Reductions):
     def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
-        if batch.decodes(state):
+        if batch.mode == "decode":
             return self._mamba3_step(kernels, batch, *states), None
         chunked = ChunkedPass(kernels, batch)
         return chunked.forward(*states), chunked
@@ -35,7 +35,7 @@ class Mamba3(Reductions):
 
     @functools.cached_property
     def _deferred(self) -> dict[Mamba3Scan, Tensor]:
-        """What the steps of the decode_steps being recorded leave for the next."""
+        """The updates of each layer's state that the decode steps recorded so far have put off."""
         return {}
 
     def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
@@ -51,7 +51,7 @@ class Mamba3(Reductions):
         out = self.empty((batch.sequences, shape.channels), self.dtype)
         weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
         arguments = out, state.final, last.final, state.initial, last.initial, deferred, kernels.inputs, *weights
-        arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, scan.eps, scan.a_floor
+        arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, batch.slots, scan.eps, scan.a_floor
         channels = {"VEC": vector_width(2, shape.head_dim, kernels.inputs), "LANES": 32, "NORM": bool(scan.gain)}
         kernels.launch("step", blocks, *arguments, **channels, EARLIER=earlier, WRITES=writes)
         return out
@@ -115,18 +115,20 @@ class ChunkedPass:
 
     def forward(self, state: Carry, last: Carry) -> Tensor:
         scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
+        slots = self.batch.slots
         norms = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens
         launch("norms", ceil_div(self.tokens * self.norm_jobs, 8), *norms)
 
         sweeps, stepping = self._floats(self.phases.size), (scan.dt_bias.value, *self.where, scan.a_floor)
         launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *stepping)
-        launch("phases", heads, self.phases, last.final, last.initial, sweeps, self.steps, *self.where)
+        launch("phases", heads, self.phases, last.final, last.initial, sweeps, self.steps, *self.where, slots)
         launch("turns", self.places, self.turns, self.phases, self.rates, self.steps, self.batch.length)
 
         self.initial = last.initial
-        self._walk("scan", self.y, self.states, state.final, state.initial, last.initial, *self._sources(), *stepping)
+        states = state.final, state.initial, last.initial
+        self._walk("scan", self.y, self.states, *states, *self._sources(), *stepping, slots)
         sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
-        launch("last", heads, last.final, last.initial, *sources)
+        launch("last", heads, last.final, last.initial, *sources, slots)
         out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
         self.kernels.launch_jobs("gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=16)
         return out

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
-from mamba_rt.backends.cuda.launch.gemm import Gemm
-from mamba_rt.backends.cuda.runtime import value_of
+from mamba_rt.backends.cuda.runtime import CudaRuntime, value_of
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.quantized import BITS, Layout, Quantized
 from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.utils.sizes import ceil_div
 
 PANEL = 32
-LONE_WARPS = 8
+GEMV_WARPS = 8
 # Enough for a block's int4 weights of the 2.8b model to wait in shared memory before the token exists.
 WIDENING_ROOM, NARROWING_ROOM = 150 << 10, 104 << 10
 GEMM_ROOM = 80 << 10
@@ -54,7 +53,7 @@ def as_records(matrix: Quantized) -> np.ndarray:
     return panels.view(np.uint8)
 
 
-class QuantizedLinear(Gemm):
+class QuantizedLinear(CudaRuntime):
     def quantized(self, layout: Layout) -> Records:
         size = ceil_div(layout.shape[0], PANEL) * layout.groups * record_type(layout).itemsize
         return Records(layout, self.zeros((size,), np.uint8), self.zeros((layout.columns.size,), np.int32))
@@ -72,35 +71,34 @@ class QuantizedLinear(Gemm):
                 target[...] = source.reshape(PANEL, *part.shape[1:])[: len(target)]
         return matrix
 
-    def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
-        if not isinstance(records := weight.value, Records):
-            return super().linear(x, weight, bias, wide)
-        layout = records.layout
+    def quantized_linear(self, x: Tensor, place: Records, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+        layout = place.layout
         m, n = x.shape[0], layout.shape[0]
         if not (layout.in_order and x.aligned()):
             source, x = x, self.empty((m, layout.columns.size), self.dtype)
-            self.launch("gemm/quantized/gather_columns", ceil_div(x.size, 256), x, source, records.columns, *x.shape)
+            self.launch("gemm/quantized/gather_columns", ceil_div(x.size, 256), x, source, place.columns, *x.shape)
         out = self.empty((m, n), self.wide if wide else self.dtype)
-        arguments = out, x, records.data, value_of(bias)
+        arguments = out, x, place.data, value_of(bias)
         constants: dict[str, Constant] = {"Out": out.dtype, "GROUP": layout.columns.shape[1]}
         constants |= {"BITS": BITS[layout.format], "FLOATING": layout.format == "fp8"}
 
-        if m == 1 and self.dtype.itemsize == 2 and (shape := self._lone_shape(layout)):
+        if m == 1 and self.dtype.itemsize == 2 and (shape := self._gemv_shape(layout)):
             blocks = ceil_div(n, shape["PANELS"] * PANEL)
             self.launch("gemm/quantized/quantized_gemv", blocks, *arguments, n, **constants, **shape)
         else:
             shape = self._gemm_shape(layout, m)
             blocks = ceil_div(n, shape["PANELS"] * PANEL) * ceil_div(m, shape["TOKENS"])
             self.launch("gemm/quantized/quantized_gemm", blocks, *arguments, m, n, layout.groups, **constants, **shape)
+        self.declare(writes=[out], early_loads=[place.data])
         return out
 
-    def _lone_shape(self, layout: Layout) -> dict[str, int] | None:
+    def _gemv_shape(self, layout: Layout) -> dict[str, int] | None:
         """At most a block for each SM. None if the token and its shares leave too little room for the weights."""
-        panels = min(LONE_WARPS, ceil_div(layout.shape[0], PANEL * self.device.multiprocessors))
+        panels = min(GEMV_WARPS, ceil_div(layout.shape[0], PANEL * self.device.multiprocessors))
         room = WIDENING_ROOM if layout.shape[0] > layout.shape[1] else NARROWING_ROOM
         room = min(room, self.device.target.shared_limit - 1024)  # the rest is for a fused norm
         room -= 2 * layout.columns.size + 4 * PANEL * panels * layout.groups
-        stages = min(ceil_div(panels * layout.groups, LONE_WARPS), room // (LONE_WARPS * record_type(layout).itemsize))
+        stages = min(ceil_div(panels * layout.groups, GEMV_WARPS), room // (GEMV_WARPS * record_type(layout).itemsize))
         return {"GROUPS": layout.groups, "PANELS": panels, "STAGES": stages} if stages > 0 else None
 
     def _gemm_shape(self, layout: Layout, m: int) -> dict[str, int]:

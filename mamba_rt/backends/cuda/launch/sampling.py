@@ -5,6 +5,11 @@ from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.sampling import groups_of
 
 
+def log_softmax_shape(logits: Tensor) -> dict[str, int]:
+    """The constants of kernels/layers/log_softmax.cuh, which order its sums."""
+    return {"THREADS": groups_of(logits.shape[1]), "VEC": vector_width(4, logits.shape[1], logits)}
+
+
 class Sampling(CudaRuntime):
     def sample(
         self,
@@ -23,5 +28,4 @@ class Sampling(CudaRuntime):
 
     def _each_row(self, logits: Tensor, *arguments: Tensor | int | None) -> None:
         rows, width = logits.shape
-        shape = {"THREADS": groups_of(width), "VEC": vector_width(4, width, logits)}
-        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, **shape)
+        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, **log_softmax_shape(logits))

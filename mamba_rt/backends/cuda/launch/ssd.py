@@ -3,6 +3,7 @@
 import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.copies import Copies
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.mamba2 import ScanShape
@@ -34,11 +35,12 @@ class ChunkedScan:
         self.inputs, self.skip = (x, b, c), skip
         self.states = self._states() if self.batch.backward else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
-        share, initial = self._share(), state.initial
+        share, initial, initial_slots = self._share(), state.initial, self.batch.slots
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
         if parts > 1 and state.in_place:
-            initial = self.ops.copied(initial)
-        arguments = y, self.states, state.final, initial, x, b, c, self.decays, skip, self.length, parts
+            initial, initial_slots = self.ops.copied_rows(initial, initial_slots), None
+        arguments: tuple[Argument, ...] = y, self.states, state.final, initial, x, b, c, self.decays, skip
+        arguments += self.batch.slots, initial_slots, self.length, parts
         constants = {**self.constants(x, b, c), "SHARE": share}
         for tile in range(0, self.tiles, self.slice):
             self.ops.launch("ssd/ssd_forward", strips // share * parts, *arguments, tile, **constants)

@@ -6,10 +6,11 @@ from mamba_rt.backends.interface.eager import Form
 from mamba_rt.backends.interface.quantized import Layout, Quantized
 from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.backends.reference.eager import Eager
+from mamba_rt.backends.reference.layers import Layers
 from mamba_rt.backends.reference.quantized import QuantizedLinear
 
 
-class Compressed(Eager, QuantizedLinear):
+class Compressed(Eager, QuantizedLinear, Layers):
     def sparse_prune(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         groups = weight.reshape(len(weight), -1, 4)
         places = np.sort(np.argsort(-np.fmin(np.abs(groups), np.inf), kind="stable")[..., :2])
@@ -39,4 +40,4 @@ class Compressed(Eager, QuantizedLinear):
         self, x: np.ndarray, parts: tuple[np.ndarray, ...], outputs: int, in_order: bool, bias: np.ndarray | None
     ) -> np.ndarray:
         matrix = Quantized(Layout("int4", (outputs, x.shape[1]), parts[0]), *parts[1:])
-        return self.linear(x, Parameter(matrix), None if bias is None else Parameter(bias))
+        return self.quantized_linear(x, matrix, None if bias is None else Parameter(bias))

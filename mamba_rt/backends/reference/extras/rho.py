@@ -7,9 +7,11 @@ from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
 from mamba_rt.backends.reference.eager import Eager
 from mamba_rt.backends.reference.extras.rho_scan import RhoScan
 from mamba_rt.backends.reference.maths import sigmoid, softplus
+from mamba_rt.backends.reference.runtime import through_slots
 
 
 class Rho(Eager):
+    @through_slots
     def rho_attention(
         self, memory: RhoAttention, q: np.ndarray, v: np.ndarray, batch: Batch, rho: Carry
     ) -> tuple[np.ndarray, Inputs]:
@@ -27,6 +29,7 @@ class Rho(Eager):
             memory.decay.grad += d_decay[:, 0]
         return _rows(rotation.backward(dr + dk)), _rows(dv)
 
+    @through_slots
     def rwkv8(
         self, memory: Rwkv8, q: np.ndarray, v: np.ndarray, batch: Batch, rho: Carry, n: Carry
     ) -> tuple[np.ndarray, Inputs]:

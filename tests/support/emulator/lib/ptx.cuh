@@ -48,6 +48,7 @@ template <class Layout> inline Layout& shared_memory() { return *reinterpret_cas
 
 template <bool FENCE = false> inline void wait_for_inputs() { has_waited = true; }
 template <class V> inline V __ldcg(const V* from) { return *from; }
+template <class V> inline V __ldg(const V* from) { return *from; }
 inline void prefetch(const void*) {}
 inline void store_once(void* to, const u32* words) { *(uint4*)to = {words[0], words[1], words[2], words[3]}; }
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }

@@ -78,7 +78,7 @@ class Compressed(Eager, QuantizedLinear):
         order = np.arange(math.prod(columns.shape))[:: 1 if in_order else -1].reshape(columns.shape)
         layout = Layout("int4", (outputs, x.shape[1]), order)
         records = Records(layout, data.tensor((1,)), columns.tensor((order.size,)))
-        return self.linear(x, Parameter(records), Parameter(self._wide_bias(bias)))
+        return self.quantized_linear(x, records, Parameter(self._wide_bias(bias)))
 
     @property
     def _sparse_parts(self) -> int:

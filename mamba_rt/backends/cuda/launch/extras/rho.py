@@ -73,11 +73,11 @@ class Rho(Eager, Reductions):
         """With n as each token finds it. A reader may be as large as 1 / eps, so f16 is done in f32."""
         q, v = (self._rho_cast(each, self.wide if each.dtype == np.float16 else each.dtype) for each in (q, v))
         norms, r = self.empty(q.shape, self.wide), self.empty(q.shape, q.dtype)
-        self._rwkv8_norms("rwkv8_norms", memory, batch, q.dtype, norms, n.final, n.initial, q)
+        self._rwkv8_norms("rwkv8_norms", memory, batch, q.dtype, norms, n.final, n.initial, q, batch.slots)
         self._rwkv8_readers("rwkv8_readers", memory, q, norms, r)
         return RhoScan(self, batch, memory.heads, memory.raw_decay, r, q, v, memory.width), norms
 
-    def _rwkv8_norms(self, name: str, memory: Rwkv8, batch: Batch, dtype: np.dtype, *tensors: Tensor) -> None:
+    def _rwkv8_norms(self, name: str, memory: Rwkv8, batch: Batch, dtype: np.dtype, *tensors: Tensor | None) -> None:
         columns, positions = memory.heads * memory.latent, batch.positions.reshape(batch.positions.size)
         arguments = *tensors, memory.raw_decay.value, positions, batch.sequences, batch.length
         self.launch(

@@ -40,7 +40,7 @@ class RhoScan:
 
     def forward(self, state: Carry) -> Tensor:
         y = self.ops.empty((self.k.shape[0], self.heads * self.width), self.dtype)
-        if self.batch.length == 1:
+        if self.batch.mode == "decode":
             self._step(y, state)
             return y
         self._scores(None)
@@ -81,7 +81,7 @@ class RhoScan:
         back = d_states, d_state.initial, d_state.final, dy and self.reads, dy
         walks = self.batch.sequences * self.heads * self.tiles * self.strips
         blocks = walks * (2 if dy else 1)
-        self._launch("rho_walk", blocks, (*forth, *back, self.across), self.value_step, walks)
+        self._launch("rho_walk", blocks, (*forth, *back, self.across, self.batch.slots), self.value_step, walks)
         return states, d_states
 
     def _read(self, out: Tensor, readers: Tensor, states: Tensor | None, values: Tensor, value_step: int) -> None:
@@ -91,8 +91,17 @@ class RhoScan:
     def _step(self, y: Tensor, state: Carry) -> None:
         vector = vector_width(4, self.width, state.initial, state.final)
         blocks = self.batch.sequences * self.heads * ceil_div(self.width, STEP_LANES * vector)
-        arguments = y, state.final, state.initial, self.r or self.k, self.k, self.v, self.decay.value, self.positions
-        self.ops.launch("extras/rho/rho_step", blocks, *arguments, self.value_step, **self.constants, VEC=vector)
+        arguments: tuple[Argument, ...] = (
+            y,
+            state.final,
+            state.initial,
+            self.r or self.k,
+            self.k,
+            self.v,
+            self.decay.value,
+        )
+        arguments += self.positions, self.batch.slots, self.value_step
+        self.ops.launch("extras/rho/rho_step", blocks, *arguments, **self.constants, VEC=vector)
 
     def _tiles(self, count: int) -> Tensor:
         """So many whole tiles for each chunk and head."""

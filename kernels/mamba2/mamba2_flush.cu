@@ -2,7 +2,7 @@
 #include "mamba2/pending.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
-mamba2_close(Matrix<float> out, Matrix<float> states, Matrix<float> all_pending, Vector<float> a_log, Matrix<int> positions,
+mamba2_flush(Matrix<float> out, Matrix<float> states, Matrix<float> all_pending, Vector<float> a_log, Matrix<int> positions,
              int sequences, int width) {
     auto [sequence, element] = vector_of_thread<1>(width);
     int channel = element / STATE, head = channel / HEAD_DIM, key = head / (HEADS / GROUPS) * STATE + element % STATE;
@@ -10,7 +10,7 @@ mamba2_close(Matrix<float> out, Matrix<float> states, Matrix<float> all_pending,
     if (sequence >= sequences) return;
 
     float value = states[sequence][element], rate = -expf(a_log[head]);
-    for (int t = 0, open = pending_before(positions[sequence][0]); t < open; t++) {
+    for (int t = 0, pending = pending_before(positions[sequence][0]); t < pending; t++) {
         const float* token = all_pending[sequence] + t * PENDING_WIDTH;
         float dt = token[PENDING_DT + head];
         value = fmaf(value, expf(dt * rate), dt * token[channel] * token[PENDING_B + key]);

@@ -1,0 +1,113 @@
+"""A block is one branch of the residual stream. It owns its projections, and the stack only norms and adds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.runtime import Batch, Tensor
+from mamba_rt.nn.cache import CacheSpec, LayerCache, initial_only
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.layers import Linear
+from mamba_rt.nn.parameters import Scope
+
+# What the backward pass runs again instead of keeping its results: nothing, all but the projections, or everything.
+Recompute = Literal["none", "mixers", "layers"]
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """The circumstances of one pass through the model."""
+
+    batch: Batch
+    cache: Sequence[LayerCache]  # one for each block
+    d_cache: Sequence[LayerCache] = ()  # its gradients, if a backward pass follows
+    seed: Tensor = None  # of dropout, which is off without one
+    recompute: Recompute = "none"
+
+    @property
+    def keeps_all(self) -> bool:
+        """Whether the forward pass keeps everything that the backward pass needs."""
+        return self.batch.backward and self.recompute == "none"
+
+    @property
+    def first_batch(self) -> Batch:
+        """The batch for a forward pass that the backward pass may do again."""
+        return replace(self.batch, backward=self.keeps_all)
+
+
+class Block(Protocol):
+    def cache_spec(self) -> CacheSpec: ...
+
+    def forward(self, x: Tensor, ctx: ForwardContext, cache: LayerCache) -> tuple[Tensor, Any]:
+        """The output, and what `backward` needs, which is less under `ctx.recompute`."""
+
+    def backward(
+        self, saved: Any, x: Tensor, dy: Tensor, ctx: ForwardContext, cache: LayerCache, d_cache: LayerCache
+    ) -> Tensor:
+        """The gradient of `x`. Also fills the initial side of `d_cache`."""
+
+
+class Projections(NamedTuple):
+    """The linear layers on either side of a mixer."""
+
+    into: int  # the width that the mixer takes
+    out_of: int  # and gives
+    in_bias: bool = False
+    out_bias: bool = False
+    names: tuple[str, str] = "in_proj", "out_proj"
+
+
+class Mixer(Protocol):
+    """What lies between a block's two projections. It is built from `(ops, config, scope)`."""
+
+    projections: Projections
+    overwrites: bool  # whether `forward` changes `projected`
+
+    def cache_spec(self) -> CacheSpec: ...
+
+    def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
+        """The output, and what `backward` needs."""
+
+    def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
+        """The gradient of `projected`. Also fills the initial side of `d_cache`."""
+
+
+class Saved(NamedTuple):
+    """What `Projected` keeps for its backward pass, which computes again whatever is None."""
+
+    projected: Tensor = None
+    mixed: Tensor = None
+    by_mixer: Any = None
+
+
+class Projected:
+    """The block out_proj(mixer(in_proj(x)))."""
+
+    def __init__(self, ops: Backend, config: ModelConfig, scope: Scope, mixer: Mixer) -> None:
+        self.mixer, own = mixer, mixer.projections
+        first, last = map(scope.within, own.names)
+        self.in_proj = Linear(ops, first, config.d_model, own.into, own.in_bias, projection=True)
+        self.out_proj = Linear(ops, last, own.out_of, config.d_model, own.out_bias, config.branches, projection=True)
+
+    def cache_spec(self) -> CacheSpec:
+        return self.mixer.cache_spec()
+
+    def forward(self, x: Tensor, ctx: ForwardContext, cache: LayerCache) -> tuple[Tensor, Saved]:
+        projected = self.in_proj.forward(x)
+        mixed, by_mixer = self.mixer.forward(projected, ctx.first_batch, cache)
+        y = self.out_proj.forward(mixed)
+        if ctx.keeps_all:
+            return y, Saved(projected, mixed, by_mixer)
+        return y, Saved(projected) if ctx.recompute == "mixers" and not self.mixer.overwrites else Saved()
+
+    def backward(
+        self, saved: Saved, x: Tensor, dy: Tensor, ctx: ForwardContext, cache: LayerCache, d_cache: LayerCache
+    ) -> Tensor:
+        projected, mixed, by_mixer = saved
+        if projected is None:
+            projected = self.in_proj.forward(x)
+        if mixed is None:
+            mixed, by_mixer = self.mixer.forward(projected, ctx.batch, initial_only(cache))
+        d_mixed = self.out_proj.backward(mixed, dy)
+        return self.in_proj.backward(x, self.mixer.backward(by_mixer, d_mixed, ctx.batch, d_cache))

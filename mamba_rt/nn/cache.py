@@ -1,0 +1,71 @@
+"""What blocks remember from pass to pass: named pieces, and their places in a flat row."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from mamba_rt.backends.interface.runtime import Carry, Tensor
+from mamba_rt.utils.sizes import round_up
+
+ALIGNMENT = 32  # elements; each block's part of a row starts on a cache line
+LayerCache = Mapping[str, Carry]  # one block's pieces, by name
+
+
+@dataclass(frozen=True)
+class PerSequence:
+    """A recurrent state, in the wide type."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Room, in the wide type, for inputs that inference has not yet added to a recurrent state.
+
+    The op `flush(target, cache, positions)` fills `target` with that state as if they had been added.
+    """
+
+    size: int
+    flush: Callable[[LayerCache, LayerCache, Tensor], None]
+
+
+@dataclass(frozen=True)
+class PerToken:
+    """Keys and values. At inference they lie in pages, in the backend's dtype. They come last in a block."""
+
+    size: int
+
+
+CacheSpec = Mapping[str, PerSequence | Pending | PerToken]
+
+
+class StateLayout:
+    """One sequence's pieces as a row of the wide type, block after block. Saved states have this form.
+
+    A row has room for `capacity` tokens in each `PerToken` piece. A `compact` row has no `Pending` pieces.
+    """
+
+    def __init__(self, specs: Sequence[CacheSpec]) -> None:
+        self.specs = specs
+        self.grows = any(isinstance(piece, PerToken) for spec in specs for piece in spec.values())
+
+    def widths(self, capacity: int = 0, compact: bool = False) -> list[int]:
+        """Each block's columns."""
+        return [round_up(sum(_sizes(spec, capacity, compact)), ALIGNMENT) for spec in self.specs]
+
+    def width(self, capacity: int = 0, compact: bool = False) -> int:
+        return sum(self.widths(capacity, compact))
+
+    def split(self, rows: Carry, capacity: int = 0, compact: bool = False) -> list[dict[str, Carry]]:
+        """Views of each block's pieces."""
+        blocks = zip(self.specs, rows.split(*self.widths(capacity, compact)), strict=True)
+        return [dict(zip(spec, own.split(*_sizes(spec, capacity, compact)), strict=True)) for spec, own in blocks]
+
+
+def initial_only(cache: LayerCache) -> LayerCache:
+    """For doing a forward pass again, which must not write the final state twice."""
+    return {name: Carry(piece.initial) for name, piece in cache.items()}
+
+
+def _sizes(spec: CacheSpec, capacity: int, compact: bool) -> list[int]:
+    counts = {PerSequence: 1, Pending: 0 if compact else 1, PerToken: capacity}
+    return [piece.size * counts[type(piece)] for piece in spec.values()]

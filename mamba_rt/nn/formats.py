@@ -1,0 +1,97 @@
+"""The forms that a projection's matrix takes, and the one place that chooses among them."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.extras import extra_ops
+from mamba_rt.backends.interface.extras.projections import Coded, Coding, Projection
+from mamba_rt.backends.interface.quantized import Layout
+from mamba_rt.backends.interface.runtime import Parameter, Tensor
+from mamba_rt.nn import init
+from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.parameters import Entry, Role, Shape, WeightFormat
+
+# From the shapes of a model's projections to the layouts of those that are to be quantised.
+ChooseLayouts = Callable[[Mapping[str, Shape]], Mapping[str, Layout]]
+
+
+def choose_formats(
+    ops: Backend, config: ModelConfig, entries: Mapping[str, Entry], choose_layouts: ChooseLayouts | None
+) -> None:
+    """Comes before the parameters get their memory. Fine-tuning may then wrap a format in `Lora`."""
+    projections = {name: entry for name, entry in entries.items() if entry.projection}
+    layouts = choose_layouts({name: entry.shape for name, entry in projections.items()}) if choose_layouts else {}
+    for name, entry in projections.items():
+        if name in layouts:
+            entry.format = Quantized(ops, entry.parameter, layouts[name])
+        elif config.ternary:
+            entry.format = Ternary(ops, entry.parameter, entry.shape)
+
+
+class Dense(WeightFormat):
+    def __init__(self, ops: Backend, weight: Parameter) -> None:
+        self.ops, self.weight = ops, weight
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.linear(x, self.weight, bias)
+
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.linear_backward(dy, x, self.weight, bias)
+
+
+class Quantized(WeightFormat):
+    """int8, fp8 or int4 codes with scales, for inference."""
+
+    def __init__(self, ops: Backend, weight: Parameter, layout: Layout) -> None:
+        self.ops, self.weight, self.layout = ops, weight, layout
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.quantized_linear(x, self.weight.value, bias)
+
+
+class Ternary(WeightFormat):
+    """BitNet's projection. The weights learn as floats, and codes of -1, 0 and 1 act in their place."""
+
+    derived = True
+
+    def __init__(self, ops: Backend, weight: Parameter, shape: Shape) -> None:
+        self.ops, self.weight = extra_ops(ops, "'model.ternary' weights"), weight
+        self.coded = Coded(ops.zeros(shape, ops.dtype), ops.zeros((1,), ops.wide))
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.project(x, Projection(self.weight, bias, self.coded))
+
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.project_backward(dy, x, Projection(self.weight, bias, self.coded))
+
+    def refresh(self) -> None:
+        self.ops.bit_codes(self.coded, self.weight.value, Coding("ternary"))
+
+
+class Lora(WeightFormat):
+    """A frozen matrix in any format, which acts as itself + scale * up @ down."""
+
+    def __init__(self, ops: Backend, base: WeightFormat, shape: Shape, rank: int, scale: float) -> None:
+        (outputs, inputs), self.down, self.up = shape, Parameter(), Parameter()
+        self.ops, self.base, self.scale = ops, base, scale
+        self.factors = {
+            "lora_down": Entry(self.down, (rank, inputs), Role.MATRIX, init.uniform(inputs**-0.5)),
+            "lora_up": Entry(self.up, (outputs, rank), Role.MATRIX, init.constant(0)),
+        }
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        y = self.base.forward(x, bias)
+        return self.ops.scaled_sum(1, self.ops.linear(self._low_rank(x), self.up), y)
+
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        ops, dx = self.ops, self.base.backward(x, dy, bias)
+        d_low = ops.scaled_sum(self.scale, ops.linear_backward(dy, self._low_rank(x), self.up))
+        return ops.scaled_sum(1, ops.linear_backward(d_low, x, self.down), dx)
+
+    def merged(self, values: np.ndarray, read: Callable[[Entry], np.ndarray]) -> np.ndarray:
+        return values + self.scale * read(self.factors["lora_up"]) @ read(self.factors["lora_down"])
+
+    def _low_rank(self, x: Tensor) -> Tensor:
+        return self.ops.scaled_sum(self.scale, self.ops.linear(x, self.down))
