@@ -72,8 +72,10 @@ class Problem:
         found = self.both_ways(name, change, **options)
         if self.forward is operators.mamba3_scan:
             found[4], expected[4] = on_circle(found[4]), on_circle(expected[4])
+        # A scan rounds at several stages, and Mamba-3's gradients for each head are sums that nearly cancel.
+        slack = 6 if self.forward is operators.mamba3_scan else 3
         for index, pair in enumerate(zip(found, expected, strict=True)):
-            assert_close(*pair, name, f"result {index}", slack=3)  # a scan rounds at several stages
+            assert_close(*pair, name, f"result {index}", slack=slack)
         assert found[0].dtype == self.d_out.dtype and found[1].dtype == np.float32
 
 
