@@ -49,7 +49,10 @@ class Mamba1(Layers):
         d = BareGradients(dx, dz, d_raw_dt, d_keys)
         self.bare_scan_backward(d, d_out, scan.bare, inputs, checkpoints, batch, d_state)
 
-        self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
+        if scan.rank % 8:  # Hopper's GEMM stores whole 16 bytes, which would run on into d_keys
+            self.convert(dr, self.linear_backward(d_raw_dt, r, scan.dt_proj))
+        else:
+            self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
         if scan.eps:
             sizes = scan.rank, scan.state
             self.launch("mamba1/mamba1_norms_backward", x.shape[0], d_selected, projected, *sizes, scan.eps)
