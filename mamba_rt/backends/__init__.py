@@ -119,10 +119,19 @@ def eager_backend(gpu: Any, dtype: np.dtype) -> ExtraOps:
     return CudaBackend(gpu, dtype) if gpu else CpuBackend(accum_dtype(dtype))
 
 
+def eager_gpu(gpu: Any, dtype: np.dtype) -> CudaBackend:
+    return cast(CudaBackend, eager_backend(gpu, dtype))
+
+
+def stand_in(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, misalignment: int) -> Any:
+    """Describes to a routine an array on a GPU, which starts so many bytes past a multiple of 16."""
+    return dlpack.View(misalignment, shape, strides, dtype, None)
+
+
 def to_gpu(values: np.ndarray, gpu: Any) -> GpuArray:
     if values.dtype not in dlpack.CODES:
         raise MambaError(f"arrays of {values.dtype} cannot go to the GPU")
-    return cast(CudaBackend, eager_backend(gpu, DTYPES["f32"])).to_device(values)
+    return eager_gpu(gpu, DTYPES["f32"]).to_device(values)
 
 
 def planning_backend(dtype: str = "auto") -> CudaBackend:

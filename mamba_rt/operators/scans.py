@@ -4,6 +4,7 @@ Each returns its output and its final state. Backward, `d_state` is the gradient
 gradients of the arrays in order, with that of the initial `state` last.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -11,20 +12,27 @@ from typing import Any, Literal
 import numpy as np
 
 from mamba_rt.backends.interface.eager import Array, accum_dtype
-from mamba_rt.backends.interface.mamba2 import ScanShape
 from mamba_rt.backends.interface.mamba3 import Mamba3Shape
 from mamba_rt.nn.config import Limits
 from mamba_rt.operators.call import Call, Result
+from mamba_rt.operators.passes.base import Pass
+from mamba_rt.operators.passes.scans import (
+    MAX_RANK,
+    MAX_TAPS,
+    STATE_PARTS,
+    WIDEST_KEY,
+    WIDEST_STATE,
+    ConvPass,
+    Mamba1Pass,
+    Mamba2Pass,
+    Mamba3Pass,
+)
 from mamba_rt.operators.replay import replayed
-from mamba_rt.operators.scan_passes import ConvPass, Mamba1Pass, Mamba2Pass, Mamba3Pass, Pass
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 Activation = Literal["silu"] | None
 RateActivation = Literal["heavy_tail", "softplus"]
-MAX_TAPS = MAX_RANK = 8
-WIDEST_STATE = 256  # of Mamba-1, whose threads keep their share of it in local memory
-WIDEST_KEY = 1024  # of Mamba-3, whose backward pass keeps a token's keys in shared memory
 
 
 @replayed
@@ -137,9 +145,9 @@ class _Request:
         return out, _whole(final)
 
     def backward(self, d_out: Any, state: Any, resets: Any, d_state: Any) -> tuple[Any, ...]:
-        given = self.call.take("d_out", d_out, self.axes, self.dtype), self._parts("d_state", d_state)
+        given = self.call.take("d_out", d_out, self.axes, self.dtype), *self._parts("d_state", d_state)
         results = self.gradients + [(axes, accum_dtype(self.dtype)) for axes in self.state_axes if state is not None]
-        found = self.call.run(self.kind.all_gradients, self.dtype, self._arguments(state, resets) + given, results)
+        found = self.call.run(self.kind.all_gradients, self.dtype, (*self._arguments(state, resets), given), results)
         return *found[: len(self.named)], None if state is None else _whole(found[len(self.named) :])
 
     def _take(self, arrays: dict[str, Any], axes: str, optional: bool, gradient: np.dtype) -> None:
@@ -150,7 +158,9 @@ class _Request:
 
     def _arguments(self, state: Any, resets: Any) -> tuple[Any, ...]:
         resets = self.call.take("resets", resets, "B T", np.dtype(bool), optional=True)
-        return tuple(self.named), self._parts("state", state), resets, self.settings
+        parts = zip(STATE_PARTS, self._parts("state", state), strict=False)
+        returns_state = True
+        return (*self.named, *parts, ("resets", resets)), (returns_state, *self.settings)
 
     def _parts(self, name: str, state: Any) -> tuple[Array, ...]:
         if state is None:
@@ -202,7 +212,8 @@ def _mamba2(
     request.activations("B T H P", optional=True, z=z)
     request.weights("H", optional=True, dt_bias=dt_bias)
     request.state_axes = ["B H P N"]
-    request.settings = ScanShape(*_heads(request)), schema.convert(Limits, dt_limit, "dt_limit")
+    _heads(request)
+    request.settings = schema.convert(Limits, dt_limit, "dt_limit")
     return request
 
 
@@ -231,7 +242,8 @@ def _mamba3(inputs: tuple, weights: tuple, mimo: tuple, eps: Any, floor: Any, ac
         raise MambaError(f"'angles' must turn at most N / 2 = {shape.state // 2} pairs, not {pairs}")
     request.state_axes = ["B H P N", f"B H {ranks} N", "B H P", "B H M"]
     limits = schema.convert(schema.Positive, eps, "eps"), schema.convert(schema.Positive, floor, "A_floor")
-    request.settings = shape, *limits, schema.convert(RateActivation, activation, "A_activation") == "heavy_tail"
+    heavy_tail = schema.convert(RateActivation, activation, "A_activation") == "heavy_tail"
+    request.settings = *dataclasses.astuple(shape), *limits, heavy_tail
     return request
 
 

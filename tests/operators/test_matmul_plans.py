@@ -46,7 +46,7 @@ def test_a_plan_runs_in_its_workspace_and_allocates_nothing(name, monkeypatch):
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32"])
 def test_a_plan_from_descriptions(name, monkeypatch):
     gpu = gpu_of(name.split("-")[0])
-    monkeypatch.setattr(backends, "open_gpu", lambda: gpu)
+    monkeypatch.setattr(backends, "open_gpu", lambda device: gpu)
     a, out = (ArraySpec(*each, device="cuda" if gpu else "cpu") for each in (((5, 65), "uint8"), ((5, 24), np.int32)))
     plan = MatmulPlan(a, placed(name, BINARY["b"]), out=out, packing="binary")
     given = {"out": placed(name, np.zeros((5, 24), np.int32)), "workspace": gpu and room(name, plan.workspace)}

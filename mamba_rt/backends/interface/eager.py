@@ -49,6 +49,26 @@ class Routine(Protocol):
         """The results. Given a workspace, or needing none, it allocates only those."""
 
 
+class GpuRoutine(Routine, Protocol):
+    def start_at(self, stream: int, workspace: int, saved: int, addresses: Sequence[int]) -> None:
+        """Runs in memory that the caller provides. `addresses` are those of the arrays, and then of the results."""
+
+
+class Halves(Protocol):
+    """A forward and a backward pass on a GPU. The first leaves `saved` bytes, which the caller hands to the second.
+
+    The backward routine's arrays are the forward one's, and then a dense and aligned gradient for each of its results.
+    """
+
+    saved: int
+
+    @property
+    def forward(self) -> GpuRoutine: ...
+
+    @property
+    def backward(self) -> GpuRoutine: ...
+
+
 class EagerOps(Protocol):
     def routine(self, function: Callable[..., Any], arguments: tuple[Any, ...], forms: Sequence[Form]) -> Routine:
         """What `function(ops, *arguments)` does, ready for arguments that differ only in where their arrays lie.

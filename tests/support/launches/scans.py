@@ -1,5 +1,8 @@
 import numpy as np
 
+from mamba_rt.backends.cuda.launch.eager import Strided
+from mamba_rt.backends.interface.eager import dense_strides
+from mamba_rt.backends.interface.extras.scans import StateUpdate
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Parameter
 
@@ -15,3 +18,10 @@ def record(backend):
         )
     )
     ops.compile(lambda: ops.mamba3_carry(scan, ops.mamba3_plain(scan, state)))
+
+    def array(*shape):
+        return Strided(shape, dense_strides(shape), ops.dtype, 0)
+
+    x, keys, weights = array(16, 24, 64), array(16, 1, 128), array(24, 64)
+    update = StateUpdate(array(16, 24, 64, 128), x, x, array(24, 64, 128), keys, keys, weights, x, weights, None)
+    ops.compile(lambda: (ops.transposed(array(32, 768, 3136)), ops.state_update(update, softplus=True)))

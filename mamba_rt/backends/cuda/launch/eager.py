@@ -12,19 +12,21 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from mamba_rt.backends.cuda.array import GpuArray
-from mamba_rt.backends.cuda.device import Launch, SharedDevice
+from mamba_rt.backends.cuda.device import Launch, SharedDevice, Work
 from mamba_rt.backends.cuda.dlpack import View
 from mamba_rt.backends.cuda.fusion import fuse
 from mamba_rt.backends.cuda.launch.copies import Copies
 from mamba_rt.backends.cuda.planner import ALIGNMENT, plan
 from mamba_rt.backends.cuda.pool import Pool
 from mamba_rt.backends.cuda.tensor import Buffer, Tensor
-from mamba_rt.backends.interface.eager import Form, Stream
+from mamba_rt.backends.interface.eager import Form, Stream, dense_strides
+from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.sizes import ceil_div
+from mamba_rt.utils.sizes import ceil_div, round_up
 
 KEPT_ROUTINES, KEPT_STARTS, SPARE_BLOCKS = 256, 128, 512
 MAX_AXES = 6  # that gather.cu follows
+CONVERTIBLE = DTYPES["f32"], DTYPES["bf16"], DTYPES["f16"]
 _POOLS: dict[SharedDevice, Pool] = {}
 _LOCK = threading.RLock()  # recording and binding change what all threads share
 
@@ -58,6 +60,13 @@ class Eager(Copies):
     def routine(self, function: Callable[..., Any], arguments: tuple[Any, ...], forms: Sequence[Form]) -> "Routine":
         with _LOCK:
             return self._routines(function, _stand_in(arguments), tuple(forms))
+
+    def halves(
+        self, load: Callable[..., Any], arguments: tuple[Any, ...], forms: Sequence[Form], d_forms: Sequence[Form]
+    ) -> "Halves":
+        """For the `forward()` and the `differentiate(*d_results)` of what `load(ops, *arguments)` returns."""
+        with _LOCK:
+            return Halves(self, load, _stand_in(arguments), tuple(forms), tuple(d_forms))
 
     def matrix(self, array: Strided | None, axes: int = 1) -> Tensor | None:
         if array is None:
@@ -97,7 +106,11 @@ class Eager(Copies):
 
     @functools.cached_property
     def _routines(self) -> Callable[..., "Routine"]:
-        return functools.lru_cache(KEPT_ROUTINES)(functools.partial(Routine, self))
+        return functools.lru_cache(KEPT_ROUTINES)(self._record)
+
+    def _record(self, function: Callable[..., Any], arguments: tuple[Any, ...], forms: tuple[Form, ...]) -> "Routine":
+        work, results = self._draft(lambda: function(self, *arguments))
+        return Routine(self, work, arguments, results, forms, saved={})
 
     def _gather(self, array: Strided) -> Tensor:
         """The elements in order, as a new vector."""
@@ -112,31 +125,33 @@ class Eager(Copies):
     def _owned(self, result: Tensor, dtype: np.dtype, taken: list[Buffer]) -> Buffer:
         """A temporary with nothing but the result in it, which can thus become the caller's."""
         rows = result if len(result.shape) == 2 else result.reshape(1, result.size)
-        if result.dtype != dtype:
+        alone = result.buffer.temporary and result.contiguous and result.span == result.buffer.size
+        if result.dtype != dtype or (dtype in CONVERTIBLE and not result.contiguous):
             self.convert(result := self.unpadded(rows.shape, dtype), rows)
-        elif not (result.buffer.temporary and result.contiguous and result.span == result.buffer.size) or (
-            result.buffer in taken
-        ):
+        elif not alone or result.buffer in taken:
             result = self._gather(Strided(rows.shape, (rows.stride, 1), dtype, rows.offset, rows.buffer))
         return result.buffer
 
 
 class Routine:
     def __init__(
-        self, ops: Eager, function: Callable[..., Any], arguments: tuple[Any, ...], forms: tuple[Form, ...]
-    ) -> None:
-        self.ops, self.forms, self.pool = ops, forms, ops.pool
+        self, ops: Eager, work: list[Work], arguments: tuple[Any, ...], results: Sequence[Tensor],
+        forms: tuple[Form, ...], saved: dict[Buffer, int],
+    ) -> None:  # fmt: skip
+        """`saved` gives the offsets of the temporaries that it shares with another routine."""
+        self.ops, self.forms, self.saved, self.pool = ops, forms, saved, ops.pool
         self.inputs = [each.buffer for each in _arrays(arguments)]
         self.outputs: list[Buffer] = []
 
-        def record() -> None:
-            for result, form in zip(function(ops, *arguments), forms, strict=True):
+        def hand_over() -> None:
+            for result, form in zip(results, forms, strict=True):
                 assert result.size == math.prod(form.shape), f"{result.shape} cannot become {form.shape}"
-                self.outputs.append(ops._owned(result, form.dtype, self.outputs))
+                self.outputs.append(ops._owned(result, form.dtype, [*saved, *self.outputs]))
 
-        self.launches = [work for work in fuse(ops._draft(record)[0]) if isinstance(work, Launch) and work.blocks]
+        work = fuse(work + ops._draft(hand_over)[0])
+        self.launches = [launch for launch in work if isinstance(launch, Launch) and launch.blocks]
         self.kernels = tuple(launch.name for launch in self.launches)
-        given = {*self.inputs, *self.outputs}
+        given = {*self.inputs, *self.outputs, *saved}
         own = [[each.buffer for each in launch.tensors() if each.buffer not in given] for launch in self.launches]
         self.offsets, self.workspace = plan([[buffer for buffer in used if buffer.temporary] for used in own])
         ops.device.load(launch.kernel for launch in self.launches)
@@ -144,6 +159,7 @@ class Routine:
             for buffer in tables:
                 ops.memory.provide(buffer)
             self.pool.drain()  # they are filled on our own stream
+        self._isolated = {buffer: Buffer(buffer.size, temporary=False) for buffer in self.offsets}
         self._start = functools.lru_cache(KEPT_STARTS)(self._bind)
 
     def __call__(self, arguments: tuple[Any, ...], stream: Stream, workspace: View | None = None) -> list[GpuArray]:
@@ -161,23 +177,69 @@ class Routine:
             if workspace and workspace.address % ALIGNMENT:
                 raise MambaError(f"'workspace' must start on a multiple of {ALIGNMENT} bytes")
             base = workspace.address if workspace else scratch[0].buffer.address if scratch else 0
-            addresses = [each & ~15 for each in addresses] + [each.buffer.address for each in results]
-            self._start(stream.handle, base, *addresses)()
+            self.start_at(stream.handle, base, 0, addresses + [each.buffer.address for each in results])
             self.pool.spare.extend(scratch)
         return [
             GpuArray._of(self.pool.device, self.pool.spare, lease, *form)
             for lease, form in zip(results, self.forms, strict=True)
         ]
 
-    def _bind(self, stream: int, base: int, *addresses: int) -> Callable[[], None]:
+    def start_at(self, stream: int, workspace: int, saved: int, addresses: Sequence[int]) -> None:
+        with _LOCK:
+            self._start(stream, workspace, saved, *addresses)()
+
+    def _bind(self, stream: int, workspace: int, saved: int, *addresses: int) -> Callable[[], None]:
         for buffer, address in zip([*self.inputs, *self.outputs], addresses, strict=True):
-            buffer.address = address
-        for buffer, offset in self.offsets.items():
-            if self.ops.isolate:
-                self.ops.memory.provide(buffer, byte=0xFF)
-            else:
+            buffer.address = address & ~15  # an array's stand-in holds the rest
+        for base, offsets in (workspace, self.offsets), (saved, self.saved):
+            for buffer, offset in offsets.items():
                 buffer.address = base + offset
+        if self.ops.isolate:
+            for buffer, own in self._isolated.items():
+                self.ops.memory.provide(own, byte=0xFF)
+                buffer.address = own.address
         return self.pool.device.sequence_on(stream, self.launches)
+
+
+class Halves:
+    """Both passes are recorded together. Each repeats the launches that load, and the rest of what they share is saved.
+
+    What is saved thus depends on the arrays' shapes alone, and not on which of them had to be copied.
+    """
+
+    def __init__(
+        self, ops: Eager, load: Callable[..., Any], arguments: tuple[Any, ...], forms: tuple[Form, ...],
+        d_forms: tuple[Form, ...],
+    ) -> None:  # fmt: skip
+        d_results = tuple(Strided(shape, dense_strides(shape), dtype, 0) for shape, dtype in forms)
+        loading, loaded = ops._draft(lambda: load(ops, *arguments))
+        forward, results = ops._draft(loaded.forward)
+        backward, gradients = ops._draft(lambda: loaded.differentiate(*d_results))
+
+        needed = set(_temporaries(backward)) - set(_temporaries(loading))
+        offsets, self.saved = {}, 0
+        for buffer in _temporaries(forward):
+            if buffer in needed:
+                offsets[buffer] = self.saved
+                self.saved += round_up(buffer.size, ALIGNMENT)
+        self._forward = ops, loading + forward, arguments, results, forms, offsets
+        self._backward = ops, loading + backward, (*arguments, d_results), gradients, d_forms, offsets
+
+    @functools.cached_property
+    def forward(self) -> Routine:
+        with _LOCK:
+            return Routine(*self._forward)
+
+    @functools.cached_property
+    def backward(self) -> Routine:
+        with _LOCK:
+            return Routine(*self._backward)
+
+
+def _temporaries(launches: list[Work]) -> list[Buffer]:
+    """In the order of their first use."""
+    buffers = (tensor.buffer for launch in launches for tensor in launch.tensors())
+    return [buffer for buffer in dict.fromkeys(buffers) if buffer.temporary]
 
 
 def _stand_in(argument: Any) -> Any:

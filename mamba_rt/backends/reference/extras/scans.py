@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from mamba_rt.backends.interface.extras.scans import PlainState
+from mamba_rt.backends.interface.extras.scans import PlainState, StateUpdate
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Tensor, split
+from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.eager import Eager
 
 
@@ -14,6 +15,29 @@ class Scans(Eager):
 
     def as_weights(self, array: np.ndarray) -> Tensor:
         return np.ascontiguousarray(array if array.ndim == 1 else array.reshape(len(array), -1), self.wide)
+
+    def transposed(self, array: np.ndarray) -> Tensor:
+        return array.mT.flatten()
+
+    def state_update(self, arrays: StateUpdate, softplus: bool) -> Tensor:
+        x, dt, a, b, c = (each.astype(self.wide) for each in (arrays.x, arrays.dt, arrays.a, arrays.b, arrays.c))
+        slots = np.arange(len(x)) if arrays.slots is None else arrays.slots
+        active = (slots >= 0) & (slots < len(arrays.state))
+        if arrays.dt_bias is not None:
+            dt += arrays.dt_bias
+        dt = maths.softplus(dt) if softplus else dt
+        b, c = (each.repeat(x.shape[1] // each.shape[1], axis=1)[:, :, None] for each in (b, c))
+
+        state = np.exp(dt[..., None] * a) * arrays.state[np.where(active, slots, 0)].astype(self.wide)
+        state += (dt * x)[..., None] * b
+        arrays.state[slots[active]] = state[active]
+        out = (state @ c.mT)[..., 0]
+        if arrays.skip is not None:
+            out += arrays.skip * x
+        if arrays.z is not None:
+            out *= maths.silu(arrays.z.astype(self.wide))
+        out[~active] = 0
+        return out.ravel()
 
     def count_positions(self, resets: Tensor, shape: tuple[int, int], first: int) -> Tensor:
         tokens = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)

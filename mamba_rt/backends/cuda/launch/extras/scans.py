@@ -1,20 +1,25 @@
 """The scans on a caller's arrays. An array is copied only if the models' kernels could not read it where it lies."""
 
+import math
+import struct
 from typing import cast
 
 import numpy as np
 
-from mamba_rt.backends.cuda.device import Argument
+from mamba_rt.backends.cuda.device import Argument, Struct
 from mamba_rt.backends.cuda.launch.eager import Eager, Strided
 from mamba_rt.backends.cuda.launch.reductions import Reductions
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor
-from mamba_rt.backends.interface.extras.scans import PlainState
+from mamba_rt.backends.interface.extras.scans import PlainState, StateUpdate
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch
-from mamba_rt.utils.sizes import ceil_div
+from mamba_rt.utils.sizes import ceil_div, power_of_two
 
 FURTHEST_ROWS = 2**32  # bytes apart, for Mamba-1's kernels
+TILE = 64  # of transpose.cu
+# For each float array of a `StateUpdate`, which of state_update.cu's axes it has: sequence, head, channel and column.
+UPDATE_AXES = "shpn", "shp", "shp", "hpn", "shn", "shn", "hp", "shp", "hp"
 
 
 class Scans(Eager, Reductions):
@@ -27,6 +32,33 @@ class Scans(Eager, Reductions):
         if values.dtype != self.wide or not values.aligned():
             values = self.copied(values, self.wide)
         return values if len(array.shape) == 1 else values.reshape(array.shape[0], values.size // array.shape[0])
+
+    def transposed(self, array: Strided) -> Tensor:
+        (batch, rows, cols), size = array.shape, array.dtype.itemsize
+        out, vector = self.empty((math.prod(array.shape),), array.dtype), 16 // size
+        steps = rows, cols, *array.strides[:2], array.offset // size
+        while vector > 1 and (array.strides[2] != 1 or any(step % vector for step in steps)):
+            vector //= 2
+        blocks = batch * ceil_div(rows, TILE) * ceil_div(cols, TILE)
+        arguments = out, array.tensor((1,)), struct.pack("3q", *array.strides), rows, cols
+        self.launch("extras/scan_state/transpose", blocks, *arguments, T=np.dtype(f"u{size}"), VEC=vector)
+        return out
+
+    def state_update(self, arrays: StateUpdate, softplus: bool) -> Tensor:
+        def described(array: Strided | None, axes: str) -> Struct:
+            strides = dict(zip(axes, array.strides if array else (), strict=False))
+            steps = struct.pack("4q", *(strides.get(axis, 0) for axis in "shpn"))
+            return Struct((array.tensor((1,)) if array else None, steps))
+
+        slot_count, size = arrays.state.shape[0], arrays.state.shape[-1]
+        out, lanes = self.empty((math.prod(arrays.x.shape),), self.dtype), min(32, power_of_two(size))
+        arguments = out, *map(described, arrays, UPDATE_AXES), self.vector(arrays.slots)
+        sizes = slot_count, *arrays.x.shape, arrays.b.shape[1]
+        typed = {"State": arrays.state, "Dt": arrays.dt, "Rate": arrays.a, "Skip": arrays.skip, "Bias": arrays.dt_bias}
+        constants = {name: array.dtype if array else self.wide for name, array in typed.items()}
+        constants |= {"STATE": size, "LANES": lanes, "SOFTPLUS": softplus}
+        self.launch("extras/scan_state/state_update", ceil_div(out.size * lanes, 128), *arguments, *sizes, **constants)
+        return out
 
     def count_positions(self, resets: Tensor | None, shape: tuple[int, int], first: int) -> Tensor:
         positions = self.unpadded(shape, np.int32)

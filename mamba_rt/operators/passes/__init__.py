@@ -1,0 +1,1 @@
+"""The models' ops as passes over a caller's checked arrays. The operators and `mamba_rt.pytorch` both run them."""
