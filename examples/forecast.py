@@ -32,7 +32,7 @@ def write(path: str) -> None:
 
 def test(folder: str) -> None:
     x, y = examples(seed=1, steps=10_000)
-    forecasts, _ = mamba_rt.Backbone.load(f"{folder}/backbone.safetensors").forward(x)
+    forecasts, _ = mamba_rt.Backbone.load(folder).forward(x)
     error, naive = (np.mean((guess[:, -1] - y[:, -1]) ** 2) for guess in (forecasts, x))
     print(f"mean squared error: {error:.4f}; of repeating the last value: {naive:.4f}; of the noise: {NOISE**2:.4f}")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,14 +11,16 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mamba_rt.checkpoint import safetensors_file
+from mamba_rt.checkpoint.table_spec import TableSpec
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.optim.adamw import OptimConfig
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.files import parse_json
+from mamba_rt.utils.files import parse_json, path_text
 from mamba_rt.utils.schema import Count, Seed
 
 FORMAT, VERSION = "mamba-rt backbone", 1
+BACKBONE = "backbone.safetensors"  # its name in a run's folder
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,26 @@ class Settings:
     capacity: Count | None
     optim: OptimConfig
     seed: Seed
+    table: TableSpec | None = None  # if it was trained on one
+
+    def __post_init__(self) -> None:
+        if self.table:
+            self.table.check(self.inputs, self.outputs)
+
+
+def file_of(source: str | os.PathLike[str]) -> Path:
+    """A saved backbone, or the one in a run's folder."""
+    path = Path(path_text(source, "path")).expanduser()
+    return path / BACKBONE if path.is_dir() else path
 
 
 def write(path: Path, settings: Settings, tensors: Mapping[str, np.ndarray]) -> None:
     if path.is_dir():
         raise MambaError("is a folder, and a backbone is saved as one file")
-    header = {"format": FORMAT, "format_version": str(VERSION), "settings": json.dumps(dataclasses.asdict(settings))}
+    keys = dataclasses.asdict(settings)
+    if not settings.table:
+        del keys["table"]  # which version 0.1 does not know
+    header = {"format": FORMAT, "format_version": str(VERSION), "settings": json.dumps(keys)}
     path.parent.mkdir(parents=True, exist_ok=True)
     safetensors_file.save(path, tensors, header)
 

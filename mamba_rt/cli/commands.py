@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 
 import numpy as np
 
@@ -10,11 +9,13 @@ from mamba_rt import backends
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.cli import profiling, terminal
+from mamba_rt.data.arrays import Examples
 from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.training import snapshot
+from mamba_rt.training.config import DataConfig
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
@@ -72,6 +73,10 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
     print(f"saved the model in {out}", flush=True)
     if group.is_main:
         _print_sample(recipe, train_step, prompt)
+        if config.data.targets and isinstance(data.val, Examples) and not config.head.classifies:
+            from mamba_rt.cli.table_report import report  # needs pyarrow, which is optional
+
+            report(folder.path, config, data.val)
     return 0
 
 
@@ -101,7 +106,13 @@ def profile(settings: Settings) -> None:
 
 def recipe_for(settings: Settings) -> Recipe:
     head = schema.convert(HeadConfig, settings.get("head"), "head")
-    return (HeadRecipe if head.task else Recipe)(settings)
+    if not head.task:
+        return Recipe(settings)
+    if head.task == "forecast" or schema.convert(DataConfig, settings.get("data"), "data").names_columns:
+        from mamba_rt.training.table_recipe import TableRecipe  # needs pyarrow, which is optional
+
+        return TableRecipe(settings)
+    return HeadRecipe(settings)
 
 
 def _reserve(recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
@@ -152,7 +163,8 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
         )
     print(f"model: {train_step.network.parameters.count:,} parameters in {kinds} layers of width {model.d_model}")
     if (head := recipe.config.head).task:
-        print(f"head: {head.task} for each {head.per}, with {head.inputs} in and {head.outputs} out")
+        extent = f"of {head.horizon} steps" if head.horizon else f"for each {head.per}"
+        print(f"head: {head.task} {extent}, with {head.inputs} in and {head.outputs} out")
     if recipe.config.finetune != EVERYTHING:
         learned = sum(math.prod(entry.shape) for entry in train_step.network.parameters.learned.values())
         adapted = sum(bool(entry.format.factors) for entry in train_step.network.parameters.entries.values())
@@ -176,5 +188,4 @@ def _print_sample(recipe: Recipe, train_step: TrainStep, prompt: list[int]) -> N
         model, seed = Model(train_step.network), recipe.config.seed
         [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
         text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
-        encoding = sys.stdout.encoding or "utf-8"
-        terminal.write(f"\nsample:\n{text}\n".encode(encoding, "replace").decode(encoding))
+        terminal.write(f"\nsample:\n{text}\n")

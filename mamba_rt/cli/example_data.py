@@ -8,7 +8,8 @@ from mamba_rt.training.config_file import Settings
 from mamba_rt.utils import disk
 from mamba_rt.utils.resources import shipped
 
-EXAMPLE_FILES = "forecast.npz", "induction.jsonl", "parity.jsonl"  # each is written by the example of the same name
+# Each is written by the example of the same name.
+EXAMPLE_FILES = "forecast.npz", "induction.jsonl", "parity.jsonl", "timeseries.csv"
 
 
 def write_example_data(config_name: str, settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""Generate text with a model, or score a file. The results go to standard output, and all else to standard error."""
+"""Generate text, score a file or predict from a table. Results go to standard output, and all else to stderr."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 
 from mamba_rt.api.arguments import KINDS
 from mamba_rt.api.model import Model, load, progress_bar
-from mamba_rt.cli import plain_errors, prompts
+from mamba_rt.cli import plain_errors, predict, prompts
 from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.cli.terminal import say, write
 from mamba_rt.data.listing import some_of
@@ -49,6 +49,7 @@ def parser() -> Parser:
     add.add_argument("--prompts", metavar="FILE", help="continue each line or record; - is standard input")
     add.add_argument("--interactive", action="store_true", help="take turns; the model remembers them all")
     add.add_argument("--score", metavar="FILE", help="print a text's loss, perplexity and bits per byte")
+    add.add_argument("--predict", metavar="FILE", help="write CSV with a forecast or the other predictions for a table")
     add.add_argument("--save-model", metavar="FOLDER", help="save the model as loaded, such as with --quantize")
 
     flag = made.add_argument_group("sampling").add_argument
@@ -69,6 +70,11 @@ def parser() -> Parser:
     flag("--state", metavar="FILE", help="start from a saved state")
     flag("--save-state", metavar="FILE", help="save the state after the prompt and what follows it")
     flag("--window", metavar="N", help="with --score, start afresh every N tokens")
+
+    flag = made.add_argument_group("with --predict").add_argument
+    flag("--plot", metavar="FILE", help="also draw the predictions, as .png, .svg or .pdf")
+    flag("--time-format", metavar="FORMAT", help="how the table spells its times, such as %%d/%%m/%%Y")
+    flag("--decimal", choices=["point", "comma"], help="the table's decimal mark")
 
     flag = made.add_argument_group("the model").add_argument
     flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
@@ -91,7 +97,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     with plain_errors():
         sampling = _checked(options)
-        if options.save_model is not None:
+        if options.predict is not None:
+            predict.run(options)
+        elif options.save_model is not None:
             _load(options).save(options.save_model)
         elif options.score is not None:
             documents = prompts.read_documents(options.score)
@@ -114,6 +122,7 @@ def _checked(options: argparse.Namespace) -> SamplingParams:
     options.window = schema.convert(schema.Count | None, options.window, "--window")
     options.json |= options.logprobs
     options.stop = [_typed(stop) for stop in options.stop]
+    predict.check_options(options)
     if options.window and options.score is None:
         raise MambaError("--window goes with --score")
     if options.save_model is not None and (not options.save_model or _same_folder(options.model, options.save_model)):

@@ -1,6 +1,7 @@
 """The `mamba-train` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -38,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     given = parser.parse_intermixed_args(arguments)
     if given.config is None:
         parser.error(f"name a YAML file, or one of the shipped configs: {configs}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # names and samples may have characters that the locale lacks
     signal = 0
     keep_freed_memory()
     with plain_errors(), mpi.joined() as group:

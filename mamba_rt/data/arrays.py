@@ -8,6 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class Arrays:
 
     def __init__(self, paths: Sequence[str], head: HeadConfig) -> None:
         self.name, self.head = ", ".join(map(repr, paths[:3])), head
+        self.classifies = head.classifies
         self.x, y, *lengths = self._opened(paths)
         if self.x.ndim != 3 or not self.x.size:
             raise self._refusal(f"x must have the shape (sequences, length, inputs), not {self.x.shape}")
@@ -51,6 +53,7 @@ class Arrays:
         if not scored:
             raise self._refusal("y has no target, only marks for none")
         self.digest, self.outputs = digest.hexdigest(), largest + 1 if head.classifies else self.y.shape[-1]
+        self.width = self.inputs + self.outputs
 
     def windows(self, numbers: np.ndarray) -> DataBatch:
         """Those sequences, in an array of that shape."""
@@ -107,11 +110,25 @@ class Arrays:
         return MambaError(f"{self.name}: {fault}")
 
 
+class Sequences(Protocol):
+    """Numbered sequences of one length: `Arrays`, or the windows of a table."""
+
+    name: str
+    length: int
+    width: int
+    classifies: bool
+
+    @property
+    def digest(self) -> str: ...
+
+    def windows(self, numbers: np.ndarray) -> DataBatch: ...
+
+
 @dataclass(frozen=True)
 class Examples:
     """Some neighbouring sequences. To `batches.training` they are a `Split` whose windows snap to whole sequences."""
 
-    corpus: Arrays
+    corpus: Sequences
     first: int
     count: int
 
@@ -119,18 +136,40 @@ class Examples:
     def length(self) -> int:
         return self.count * self.corpus.length
 
+    @property
+    def width(self) -> int:
+        return self.corpus.width
+
+    def sample(self, most_steps: int) -> np.ndarray:
+        """The sequences' numbers, or an evenly spread part of them if they have over `most_steps`."""
+        count = min(self.count, math.ceil(most_steps / self.corpus.length))
+        return np.arange(count) * self.count // max(count, 1)
+
     def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
         return self.corpus.windows(self.first + starts // length % self.count)
 
     def validation(self, shape: tuple[int, int], most_steps: int) -> Iterator[DataBatch]:
-        """Batches with each sequence once, or an evenly spread part of them if they have over `most_steps`."""
+        """Batches with each sequence of the `sample` once."""
         sequences, length = shape
-        count = min(self.count, math.ceil(most_steps / length))
+        count = len(self.sample(most_steps))
         for first in range(0, count, sequences):
             numbers = np.arange(first, first + sequences)
             batch = self.windows(numbers * self.count // count * length, length)
-            batch.targets[numbers >= count] = -1 if self.corpus.head.classifies else np.nan
+            batch.targets[numbers >= count] = -1 if self.corpus.classifies else np.nan
             yield batch
+
+
+def inputs_of(path: str) -> tuple[np.ndarray, np.ndarray]:
+    """The x of a file that may have no targets, and its sequences' lengths."""
+    loaded = _load(path)
+    named = loaded if isinstance(loaded, dict) else {"x": loaded}
+    x = named.get("x")
+    if x is None or x.ndim != 3 or not x.size or x.dtype.kind not in "biuf":
+        raise MambaError(f"{path!r} needs an array x of real numbers, with the shape (sequences, length, inputs)")
+    lengths = named.get("lengths", np.full(len(x), x.shape[1]))
+    if lengths.shape != (len(x),) or not np.isin(lengths, np.arange(x.shape[1]) + 1).all():
+        raise MambaError(f"{path!r} needs a length from 1 to {x.shape[1]} for each sequence")
+    return x, lengths
 
 
 def _load(path: str) -> np.ndarray | dict[str, np.ndarray]:
@@ -149,4 +188,4 @@ def _load(path: str) -> np.ndarray | dict[str, np.ndarray]:
                     return {key: np.asarray(archive[key]) for key in NAMES if key in archive}
         except (ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as error:
             raise MambaError(f"{path!r} is damaged, or holds more than numbers ({error!s:.100})") from None
-    raise MambaError(f"{path!r} is not a .npy or .npz file, which 'head.task' needs")
+    raise MambaError(f"{path!r} is not a .npy or .npz file; if it is a table, set 'data.targets' to train on it")

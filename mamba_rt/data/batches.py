@@ -11,7 +11,7 @@ import numpy as np
 from mamba_rt.data.corpus import Corpus
 from mamba_rt.data.token_files import FIRST, FLAG_BITS, UNSCORED
 
-BLOCK = 1 << 15  # tokens prepared together, so that a small step costs the host next to nothing
+BLOCK = 1 << 15  # values prepared together, so that a small step costs the host next to nothing
 HISTORY = 16  # tokens before a carried window that count toward its positions: more than any convolution's taps
 ROUNDS = 4
 ALL_ROWS = slice(None)
@@ -38,6 +38,10 @@ class Source(Protocol):
     @property
     def length(self) -> int: ...
 
+    @property
+    def width(self) -> int:
+        """How many values a step of a window has."""
+
     def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch: ...
 
 
@@ -48,6 +52,7 @@ class Split:
     corpus: Corpus
     start: int
     length: int
+    width = 1
 
     def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
         """A window begins a document, unless it has a `history` to continue."""
@@ -69,7 +74,7 @@ def training(
     Each epoch visits every token, in windows with a new offset and order. With `carry`, each row reads on instead.
     """
     batches, sequences, length = shape
-    steps = max(1, BLOCK // math.prod(shape))
+    steps = max(1, BLOCK // (math.prod(shape) * split.width))
     for first in itertools.count(done, steps):
         numbers = np.arange(first * batches * sequences, (first + steps) * batches * sequences)
         if carry:

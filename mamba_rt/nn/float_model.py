@@ -20,14 +20,17 @@ from mamba_rt.utils.schema import Count
 
 @dataclass(frozen=True)
 class HeadConfig:
-    task: Literal["regression", "classification"] | None = None  # None: a language model
+    task: Literal["regression", "classification", "forecast"] | None = None  # None: a language model
     per: Literal["step", "sequence"] = "step"  # a sequence's answer is the output at its last step
     inputs: Count | None = None  # None: as in the data
     outputs: Count | None = None  # values or classes
+    horizon: Count | None = None  # steps that a forecast looks ahead
 
     def __post_init__(self) -> None:
         if not self.task and (self.per != "step" or self.inputs or self.outputs):
-            raise MambaError("missing key 'head.task': say regression or classification")
+            raise MambaError("missing key 'head.task': say forecast, regression or classification")
+        if self.horizon and self.task != "forecast":
+            raise MambaError("'head.horizon' goes with head.task=forecast")
 
     @property
     def classifies(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from mamba_rt.backends import Device, Dtype, GemmMode
 from mamba_rt.nn.blocks import Recompute
@@ -23,6 +23,18 @@ class DataConfig:
     val_fraction: Fraction = 0.1  # of the end of `path`, unless there is a `val_path`
     text: Name | None = None  # the field of a record that holds its text
     token_bits: Annotated[int, Rule("16, 32 or 64", lambda value: value in (16, 32, 64))] | None = None
+    # The rest is for tables.
+    targets: tuple[Name, ...] = ()
+    inputs: tuple[Name, ...] | None = None  # None: every other column of numbers
+    time: Name | None = None
+    series: Name | None = None
+    season: Count | None = None  # None: a day, a week or a year, by the step
+    time_format: Name | None = None
+    decimal: Literal["point", "comma"] | None = None
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.targets or self.inputs or self.time or self.series)
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,10 @@ class RunConfig:
     head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
 
     def __post_init__(self) -> None:
+        if self.data.names_columns and not self.head.task:
+            raise MambaError(
+                "missing key 'head.task': for a table's columns, say forecast, regression or classification"
+            )
         if self.head.task and self.train.carry_state:
             raise MambaError("'train.carry_state' is for text: with 'head.task', each sequence stands alone")
         if self.head.task and self.tokenizer:

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mamba_rt.checkpoint.backbone import BACKBONE
 from mamba_rt.training import snapshot
 from mamba_rt.training.config_file import bare_name
-from mamba_rt.training.head_recipe import BACKBONE
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import TrainStep

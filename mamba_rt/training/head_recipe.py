@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from mamba_rt.checkpoint import backbone
+from mamba_rt.checkpoint.backbone import BACKBONE
 from mamba_rt.checkpoint.backbone import Settings as BackboneSettings
+from mamba_rt.checkpoint.table_spec import TableSpec
 from mamba_rt.data.arrays import Arrays, Examples
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.float_model import HeadConfig
@@ -18,7 +20,6 @@ from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame
 
-BACKBONE = "backbone.safetensors"
 ENDS = "input.", "output."
 
 
@@ -26,8 +27,7 @@ class BackboneFile:
     """A saved backbone, or a run's folder with one. What `Checkpoint` is to a language model."""
 
     def __init__(self, source: str | Path) -> None:
-        path = Path(source).expanduser()
-        self.path = path / BACKBONE if path.is_dir() else path
+        self.path = backbone.file_of(source)
         with blame(self.path):
             self.settings, self.tensors = backbone.read(self.path)
         self.config: ModelConfig = self.settings.model
@@ -46,20 +46,28 @@ class HeadRecipe(Recipe):
     source = BackboneFile
     tokenizer = None
     stop_ids = ()
+    table: TableSpec | None = None
 
     def __init__(self, settings: Settings) -> None:
         paths = schema.convert(DataConfig, settings.get("data"), "data")
         head = schema.convert(HeadConfig, settings["head"], "head")
         if not paths.path:
             raise MambaError("missing key 'data.path': say what to train on, such as data.path=series.npz")
+        super().__init__(self._read_data(settings, paths, head))
+        self._check_data()
+
+    def _read_data(self, settings: Settings, paths: DataConfig, head: HeadConfig) -> Settings:
+        """Gives the settings with what the data decides filled in."""
         self._arrays = [Arrays(each, head) for each in (paths.path, paths.val_path) if each]
         first, widest = self._arrays[0], max(each.outputs for each in self._arrays)
         head = dataclasses.replace(head, inputs=head.inputs or first.inputs, outputs=head.outputs or widest)
         if head.classifies and head.outputs == 1:
             raise MambaError(f"{first.name}: classification needs at least two classes, numbered from 0")
         train = merged({"seq_len": first.length}, settings.get("train") or {})
-        super().__init__(settings | {"head": plain(head), "train": train})
-        length = self.config.train.seq_len
+        return settings | {"head": plain(head), "train": train}
+
+    def _check_data(self) -> None:
+        head, length = self.config.head, self.config.train.seq_len
         for each in self._arrays:
             sizes = {"head.inputs": (each.inputs, head.inputs), "train.seq_len": (each.length, length)}
             if not head.classifies or each.outputs > (head.outputs or 0):
@@ -100,9 +108,9 @@ class HeadRecipe(Recipe):
             self.init.load_into(parameters, without=fresh)
 
     def save_model(self, folder: Path, parameters: Parameters) -> None:
-        """Without moments, which stands for an optimizer that has taken no step."""
+        """The file has no optimizer moments, so it loads with a fresh optimizer."""
         config, weights = self.config, {name: parameters.read(name) for name in parameters.entries}
         settings = BackboneSettings(
-            config.model, config.head.inputs, config.head.outputs, None, config.optim, config.seed
+            config.model, config.head.inputs, config.head.outputs, None, config.optim, config.seed, self.table
         )
         backbone.write(folder / BACKBONE, settings, weights | {"counts": np.zeros(2)})

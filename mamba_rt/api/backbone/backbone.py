@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +23,10 @@ from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.optim.adamw import AdamW
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.files import blame
+from mamba_rt.utils.files import blame, path_text
+
+if TYPE_CHECKING:
+    from mamba_rt.api.backbone.tables import Prediction
 
 KEPT_SHAPES, KEPT_LEARNING_SHAPES = 4, 2  # the second kind holds on to its activations
 SCHEDULE_KEYS = "warmup_steps", "final_lr_fraction"
@@ -80,6 +83,21 @@ class Backbone:
         x, initial, positions, lengths = self._checked(x, state, resets)
         y, final = self._inference(positions.shape, state is not None).forward(x, initial, positions)
         return y, None if final is None else BackboneState(final, lengths)
+
+    def predict(
+        self, table: Any, *, time_format: str | None = None, decimal: str | None = None
+    ) -> dict[str, np.ndarray]:
+        """For a model that was trained on a table: the predictions for a file or a data frame, as named columns."""
+        return self._predict(table, time_format, decimal).columns
+
+    def _predict(self, table: Any, time_format: str | None, decimal: str | None) -> "Prediction":
+        if not self._settings.table:
+            raise MambaError("this backbone was not trained on a table: pass arrays to forward")
+        from mamba_rt.api.backbone import tables  # needs pyarrow, which is optional
+
+        time_format = schema.convert(str | None, time_format, "time_format")
+        decimal = schema.convert(Literal["point", "comma"] | None, decimal, "decimal")
+        return tables.predict(self.forward, self._settings.table, table, time_format, decimal)
 
     def vjp(
         self, x: Any, state: BackboneState | None = None, resets: ArrayLike | None = None
@@ -153,13 +171,14 @@ class Backbone:
         """The settings, the weights and the optimizer. Replaces the file in one step, or leaves it as it was."""
         updates = Status(*self._ops.read(self._optimizer.status)).updates
         tensors = self.read_weights() | {"counts": np.array([updates, self._learning_passes], np.float64)}
-        with blame(path := Path(path).expanduser()):
+        with blame(path := Path(path_text(path, "path")).expanduser()):
             backbone.write(path, self._settings, tensors | self._by_name(self._ops.read(self._optimizer.moments)))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, device: str = "auto", dtype: str = "auto") -> "Backbone":
+        """Opens a saved backbone, or the folder of a run with a `head`."""
         ops, made = open_backend(device, dtype), cls.__new__(cls)
-        with blame(path := Path(path).expanduser()):
+        with blame(path := backbone.file_of(path)):
             settings, tensors = backbone.read(path)
             made._build(ops, settings)
             made._restore(tensors)
