@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 from mamba_rt import checkpoint
 from mamba_rt.api import arguments
+from mamba_rt.api.turns import each_in_turn, in_turn
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.quantized import Format
 from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer
@@ -35,7 +37,7 @@ Sequences: TypeAlias = Sequence[str | Sequence[int] | np.ndarray] | np.ndarray
 
 
 class Model:
-    """Made by `load`. One thread at a time may use it."""
+    """Made by `load`. Threads may share it: their calls take turns."""
 
     def __init__(
         self,
@@ -45,6 +47,7 @@ class Model:
     ) -> None:
         """Given a `source`, fills the network with its weights."""
         self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
+        self._lock = threading.RLock()
         hasher: Any = WeightHasher(network.parameters)
         if source:
             source.load_into(hasher)
@@ -71,6 +74,7 @@ class Model:
         checked = token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
         return "".join(map(self._engine.tokenizer.decoder(), [*checked, None]))
 
+    @in_turn
     def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
         """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
         ids = token_ids(tokens, "tokens", 2, self.vocab_size)
@@ -78,6 +82,7 @@ class Model:
         logits, final = self._engine.forward(prefills)
         return logits.reshape(*ids.shape, -1), final
 
+    @in_turn
     def gradients(self, inputs: ArrayLike, targets: ArrayLike) -> tuple[float, dict[str, np.ndarray]]:
         """The mean cross-entropy, and its gradients by checkpoint name. A target of -1 is left out."""
         ids = token_ids(inputs, "inputs", 2, self.vocab_size)
@@ -128,6 +133,7 @@ class Model:
             parts[piece.index] += [piece.text] if isinstance(listed[piece.index], str) else piece.ids
         return ["".join(own) if isinstance(prompt, str) else own for prompt, own in zip(listed, parts, strict=True)]
 
+    @in_turn
     def stream(
         self,
         prompts: Sequences,
@@ -165,8 +171,10 @@ class Model:
             for index, prompt in enumerate(listed)
         ]
         as_text = [isinstance(prompt, str) for prompt in listed]
-        return engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+        pieces = engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+        return each_in_turn(pieces, self._lock)
 
+    @in_turn
     def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
         """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
         ids = self._sequences(sequences)
@@ -174,6 +182,7 @@ class Model:
         with progress_bar(sum(map(len, ids)), progress) as bar:
             return self._engine.read(prefills, Meter(bar.update) if progress else None)
 
+    @in_turn
     def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
         """For each sequence, the log-probability of every token but the first, given those before it."""
         ids = self._sequences(sequences)
@@ -182,6 +191,7 @@ class Model:
             scores = self._engine.score(ids, memories, Meter(bar.update) if progress else None)
         return [each.logprobs for each in scores]
 
+    @in_turn
     def save(self, folder: str | os.PathLike[str], dialect: str = "mamba-ssm") -> None:
         """Writes a model folder that `load` opens."""
         network, source = self._network, self._source

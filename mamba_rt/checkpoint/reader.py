@@ -20,7 +20,7 @@ from mamba_rt.nn.config import Mamba3Config
 from mamba_rt.nn.parameters import Parameters, Shape
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.files import blame, read_json
+from mamba_rt.utils.files import blame, path_text, read_json
 
 # The official checkpoints ship no tokenizer, but the size of the vocabulary tells which one they were trained with.
 OFFICIAL_TOKENIZERS = dict.fromkeys((50277, 50280, 50288), "EleutherAI/gpt-neox-20b")
@@ -35,7 +35,7 @@ class Checkpoint:
     ) -> None:
         given = {} if a_activation is None else {"a_activation": a_activation}
         overrides = translate(given, {"a_activation": "A_activation"}, Mamba3Config)
-        self._source, self._folder = os.fspath(source), open_folder(source)
+        self._source, self._folder = path_text(source, "folder"), open_folder(source)
         config_path = self._first_of("config.json", "params.json")
         keys = read_json(config_path)
         self._scheme = self._read_scheme(keys, config_path)

@@ -20,7 +20,7 @@ from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Parameters, Shape
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.files import blame, write_json
+from mamba_rt.utils.files import blame, path_text, write_json
 
 Dialect = Literal["mamba-ssm", "mamba-ssm-bin", "transformers"]
 STAGING_PREFIX = ".saving-"
@@ -35,7 +35,7 @@ def save(
     stop_ids: Sequence[int] = (),
 ) -> None:
     """Without `stop_ids`, generation is to stop at the tokenizer's end of text."""
-    dialect, path = schema.convert(Dialect, dialect, "dialect"), Path(os.path.expanduser(folder))
+    dialect, path = schema.convert(Dialect, dialect, "dialect"), Path(os.path.expanduser(path_text(folder, "folder")))
     if not stop_ids and tokenizer and tokenizer.end_of_text is not None:
         stop_ids = [tokenizer.end_of_text]
     keys, generation = _config_keys(config, dialect), {"eos_token_id": list(stop_ids) or None}

@@ -22,7 +22,7 @@ from mamba_rt.data.listing import some_of
 from mamba_rt.data.sources import TextChunk
 from mamba_rt.engine.engine import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
-from mamba_rt.engine.output import Piece
+from mamba_rt.engine.output import NOT_FINITE, Piece
 from mamba_rt.engine.request import Request, SamplingParams
 from mamba_rt.engine.runner import PrefillSequence
 from mamba_rt.engine.state import SequenceState, State
@@ -32,6 +32,8 @@ from mamba_rt.utils.version import __version__
 
 LONG_READ = 20_000  # tokens that get a progress bar
 ESCAPES = {ord(each): repr(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}  # all that may end a line
+
+Result = dict[str, Any]  # of one prompt, as it is written in JSON
 
 
 class Parser(argparse.ArgumentParser):
@@ -196,11 +198,11 @@ class Session:
     def continue_lines(self, lines: list[prompts.Line], is_json: bool) -> None:
         """Writes results in the order of the lines, each as soon as those before it are done."""
         as_json = is_json or self.options.json
-        results: list[dict[str, Any]] = []
+        results: list[Result] = []
         requests, open_results = [], []
         ignored: dict[str, None] = {}
         for line in lines:
-            result: dict[str, Any] = {"line": line.number}
+            result: Result = {"line": line.number}
             results.append(result)
             if line.is_blank:
                 continue
@@ -213,18 +215,35 @@ class Session:
                 result |= _empty_result(requests[-1])
                 open_results.append(result)
             except MambaError as error:
-                result["error"] = str(error)
-                say(f"error: line {line.number}: {error}")
+                _fail(result, error)
         if ignored:
             say(f"note: ignored fields that are not settings: {some_of(list(ignored))}")
 
         written = _write_finished(results, 0, as_json)
-        for piece in self._stream(requests):
-            _extend(open_results[piece.index], piece)
+        for result, piece in self._stream_what_fits(list(zip(requests, open_results, strict=True))):
+            _extend(result, piece)
             written = _write_finished(results, written, as_json)
+        _write_finished(results, written, as_json)
         self._report()
         if failed := sum("error" in result for result in results):
-            raise MambaError(f"{failed} of {failed + len(requests)} prompts failed")
+            raise MambaError(f"{failed} of {sum(not line.is_blank for line in lines)} prompts failed")
+
+    def _stream_what_fits(self, jobs: list[tuple[Request, Result]]) -> Iterator[tuple[Result, Piece]]:
+        """Attention's memory is reserved before the first token. If that fails, the longest requests fail alone."""
+        while True:
+            try:
+                for piece in self._stream([request for request, _ in jobs]):
+                    yield jobs[piece.index][1], piece
+                return
+            except (MambaError, MemoryError) as error:
+                ends = [request.end for request, _ in jobs]
+                has_begun = any(result["ids"] for _, result in jobs)
+                if has_begun or str(error) == NOT_FINITE or max(ends) <= 2 * min(ends):
+                    raise
+                for request, result in jobs:
+                    if request.end == max(ends):
+                        _fail(result, f"there is no memory for its {request.end:,} tokens")
+                jobs = [(request, result) for request, result in jobs if "error" not in result]
 
     def score(self, documents: list[list[TextChunk]]) -> None:
         windows, masks, size = [], [], 0
@@ -295,10 +314,10 @@ class Session:
 
     def _remember(self, request: Request, ids: list[int]) -> None:
         """Reads the turn again, since a GPU's slot may have run on past a stop."""
-        passage = PrefillSequence(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
-        with progress_bar(len(passage.ids), len(passage.ids) >= LONG_READ) as bar:
+        turn = PrefillSequence(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
+        with progress_bar(len(turn.ids), len(turn.ids) >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            state = self.engine.read([passage], self.meter)
+            state = self.engine.read([turn], self.meter)
         (self.memory,) = self.engine.memories(state, 1)
         if self.options.save_state is not None:
             state.save(self.options.save_state)
@@ -310,13 +329,20 @@ class Session:
         say("; ".join([self.about, *speeds]))
 
 
-def _empty_result(request: Request) -> dict[str, Any]:
+def _empty_result(request: Request) -> Result:
     how = request.sampling
     seed = {"seed": request.seed} if how.temperature else {}
     return {"text": "", "ids": [], **({"logprobs": []} if how.logprobs else {}), **seed, "finish": None}
 
 
-def _extend(result: dict[str, Any], piece: Piece) -> None:
+def _fail(result: Result, cause: object) -> None:
+    for key in result.keys() - {"line", "id", "prompt"}:
+        del result[key]
+    result["error"] = str(cause)
+    say(f"error: line {result['line']}: {cause}")
+
+
+def _extend(result: Result, piece: Piece) -> None:
     result["text"] += piece.text
     result["ids"] += piece.ids
     result["finish"] = piece.finish
@@ -324,7 +350,7 @@ def _extend(result: dict[str, Any], piece: Piece) -> None:
         result["logprobs"] += piece.logprobs
 
 
-def _write_finished(results: list[dict[str, Any]], first: int, as_json: bool) -> int:
+def _write_finished(results: list[Result], first: int, as_json: bool) -> int:
     """Writes from `first` up to a result that is still open, and returns its index."""
     while first < len(results) and (result := results[first]).get("finish", "never started"):
         if not as_json:  # one line out for each line in
@@ -335,7 +361,7 @@ def _write_finished(results: list[dict[str, Any]], first: int, as_json: bool) ->
     return first
 
 
-def _json_line(result: dict[str, Any]) -> str:
+def _json_line(result: Result) -> str:
     return json.dumps(result, default=str) + "\n"
 
 

@@ -9,7 +9,6 @@ from mamba_rt.engine.request import Request
 from mamba_rt.utils.errors import MambaError
 
 Finish = Literal["length", "stop"]
-CONTEXT = 4  # tokens of the prompt that the decoder sees first: some tokenizers drop a text's leading space
 NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow in this dtype"
 
 
@@ -52,9 +51,8 @@ class _Text:
     """Holds back what may yet turn out to be the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self.decode, self.stops, self.held, self.cut = tokenizer.decoder(), request.sampling.stop, "", False
-        for token in request.prompt[-CONTEXT:].tolist():
-            self.decode(token)
+        self.decode, self.stops = tokenizer.decoder(request.prompt), request.sampling.stop
+        self.held, self.cut = "", False
 
     def add(self, token: int) -> bool:
         """Whether it completes a stop string."""

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from mamba_rt.checkpoint import safetensors_file
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.files import path_text
 
 FORMAT, VERSION = "mamba-rt state", 2
 
@@ -72,13 +73,13 @@ class State:
             tensors |= {f"{number}.{index}": block for index, block in enumerate(memory.blocks)}
         metadata = {"format": FORMAT, "format_version": str(VERSION), "model": self._fingerprint}
         try:
-            safetensors_file.save(Path(path).expanduser(), tensors, metadata)
+            safetensors_file.save(Path(path_text(path, "path")).expanduser(), tensors, metadata)
         except OSError as error:
             raise MambaError(f"cannot save the state to {os.fspath(path)!r}: {error.strerror}") from None
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "State":
-        name, path = repr(os.fspath(path)), Path(path).expanduser()
+        name, path = repr(path_text(path, "path")), Path(path).expanduser()
         if not path.is_file():
             raise MambaError(f"there is no state file {name}")
         try:

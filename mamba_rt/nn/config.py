@@ -10,16 +10,20 @@ from mamba_rt.utils.sizes import round_up
 
 MIXERS = "mamba1", "mamba2", "mamba3", "attention"
 FEED_FORWARDS = ("mlp",)
+# Far above any real model, and low enough that a slip is refused before anything is built layer by layer.
+Depth = Annotated[int, Rule("from 1 to 4096", lambda value: 1 <= value <= 1 << 12)]
+Width = Annotated[int, Rule("from 1 to 1048576", lambda value: 1 <= value <= 1 << 20)]
+WidthOrZero = Annotated[int, Rule("from 0 to 1048576", lambda value: 0 <= value <= 1 << 20)]
 Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
 Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
 
 
 @dataclass(frozen=True)
 class Mamba1Config:
-    d_state: Count = 16
+    d_state: Width = 16
     d_conv: Taps = 4
-    expand: Count = 2
-    dt_rank: Count | None = None  # None: d_model / 16, rounded up
+    expand: Width = 2
+    dt_rank: Width | None = None  # None: d_model / 16, rounded up
     bias: bool = False
     conv_bias: bool = True
     mixer_rms_eps: Positive | None = None  # Falcon-Mamba's norms on dt, B and C
@@ -30,9 +34,9 @@ class Mamba1Config:
 
 @dataclass(frozen=True)
 class Mamba2Config:
-    d_state: Count = 128
+    d_state: Width = 128
     d_conv: Taps = 4
-    expand: Count = 2
+    expand: Width = 2
     headdim: Count = 64
     ngroups: Count = 1
     dt_limit: Limits = (0.0, math.inf)
@@ -47,8 +51,8 @@ class Mamba2Config:
 
 @dataclass(frozen=True)
 class Mamba3Config:
-    d_state: Count = 128
-    expand: Count = 2
+    d_state: Width = 128
+    expand: Width = 2
     headdim: Count = 64
     ngroups: Count = 1
     rope_fraction: Share = 0.5
@@ -66,9 +70,9 @@ class Mamba3Config:
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    num_heads: Count | None = None  # None: d_model / 64, rounded up
+    num_heads: Width | None = None  # None: d_model / 64, rounded up
     num_heads_kv: Count | None = None  # None: num_heads
-    head_dim: Count | None = None  # None: d_model / num_heads
+    head_dim: Width | None = None  # None: d_model / num_heads
     rotary_emb_dim: Natural = 0
     rotary_emb_base: Positive = 10000.0
     softmax_scale: Positive | None = None  # None: head_dim ** -0.5
@@ -93,7 +97,7 @@ class AttentionConfig:
 
 @dataclass(frozen=True)
 class MlpConfig:
-    width: Count | None = None  # None: d_intermediate, rounded up to a multiple of 128 as mamba-ssm does
+    width: Width | None = None  # None: d_intermediate, rounded up to a multiple of 128 as mamba-ssm does
 
     def check(self, d_model: int) -> None:
         """Every width works."""
@@ -101,8 +105,8 @@ class MlpConfig:
 
 @dataclass(frozen=True)
 class DragonConfig:
-    heads: Count = 4
-    expand: Count = 4
+    heads: Width = 4
+    expand: Width = 4
     memory: Literal["rho", "rwkv8"] = "rho"
     position: Literal["alibi", "rope", "pope"] = "alibi"
     slopes: tuple[NotNegative, ...] | None = None  # None: 2 ** (-head / heads)
@@ -126,11 +130,11 @@ class DragonConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    d_model: Count
-    n_layer: Count
+    d_model: Width
+    n_layer: Depth
     vocab_size: Count = 256
     layers: Annotated[tuple[str, ...], Rule("at least one kind", bool)] = ("mamba2",)  # repeats to fill n_layer
-    d_intermediate: Natural = 0  # if given, an MLP follows each mixer that has no second block
+    d_intermediate: WidthOrZero = 0  # if given, an MLP follows each mixer that has no second block
     rms_norm: bool = True
     norm_eps: Positive = 1e-5
     pad_vocab_size_multiple: Count = 16

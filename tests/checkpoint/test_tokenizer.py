@@ -10,6 +10,8 @@ from checkpoints import assert_refused
 from mamba_rt import MambaError
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer, JsonTokenizer, open_tokenizer
+from mamba_rt.engine.output import OutputStream
+from mamba_rt.engine.request import Request, SamplingParams
 
 TEXT = "ROMEO:\r\n  naïve café, 漢字 and 🐍\t\x00 the end "
 GPT2 = "openai-community/gpt2"
@@ -175,3 +177,10 @@ def test_a_long_text_is_encoded_in_pieces_with_the_ids_of_the_whole(tokenizer, a
     monkeypatch.setattr(tokenizer, "encode_batch", lambda texts: lengths.extend(map(len, texts)) or encode_batch(texts))
     np.testing.assert_array_equal(tokenizer.encode(text), whole)
     assert max(lengths) < 5000
+
+
+def test_generated_text_starts_after_a_prompt_that_ends_in_bytes():
+    tokenizer, prompt = JsonTokenizer(sentence_piece(), {}), "a 漢字漢"
+    request = Request(tokenizer.encode(prompt), SamplingParams(max_new_tokens=4), seed=0)
+    ids = tokenizer.encode(prompt + "字 a").tolist()[-4:]
+    assert OutputStream(0, request, tokenizer).take(ids, [0.0] * 4).text == "字 a"

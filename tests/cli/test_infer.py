@@ -18,6 +18,7 @@ import mamba_rt
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.cli import infer
+from mamba_rt.engine.engine import Engine
 from specimens import network
 
 SCRIPT = [sys.executable, str(Path(__file__).parents[2] / "infer.py")]
@@ -279,3 +280,18 @@ def test_the_examples_run(folder, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, str(folder), *map(str, more)])
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / script))
         assert len(capsys.readouterr().out.splitlines()) == 3
+
+
+def test_a_line_that_does_not_fit_in_memory_fails_alone(run, monkeypatch):
+    def take_scheduler(engine, room, take=Engine._take_scheduler):
+        if room.capacity > 1000:
+            raise MemoryError
+        return take(engine, room)
+
+    Model(network("attention", "cpu-f32", vocab_size=256), ByteTokenizer()).save("attends")
+    monkeypatch.setattr(Engine, "_take_scheduler", take_scheduler)
+    lines = b'{"prompt": "a"}\n{"prompt": "b", "max_tokens": 1000000}\n{"prompt": "c"}'
+    out, _, failure = run("--prompts", "-", stdin=lines, source="attends")
+    first, second, third = records(out)
+    assert len(first["ids"]) == len(third["ids"]) == 8 and "no memory" in second["error"]
+    assert failure == "error: 1 of 3 prompts failed"

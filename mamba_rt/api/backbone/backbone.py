@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from mamba_rt.api.backbone import arrays
 from mamba_rt.api.backbone.passes import ArrayPasses
 from mamba_rt.api.backbone.state import BackboneState, StateRules, next_positions
 from mamba_rt.api.backbone.stepper import Stepper
+from mamba_rt.api.turns import in_turn
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.core import Status
@@ -34,7 +36,7 @@ MOMENTS = "optimizer.mean.", "optimizer.square."
 
 
 class Backbone:
-    """Mamba layers from (sequences, length, inputs) to (sequences, length, outputs). For one thread at a time."""
+    """Mamba layers from (sequences, length, inputs) to (sequences, length, outputs). Threads take turns on it."""
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class Backbone:
         self._parameters.initialize(settings.seed)
 
     def _build(self, ops: Backend, settings: Settings) -> None:
-        self._ops, self._settings = ops, settings
+        self._ops, self._settings, self._lock = ops, settings, threading.RLock()
         self._network = FloatModel(ops, settings.model, settings.inputs, settings.outputs)
         self._rules = StateRules(self._network, settings.capacity)
         self._make_passes = functools.partial(ArrayPasses, self._network, self._rules)
@@ -76,6 +78,7 @@ class Backbone:
         """The width of a state's values, or 0 if this backbone carries none."""
         return self._rules.size
 
+    @in_turn
     def forward(
         self, x: Any, state: BackboneState | None = None, resets: ArrayLike | None = None
     ) -> tuple[Any, BackboneState | None]:
@@ -99,6 +102,7 @@ class Backbone:
         decimal = schema.convert(Literal["point", "comma"] | None, decimal, "decimal")
         return tables.predict(self.forward, self._settings.table, table, time_format, decimal)
 
+    @in_turn
     def vjp(
         self, x: Any, state: BackboneState | None = None, resets: ArrayLike | None = None
     ) -> tuple[Any, BackboneState | None, Callable[..., tuple[Any, Any]]]:
@@ -116,20 +120,22 @@ class Backbone:
 
         def backward(dy: Any, d_state: Any = None) -> tuple[Any, Any]:
             """Adds to the weights' gradients. Takes the final state's gradient, and gives the initial state's."""
-            if not held:
-                raise MambaError("this backward pass has already run: call vjp again")
-            if edition != self._edition:
-                raise MambaError("the weights have changed since this forward pass: call vjp again")
-            dy = arrays.floats(ops, dy, "dy", (*shape, network.outputs))
-            if d_state is not None:
-                self._rules.require_state()
-                d_state = arrays.floats(ops, d_state, "d_state", (shape[0], self._rules.size))
-            gradients = held[0].backward(dy, d_state)
-            self._idle(shape, continues).append(held.pop())
+            with self._lock:
+                if not held:
+                    raise MambaError("this backward pass has already run: call vjp again")
+                if edition != self._edition:
+                    raise MambaError("the weights have changed since this forward pass: call vjp again")
+                dy = arrays.floats(ops, dy, "dy", (*shape, network.outputs))
+                if d_state is not None:
+                    self._rules.require_state()
+                    d_state = arrays.floats(ops, d_state, "d_state", (shape[0], self._rules.size))
+                gradients = held[0].backward(dy, d_state)
+                self._idle(shape, continues).append(held.pop())
             return gradients
 
         return y, None if final is None else BackboneState(final, lengths), backward
 
+    @in_turn
     def update(self, lr: float | None = None) -> float:
         """An AdamW step, which clears the gradients. Returns their norm; if that is not finite, no weight changed."""
         rate = self._settings.optim.lr if lr is None else schema.convert(schema.NotNegative, lr, "lr")
@@ -137,15 +143,18 @@ class Backbone:
         self._optimizer.step(rate)
         return float(Status(*self._ops.read(self._optimizer.status)).gradient_norm)
 
+    @in_turn
     def stepper(self, sequences: int = 1) -> Stepper:
         """Runs so many sequences one token at a time, always with this backbone's latest weights."""
-        made = Stepper(self._network, self._rules, schema.convert(schema.Count, sequences, "sequences"))
+        made = Stepper(self._network, self._rules, schema.convert(schema.Count, sequences, "sequences"), self._lock)
         self._steppers.add(made)
         return made
 
+    @in_turn
     def read_weights(self) -> dict[str, np.ndarray]:
         return {name: self._parameters.read(name) for name in self._parameters.entries}
 
+    @in_turn
     def write_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Replaces those that are named: all of them or, after an error, none."""
         if not isinstance(weights, Mapping):
@@ -163,10 +172,12 @@ class Backbone:
         for name, values in checked.items():
             self._parameters.write(name, values.astype(self._ops.wide, copy=False))
 
+    @in_turn
     def take_gradients(self) -> dict[str, np.ndarray]:
         """The weights' gradients, summed over the backward passes since they were last cleared. Clears them."""
         return self._parameters.take_gradients()
 
+    @in_turn
     def save(self, path: str | os.PathLike[str]) -> None:
         """The settings, the weights and the optimizer. Replaces the file in one step, or leaves it as it was."""
         updates = Status(*self._ops.read(self._optimizer.status)).updates

@@ -1,5 +1,6 @@
 """One token at a time. With NumPy arrays a step is one upload, one graph and one download."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from mamba_rt.api.backbone import arrays
 from mamba_rt.api.backbone.state import BackboneState, StateRules, next_positions
+from mamba_rt.api.turns import in_turn
 from mamba_rt.backends.interface.inputs import Inputs
 from mamba_rt.backends.interface.runtime import PAGE, Batch
 from mamba_rt.engine.cache import Cache
@@ -18,7 +20,9 @@ from mamba_rt.utils.sizes import ceil_div
 class Stepper:
     """Made by `Backbone.stepper`. Its state stays on the device, and each step changes it in place."""
 
-    def __init__(self, network: FloatModel, rules: StateRules, sequences: int) -> None:
+    def __init__(self, network: FloatModel, rules: StateRules, sequences: int, lock: AbstractContextManager) -> None:
+        """`lock` is the backbone's."""
+        self._lock = lock
         rules.require_state()
         ops = self._ops = network.ops
         self._rules, self._lengths = rules, np.zeros(sequences, np.int64)
@@ -36,6 +40,7 @@ class Stepper:
         self._to_rows = ops.compile(lambda: cache.to_rows(rows, rules.capacity, inputs["positions"]))
         self._from_rows = ops.compile(lambda: cache.from_rows(rows, rules.capacity))
 
+    @in_turn
     def step(self, x: Any, resets: ArrayLike | None = None) -> Any:
         """The outputs (sequences, outputs) for x (sequences, inputs). A sequence starts afresh where `resets` holds."""
         ops, lengths = self._ops, self._lengths
@@ -48,11 +53,13 @@ class Stepper:
         self._lengths = after
         return arrays.result(ops, y, y.shape, like=x)
 
+    @in_turn
     def read_state(self) -> BackboneState:
         """The state as it is now. Later steps do not change it."""
         self._fill_rows()
         return BackboneState(self._ops.give(self._rows, self._rows.shape), self._lengths)
 
+    @in_turn
     def write_state(self, state: BackboneState) -> None:
         values, lengths = self._rules.unpack(state, len(self._lengths))
         self._ops.take(self._rows, values)

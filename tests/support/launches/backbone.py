@@ -1,3 +1,5 @@
+import threading
+
 from families import config_of
 from mamba_rt.api.backbone.passes import ArrayPasses
 from mamba_rt.api.backbone.state import StateRules
@@ -10,5 +12,5 @@ def record(backend):
         network = FloatModel(backend("bf16"), config_of("mamba2-130m", **changes), 24, 6)
         return network, StateRules(network, None)
 
-    Stepper(*parts(), 4)
+    Stepper(*parts(), 4, threading.RLock())
     ArrayPasses(*parts(bidirectional=True), (4, 256), continues=False, learning=True)
