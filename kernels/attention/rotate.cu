@@ -1,23 +1,17 @@
-// Rotary embedding, in place: channels i and i + PAIRS of each head turn by direction * position * ratio^i radians.
+// Rotary embedding, in place: channels i and i + PAIRS of each head turn by direction * position * rates[i].
+// Rates count in 2^-64 turns, so whole turns overflow away and an angle is as exact at any position.
 // A thread takes VEC pairs of SHARE heads. Constants: T, VEC, HEADS, HEAD_DIM, PAIRS, SHARE.
 #include "lib/common.cuh"
 
 constexpr int THREADS = 256, PACKS = ceil_div(HEADS, SHARE);
-constexpr double TURN = 6.283185307179586;
+constexpr float RADIANS = 6.283185307179586f * 0x1p-32f;  // in 2^-32 turns
 
-inline double power(double base, int exponent) {
-    double result = 1.0;
-    for (; exponent > 0; exponent /= 2, base *= base)
-        if (exponent % 2) result *= base;
-    return result;
-}
-
-// The ratio comes as the sum of two floats. Whole turns are dropped in f64, as an f32 angle is coarse at a large position.
 extern "C" __global__ void __launch_bounds__(THREADS, 3)
-rotate(Matrix<T> x, Matrix<int> positions, int tokens, int length, float ratio_high, float ratio_low, int direction) {
+rotate(Matrix<T> x, Vector<u64> rates, Matrix<int> positions, int tokens, int length, int direction) {
     auto [token, col] = vector_of_thread<VEC>(PACKS * PAIRS);
     int first = col / PAIRS * SHARE, pair = col % PAIRS;
-    double ratio = double(ratio_high) + double(ratio_low), rate = power(ratio, pair) * (direction / TURN);
+    u64 rate[VEC];
+    UNROLL for (int i = 0; i < VEC; i++) rate[i] = rates[pair + i];
     wait_for_inputs();
     if (token >= tokens) return;
 
@@ -27,10 +21,10 @@ rotate(Matrix<T> x, Matrix<int> positions, int tokens, int length, float ratio_h
         a[h] = load<VEC>(heads + h * HEAD_DIM, first + h < HEADS);
         b[h] = load<VEC>(heads + h * HEAD_DIM + PAIRS, first + h < HEADS);
     }
-    double turns = positions[int(token) / length][int(token) % length] * rate;
+    u64 steps = i64(positions[int(token) / length][int(token) % length]) * direction;
     float cosines[VEC], sines[VEC];
-    UNROLL for (int i = 0; i < VEC; i++, turns *= ratio) {
-        float angle = float((turns - double(i64(turns))) * TURN);
+    UNROLL for (int i = 0; i < VEC; i++) {
+        float angle = int(steps * rate[i] >> 32) * RADIANS;
         cosines[i] = cosf(angle), sines[i] = sinf(angle);
     }
     UNROLL for (int h = 0; h < SHARE; h++) {

@@ -8,14 +8,6 @@ template <class Work> inline void for_each_job(int m, int n, int k, int slice_k,
     for (int job = blockIdx.x / CLUSTER; job < jobs; job += gridDim.x / CLUSTER) work(shares.job<true>(job, k, slice_k));
 }
 
-// Adds `rows` x `cols` values from `from` to a warp's 16 rows.
-inline void add(Sums& sums, const float* from, i64 stride, int rows, int cols) {
-    UNROLL for (int i = 0; i < 32 * COL_TILES; i++) {
-        int row = lane_id() / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
-        if (row < rows && col < cols) sums[i] += from[row * stride + col];
-    }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 gemm_wgmma(const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
            Matrix<Out> out, Vector<float> bias, int m, int n, int k, int slice_k, int slice_rows) {

@@ -121,6 +121,14 @@ template <class Half> inline void multiply_halves(Sums& sums, Ring<Tiles>& ring,
     pin(sums);
 }
 
+// Adds `rows` x `cols` values from `from` to a warp's 16 rows.
+inline void add(Sums& sums, const float* from, i64 stride, int rows, int cols) {
+    UNROLL for (int i = 0; i < 32 * COL_TILES; i++) {
+        int row = lane_id() / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+        if (row < rows && col < cols) sums[i] += from[row * stride + col];
+    }
+}
+
 // Puts 32 bytes of each of a warp's rows into a box, from `byte` on.
 inline void put(Box& box, int lane, int byte, const float* values) {
     if constexpr (sizeof(Out) == 2) {

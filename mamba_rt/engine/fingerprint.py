@@ -18,6 +18,14 @@ IDLE = (
     "pad_vocab_size_multiple",
     "d_intermediate",
 )  # no logit depends on them but through the weights
+# Sizes that a config may give or leave to a rule.
+SHOWN_BY_WEIGHTS = (
+    ("mamba1", "dt_rank"),
+    ("mamba2", "num_heads"),
+    ("mamba2", "expand"),
+    ("mlp", "width"),
+    ("moe", "width"),
+)
 
 
 class Fingerprints(NamedTuple):
@@ -60,20 +68,13 @@ def _digest(values: np.ndarray | Quantized) -> str:
 def _options(config: ModelConfig) -> dict[str, Any]:
     """What decides the maths, spelt in one way. Defaults are left out, so that a new option renames no model."""
     heads, key_heads, head_dim = config.attention.sizes(config.d_model)
-    attention = dataclasses.replace(config.attention, num_heads=heads, num_heads_kv=key_heads, head_dim=head_dim)
-    config = dataclasses.replace(
-        config,
-        attention=attention,
-        # The weights show these two, which a config may give or leave to a rule.
-        mamba1=dataclasses.replace(config.mamba1, dt_rank=None),
-        mlp=dataclasses.replace(config.mlp, width=None),
-    )
-    options = {
-        name: value
-        for name, value in _off_defaults(config).items()
-        if name not in IDLE and not dataclasses.is_dataclass(value)
-    }
-    return options | {kind: _off_defaults(getattr(config, kind)) for kind in config.kinds} | {"layers": config.blocks}
+    sections = {kind: _off_defaults(getattr(config, kind)) for kind in config.kinds}
+    if "attention" in sections:
+        sections["attention"] |= {"num_heads": heads, "num_heads_kv": key_heads, "head_dim": head_dim}
+    for kind, name in SHOWN_BY_WEIGHTS:
+        sections.get(kind, {}).pop(name, None)
+    own = {name: value for name, value in _off_defaults(config).items() if not dataclasses.is_dataclass(value)}
+    return {name: value for name, value in own.items() if name not in IDLE} | sections | {"layers": config.blocks}
 
 
 def _version_1_options(config: ModelConfig) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Positiv
 from mamba_rt.utils.sizes import round_up
 
 MIXERS = "mamba1", "mamba2", "mamba3", "attention"
-FEED_FORWARDS = ("mlp",)
 # Far above any real model, and low enough that a slip is refused before anything is built layer by layer.
 Depth = Annotated[int, Rule("from 1 to 4096", lambda value: 1 <= value <= 1 << 12)]
 Width = Annotated[int, Rule("from 1 to 1048576", lambda value: 1 <= value <= 1 << 20)]
 WidthOrZero = Annotated[int, Rule("from 0 to 1048576", lambda value: 0 <= value <= 1 << 20)]
+FEED_FORWARDS = "mlp", "moe"
+PARALLEL = "attention&mamba2"  # a block of two mixers side by side, whose outputs are added
+Activation = Literal["swiglu", "relu2"]
 Taps = Annotated[int, Rule("from 1 to 8", lambda value: 1 <= value <= 8)]
 Limits = Annotated[tuple[float, float], Rule("[low, high], from 0 up", lambda pair: 0 <= pair[0] <= pair[1])]
 
@@ -26,10 +28,12 @@ class Mamba1Config:
     dt_rank: Width | None = None  # None: d_model / 16, rounded up
     bias: bool = False
     conv_bias: bool = True
-    mixer_rms_eps: Positive | None = None  # Falcon-Mamba's norms on dt, B and C
+    mixer_rms_eps: Positive | None = None  # of norms on dt, B and C, as in Falcon-Mamba
+    mixer_rms_weights: bool = False  # whether those have weights, as in Jamba
 
     def check(self, d_model: int) -> None:
-        """Every width works."""
+        if self.mixer_rms_weights and not self.mixer_rms_eps:
+            raise MambaError("'model.mamba1.mixer_rms_weights' does nothing without 'model.mamba1.mixer_rms_eps'")
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,18 @@ class Mamba2Config:
     norm_before_gate: bool = False
     bias: bool = False
     conv_bias: bool = True
+    num_heads: Width | None = None  # None: expand * d_model / headdim
+    norm_groups: Count | None = None  # of the gated norm. None: ngroups
+    in_multiplier: Positive = 1.0
+    projection_multipliers: tuple[Positive, Positive, Positive, Positive, Positive] = (1.0,) * 5  # of z, x, B, C and dt
+    out_multiplier: Positive = 1.0
+
+    def channels(self, d_model: int) -> int:
+        return self.num_heads * self.headdim if self.num_heads else self.expand * d_model
 
     def check(self, d_model: int) -> None:
-        _check_heads("model.mamba2", self.expand * d_model, self.headdim, self.ngroups)
+        _check_heads("model.mamba2", self.channels(d_model), self.headdim, self.ngroups)
+        _check_divides("model.mamba2.norm_groups", self.norm_groups or 1, self.channels(d_model), "channels")
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,14 @@ class AttentionConfig:
     d_conv: Taps | None = None
     qkv_proj_bias: bool = True
     out_proj_bias: bool = True
+    rotary_scaling: Literal["none", "linear", "llama3"] = "none"
+    rotary_factor: Positive = 1.0  # by which the frequencies are divided
+    # Llama 3 divides those that turn under `low` times in so many tokens, and none that turn over `high` times.
+    rotary_original_length: Count = 8192
+    rotary_low_freq_factor: Positive = 1.0
+    rotary_high_freq_factor: Positive = 4.0
+    in_multiplier: Positive = 1.0
+    out_multiplier: Positive = 1.0
 
     def sizes(self, d_model: int) -> tuple[int, int, int]:
         """Query heads, key heads and the width of each."""
@@ -93,14 +114,47 @@ class AttentionConfig:
         if self.rotary_emb_dim % 2 or self.rotary_emb_dim > width:
             wanted = f"even and at most the head's {width} channels"
             raise MambaError(f"'model.attention.rotary_emb_dim' must be {wanted}, not {self.rotary_emb_dim}")
+        if self.rotary_scaling == "none" and self.rotary_factor != 1:
+            raise MambaError("'model.attention.rotary_factor' does nothing without 'model.attention.rotary_scaling'")
+        if self.rotary_low_freq_factor >= self.rotary_high_freq_factor:
+            raise MambaError("'model.attention.rotary_high_freq_factor' must be above 'rotary_low_freq_factor'")
 
 
 @dataclass(frozen=True)
 class MlpConfig:
     width: Width | None = None  # None: d_intermediate, rounded up to a multiple of 128 as mamba-ssm does
+    activation: Activation = "swiglu"
+    bias: bool = False
+    gate_multiplier: Positive = 1.0
+    out_multiplier: Positive = 1.0
 
     def check(self, d_model: int) -> None:
-        """Every width works."""
+        if self.gate_multiplier != 1 and self.activation != "swiglu":
+            raise MambaError(f"'model.mlp.gate_multiplier' does nothing for {self.activation!r}, which has no gate")
+
+
+@dataclass(frozen=True)
+class MoeConfig:
+    experts: Annotated[int, Rule("from 2 to 512", lambda value: 2 <= value <= 512)] = 8
+    top_k: Annotated[int, Rule("from 1 to 32", lambda value: 1 <= value <= 32)] = 2  # experts for each token
+    width: Width | None = None  # of an expert. None: d_model
+    shared_width: WidthOrZero = 0  # of an MLP that every token takes as well
+    activation: Activation = "swiglu"
+    router: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid also has a bias that only steers the choice
+    normalize: bool = True  # whether the chosen experts' scores are divided by their sum
+    scale: Positive = 1.0
+    groups: Annotated[int, Rule("from 1 to 32", lambda value: 1 <= value <= 32)] = 1
+    top_groups: Count = 1  # a token chooses within so many groups: those whose best two experts score most
+
+    def check(self, d_model: int) -> None:
+        _check_divides("model.moe.groups", self.groups, self.experts, "experts")
+        size = self.experts // self.groups
+        if self.top_groups > self.groups or size < 2:
+            raise MambaError("'model.moe.groups' must be at least 'model.moe.top_groups', with two experts in each")
+        if self.top_k > size * self.top_groups:
+            raise MambaError(
+                f"'model.moe.top_k' is {self.top_k}, but a token has {size * self.top_groups} experts to choose from"
+            )
 
 
 @dataclass(frozen=True)
@@ -142,11 +196,15 @@ class ModelConfig:
     dropout: Fraction = 0.0
     bidirectional: bool = False
     ternary: bool = False
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0  # of every block's output
+    logits_multiplier: Positive = 1.0
     mamba1: Mamba1Config = Mamba1Config()
     mamba2: Mamba2Config = Mamba2Config()
     mamba3: Mamba3Config = Mamba3Config()
     attention: AttentionConfig = AttentionConfig()
     mlp: MlpConfig = MlpConfig()
+    moe: MoeConfig = MoeConfig()
     dragon: DragonConfig = DragonConfig()
 
     def __post_init__(self) -> None:
@@ -156,6 +214,12 @@ class ModelConfig:
             getattr(self, kind).check(self.d_model)
         if "mlp" in self.kinds and not self.mlp_width:
             raise MambaError("missing key 'model.mlp.width': 'model.layers' has an 'mlp'")
+        if self.ternary and "moe" in self.kinds:
+            raise MambaError("'model.ternary' is not for 'moe' layers")
+        if self.bidirectional and any(PARALLEL in layer for layer in self.layers):
+            raise MambaError(f"'model.bidirectional' is not for {PARALLEL!r} layers")
+        if self.is_dragon and self.residual_multiplier != 1:
+            raise MambaError("'model.residual_multiplier' is not for 'dragon' layers")
         if self.is_dragon and set(self.layers) != {"dragon"}:
             raise MambaError("'model.layers' cannot mix 'dragon' with other kinds: its layers share their weights")
         if self.is_dragon and (self.d_intermediate or self.bidirectional):
@@ -184,7 +248,8 @@ class ModelConfig:
     @property
     def kinds(self) -> list[str]:
         """The kinds of block that the model has. Each is the name of a section."""
-        return list(dict.fromkeys(kind for layer in self.layers for kind in self._blocks_of(layer)))
+        blocks = (block for layer in self.layers for block in self._blocks_of(layer))
+        return list(dict.fromkeys(kind for block in blocks for kind in block.split("&")))
 
     @property
     def mlp_width(self) -> int:
@@ -203,11 +268,13 @@ class ModelConfig:
 
     def _blocks_of(self, layer: str) -> tuple[str, ...]:
         first, *rest = (kind.strip() for kind in layer.split("+"))
-        firsts = (*MIXERS, *FEED_FORWARDS, "dragon")
-        if first not in firsts or len(rest) > 1 or (rest and (first not in MIXERS or rest[0] not in FEED_FORWARDS)):
-            wanted = f"one of {', '.join(firsts)}, or two blocks such as mamba2+mlp"
-            raise MambaError(f"'model.layers' must be {wanted}, not {layer!r:.60}")
-        return (first, *rest) if rest or first not in MIXERS or not self.d_intermediate else (first, "mlp")
+        mixes = first in (*MIXERS, PARALLEL)
+        if not rest and (mixes or first in (*FEED_FORWARDS, "dragon")):
+            return (first, "mlp") if mixes and self.d_intermediate else (first,)
+        if mixes and len(rest) == 1 and rest[0] in FEED_FORWARDS:
+            return first, rest[0]
+        wanted = f"one of {', '.join((*MIXERS, PARALLEL, *FEED_FORWARDS))}, dragon, or two blocks such as mamba2+mlp"
+        raise MambaError(f"'model.layers' must be {wanted}, not {layer!r:.60}")
 
 
 def _check_heads(section: str, channels: int, headdim: int, groups: int) -> None:

@@ -89,6 +89,8 @@ class Layer(NamedTuple):
 
 
 class Dragon:
+    expert_counts: Tensor = None
+
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, width, mixer = config.dragon, config.d_model, scope.within("mixer")
 

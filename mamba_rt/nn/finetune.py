@@ -45,12 +45,12 @@ def prepare(
         if model.is_dragon or model.ternary:
             cause = "'dragon' layers" if model.is_dragon else "'model.ternary' weights"
             raise MambaError(f"'finetune.lora_rank' cannot adapt {cause}: use 'finetune.freeze'")
-        projections = [name for name, entry in entries.items() if entry.projection]
+        projections = [name for name, entry in entries.items() if entry.projection and not entry.experts]
         for name in _matching(config.lora_targets, projections, "lora_targets", "projection") or projections:
             entry = entries[name]
             entry.format = Lora(ops, entry.format, entry.shape, rank, (config.lora_alpha or rank) / rank)
             frozen.add(name)
-    elif len(frozen) == len(entries):
+    elif all(name in frozen or entry.frozen for name, entry in entries.items()):
         raise MambaError("'finetune.freeze' leaves nothing to train")
     for name in frozen:
         entries[name].frozen = True

@@ -48,6 +48,8 @@ class FloatModel:
         outputs: int | None,
         finetune: FinetuneConfig = EVERYTHING,
     ) -> None:
+        if (config.embedding_multiplier, config.logits_multiplier) != (1, 1):
+            raise MambaError("'model.embedding_multiplier' and 'model.logits_multiplier' are only for language models")
         self.ops, self.config, scope = ops, config, Scope({})
         self.inputs, self.outputs = inputs or config.d_model, outputs or config.d_model
         self.input_dtype = ops.dtype if inputs else ops.wide

@@ -7,6 +7,7 @@ import numpy as np
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.extras import extra_ops
 from mamba_rt.backends.interface.extras.projections import Coded, Coding, Projection
+from mamba_rt.backends.interface.moe import Routing
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.nn import init
@@ -40,6 +41,12 @@ class Dense(WeightFormat):
     def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
         return self.ops.linear_backward(dy, x, self.weight, bias)
 
+    def routed(self, rows: Tensor, routing: Routing) -> Tensor:
+        return self.ops.expert_linear(rows, self.weight, routing)
+
+    def routed_backward(self, rows: Tensor, dy: Tensor, routing: Routing) -> Tensor:
+        return self.ops.expert_linear_backward(dy, rows, self.weight, routing)
+
 
 class Quantized(WeightFormat):
     """int8, fp8 or int4 codes with scales, for inference."""
@@ -49,6 +56,9 @@ class Quantized(WeightFormat):
 
     def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
         return self.ops.quantized_linear(x, self.weight.value, bias)
+
+    def routed(self, rows: Tensor, routing: Routing) -> Tensor:
+        return self.ops.quantized_expert_linear(rows, self.weight.value, routing)
 
 
 class Ternary(WeightFormat):

@@ -8,6 +8,10 @@ from mamba_rt.nn.formats import Dense
 from mamba_rt.nn.parameters import Role, Scope
 
 
+def times(ops: Backend, multiplier: float, x: Tensor) -> Tensor:
+    return x if multiplier == 1 else ops.scaled_sum(multiplier, x)
+
+
 class Linear:
     def __init__(
         self,

@@ -10,6 +10,7 @@ from mamba_rt.nn.blocks import ForwardContext
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig, prepare
 from mamba_rt.nn.formats import ChooseLayouts, choose_formats
+from mamba_rt.nn.layers import times
 from mamba_rt.nn.parameters import Parameters, Role, Scope
 from mamba_rt.nn.trunk import trunk
 from mamba_rt.utils.errors import MambaError
@@ -42,10 +43,11 @@ class LanguageModel:
         return {"order": ((tokens,), np.int32), "x": ((tokens,), np.int32)}
 
     def embed(self, x: Tensor) -> Tensor:
-        return self.ops.embed(x, self.embedding)
+        return times(self.ops, self.config.embedding_multiplier, self.ops.embed(x, self.embedding))
 
     def embed_backward(self, inputs: Inputs, d_embedded: Tensor) -> None:
         if self.embedding.grad is not None:
+            d_embedded = times(self.ops, self.config.embedding_multiplier, d_embedded)
             self.ops.embed_backward(d_embedded, inputs["x"], inputs["order"], self.embedding)
 
     def features(self, tokens: Tensor, ctx: ForwardContext) -> Tensor:
@@ -53,7 +55,11 @@ class LanguageModel:
 
     def read_out(self, features: Tensor) -> Tensor:
         """The logits, in the wide type, over the padded vocabulary."""
-        return self.ops.linear(features, self.head, wide=True)
+        return self.ops.linear(times(self.ops, self.config.logits_multiplier, features), self.head, wide=True)
 
     def read_out_backward(self, features: Tensor, d_outputs: Tensor, d_features: Tensor = None) -> Tensor:
-        return self.ops.linear_backward(d_outputs, features, self.head, dx=d_features)
+        ops, multiplier = self.ops, self.config.logits_multiplier
+        d_features = ops.linear_backward(d_outputs, times(ops, multiplier, features), self.head, dx=d_features)
+        if multiplier != 1:
+            ops.scale_columns(d_features, ops.constant(np.full(features.shape[1], multiplier, ops.wide)))
+        return d_features

@@ -29,6 +29,8 @@ class Mamba1:
         self.ops, self.widths = ops, (channels, channels)  # x, z
 
         self.conv = Conv(ops, scope.within("conv1d"), channels, own.d_conv, own.conv_bias)
+        widths = {"dt_norm.weight": rank, "B_norm.weight": own.d_state, "C_norm.weight": own.d_state}
+        gains = widths if own.mixer_rms_weights else {}
         self.scan = Mamba1Scan(
             channels,
             rank,
@@ -39,6 +41,7 @@ class Mamba1:
             a_log=scope.declare("A_log", (channels, own.d_state), Role.VECTOR, _first_a_log),
             skip=scope.declare("D", (channels,), Role.VECTOR, init.constant(1)),
             eps=own.mixer_rms_eps,
+            gains=tuple(scope.declare(name, (width,), Role.VECTOR, init.constant(1)) for name, width in gains.items()),
         )
         self.projections = Projections(2 * channels, channels, own.bias, own.bias)
 

@@ -23,7 +23,7 @@ class Mamba2:
     overwrites = False
 
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
-        own, channels = config.mamba2, config.mamba2.expand * config.d_model
+        own, channels = config.mamba2, config.mamba2.channels(config.d_model)
         shape = ScanShape(channels // own.headdim, own.headdim, own.ngroups, own.d_state)
         self.ops = ops
         self.xbc_widths = channels, shape.keys, shape.keys
@@ -38,8 +38,9 @@ class Mamba2:
             dt_limit=own.dt_limit,
         )
         gain = scope.declare("norm.weight", (channels,), Role.VECTOR, init.constant(1)) if own.rmsnorm else None
-        self.norm = (gain, config.norm_eps, own.ngroups, not own.norm_before_gate) if gain else None
-        self.projections = Projections(sum(self.widths), channels, own.bias, own.bias)
+        self.norm = (gain, config.norm_eps, own.norm_groups or own.ngroups, not own.norm_before_gate) if gain else None
+        multipliers = np.repeat(own.projection_multipliers, [channels, *self.xbc_widths, shape.heads])
+        self.projections = Projections(sum(self.widths), channels, own.bias, own.bias, multipliers=multipliers)
 
     def cache_spec(self) -> CacheSpec:
         return {

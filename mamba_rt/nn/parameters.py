@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.moe import Routing
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.utils.errors import MambaError
@@ -41,6 +42,13 @@ class WeightFormat:
     def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
         raise NotImplementedError
 
+    def routed(self, rows: Tensor, routing: Routing) -> Tensor:
+        """`forward` for the experts' matrices, which lie one above the other."""
+        raise NotImplementedError
+
+    def routed_backward(self, rows: Tensor, dy: Tensor, routing: Routing) -> Tensor:
+        raise NotImplementedError
+
     def refresh(self) -> None:
         """An op, which follows every change of the values."""
 
@@ -58,6 +66,7 @@ class Entry:
     offset: int = 0
     frozen: bool = False  # then it lies apart from the flat buffers, with no master
     projection: bool = False  # whether it is one of the blocks' matrices, which may take another format
+    experts: int = 0  # if it holds the matrices of so many
     format: WeightFormat = field(default_factory=WeightFormat)
 
     def view(self, flat: Tensor, start: int = 0) -> Tensor:

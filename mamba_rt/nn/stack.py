@@ -1,20 +1,23 @@
 """The residual stack, from vectors to vectors: h += block(norm(h)) for each block, then a last norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.nn.attention import Attention
 from mamba_rt.nn.bidirectional import Bidirectional
-from mamba_rt.nn.blocks import Block, ForwardContext, Mixer, Projected
+from mamba_rt.nn.blocks import Block, ForwardContext, Mixer, Parallel, Projected, Scaled
 from mamba_rt.nn.cache import StateLayout
-from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.config import PARALLEL, ModelConfig
 from mamba_rt.nn.layers import AddNorm
 from mamba_rt.nn.mamba1 import Mamba1
 from mamba_rt.nn.mamba2 import Mamba2
 from mamba_rt.nn.mamba3 import Mamba3
 from mamba_rt.nn.mlp import Mlp
+from mamba_rt.nn.moe import Moe
 from mamba_rt.nn.parameters import Scope
 
 MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {
@@ -26,13 +29,27 @@ MIXERS: dict[str, Callable[[Backend, ModelConfig, Scope], Mixer]] = {
 NAMES = ("norm", "mixer"), ("norm2", "mlp")  # of a layer's first block and its second, each after its norm's
 
 
-def make_block(kind: str, ops: Backend, config: ModelConfig, scope: Scope) -> Block:
-    if kind == "mlp":
-        return Projected(ops, config, scope, Mlp(ops, config))
-    mixer = MIXERS[kind](ops, config, scope)
-    if config.bidirectional:
-        mixer = Bidirectional(ops, mixer, MIXERS[kind](ops, config, scope.within("reverse")))
-    return Projected(ops, config, scope, mixer)
+def make_block(kind: str, ops: Backend, config: ModelConfig, scope: Scope, expert_counts: Iterator[Tensor]) -> Block:
+    block: Block
+    before, after = 1.0, config.residual_multiplier
+    if kind == PARALLEL:
+        mamba, attention = (
+            make_block(each, ops, config, scope.within(each), expert_counts) for each in ("mamba2", "attention")
+        )
+        return Parallel(ops, mamba, attention)
+    if kind == "moe":
+        block = Moe(ops, config, scope, next(expert_counts))
+    elif kind == "mlp":
+        own, after = config.mlp, after * config.mlp.out_multiplier
+        block = Projected(ops, config, scope, Mlp(ops, config.mlp_width, own.activation, own.bias, own.gate_multiplier))
+    else:
+        mixer = MIXERS[kind](ops, config, scope)
+        if config.bidirectional:
+            mixer = Bidirectional(ops, mixer, MIXERS[kind](ops, config, scope.within("reverse")))
+        block = Projected(ops, config, scope, mixer)
+        if kind in ("mamba2", "attention"):
+            before, after = getattr(config, kind).in_multiplier, after * getattr(config, kind).out_multiplier
+    return block if before == after == 1 else Scaled(ops, block, before, after)
 
 
 class Stack:
@@ -40,11 +57,16 @@ class Stack:
         self.ops, self.dropout_rate = ops, config.dropout
         self.blocks: list[tuple[AddNorm, Block]] = []
         self.block_names: list[str] = []
+        mixtures = sum(kinds.count("moe") for kinds in config.blocks)
+        self.expert_counts: Tensor = None
+        if mixtures:
+            self.expert_counts = ops.zeros((mixtures, config.moe.experts), np.int32)
+        counts = (self.expert_counts[row] for row in range(mixtures))
         for index, kinds in enumerate(config.blocks):
             layer = scope.within(f"layers.{index}")
             for kind, (norm_name, name) in zip(kinds, NAMES, strict=False):
                 norm = AddNorm(ops, config, layer.within(norm_name))
-                self.blocks.append((norm, make_block(kind, ops, config, layer.within(name))))
+                self.blocks.append((norm, make_block(kind, ops, config, layer.within(name), counts)))
                 self.block_names.append(layer.prefix + name)
         self.last_norm = AddNorm(ops, config, scope.within("norm_f"))
         self.layout = StateLayout([block.cache_spec() for _, block in self.blocks])

@@ -15,6 +15,7 @@ from mamba_rt.nn.stack import Stack
 class Trunk(Protocol):
     layout: StateLayout
     block_names: list[str]
+    expert_counts: Tensor  # for each mixture of experts, how many tokens of the last training batch chose each; or None
 
     def forward(self, residual: Tensor, ctx: ForwardContext) -> tuple[Tensor, list[Any]]:
         """From inputs in the wide type to the features, and what `backward` needs."""

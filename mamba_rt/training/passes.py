@@ -1,12 +1,13 @@
 """The programs that take batches of one shape through a model in training, and back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mamba_rt.backends.interface.inputs import Field, Inputs
+from mamba_rt.backends.interface.moe import Balance
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.nn.blocks import ForwardContext, Recompute
 from mamba_rt.training.objectives import CrossEntropy, Network, Objective
@@ -63,7 +64,8 @@ class Passes:
 class LossProgram(Passes):
     """One program from the inputs to the losses. Given a `loss_scale`, it goes on to add to the gradients.
 
-    `then` may add ops to its end.
+    `balance_loss` weighs the experts' mean load-balancing loss, which only enters the gradients. `then` may add ops to
+    the end of the program.
     """
 
     def __init__(
@@ -75,10 +77,15 @@ class LossProgram(Passes):
         recompute: Recompute = "none",
         carried: Carried = Carried(),
         objective: Objective = CrossEntropy(),
+        balance_loss: float = 0.0,
         then: Callable[[], None] = lambda: None,
     ) -> None:
         fields = {"weight": ((1,), network.ops.wide), "targets": objective.targets(network, shape[0] * shape[1])}
         super().__init__(network, shape, loss_scale is not None, dropout, recompute, carried, **fields)
+
+        if balance_loss and (counts := network.stack.expert_counts) is not None:
+            balance = Balance(balance_loss / counts.shape[0], self.inputs["weight"], loss_scale)
+            self.ctx = replace(self.ctx, balance=balance)
 
         def program() -> Tensor:
             features, kept = self._forward()

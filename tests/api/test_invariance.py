@@ -14,7 +14,7 @@ EMULATOR = "emulator-bf16"
 ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
 ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
 CASES = paired(MAIN, [EMULATOR]) + ON_GPU
-DECODES_ALIKE = [case for case in MAIN + WIDE if case.startswith(("mamba1", "mamba2", "attention"))]
+DECODES_ALIKE = [case for case in MAIN + WIDE if case.startswith(("mamba1", "mamba2", "attention", "moe"))]
 
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)

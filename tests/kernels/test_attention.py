@@ -137,11 +137,11 @@ def test_long_rows_of_wide_heads(name, head_dim):
 
 @each_backend
 def test_rotary_angles_are_accurate_at_large_positions(name):
-    ops, rotary = backend(name), Rotary(heads=6, head_dim=16, pairs=4, base=12345.0)
+    ops, rotary = backend(name), Rotary(heads=6, head_dim=16, frequencies=tuple(12345.0 ** -(np.arange(4) / 4)))
     where, x = np.array([[0, 1, 99_999, 2**24 + 1, 2**31 - 1]]), values(5, 6 * 16)
     turned, batch = tensor(ops, x, ops.dtype), Batch(tensor(ops, where, np.int32), "train")
     ops.compile(lambda: ops.rotate(turned, rotary, batch))()
-    expected = [rotate(row.reshape(6, 16), t, 4, rotary.base).ravel() for row, t in zip(x, where[0], strict=True)]
+    expected = [rotate(row.reshape(6, 16), t, rotary.frequencies).ravel() for row, t in zip(x, where[0], strict=True)]
     assert_close(ops.read(turned), expected, name)
 
 

@@ -71,7 +71,8 @@ def test_gradients_match_finite_differences(case):
         move(0)
         return (high - low) / (2 * step)
 
-    for key, values in weights_of(net.config).items():
+    for key in net.parameters.learned:
+        values = weights_of(net.config)[key]
         direction = random.normal(size=values.shape)
 
         def move_weight(by, key=key, values=values, direction=direction):
@@ -135,7 +136,11 @@ def compare_packed_with_apart(case, name):
 def test_packed_documents_never_meet(case, name):
     net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
     edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
-    assert_same_bits(train_pass(net, edited, where).losses[:, 30:], train_pass(net, ids, where).losses[:, 30:])
+    later = [train_pass(net, each, where).losses[:, 30:] for each in (edited, ids)]
+    if (case, name) == ("moe", "cpu-f32"):  # BLAS rounds an expert's rows by their number
+        assert_close(*later, name)
+    else:
+        assert_same_bits(*later)
     assert_within_rounding(compare_packed_with_apart, name, case)
 
 

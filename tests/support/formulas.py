@@ -31,6 +31,14 @@ def linear(weights, name, x):
     return x @ weight.T + weights.get(f"{name}.bias", 0)
 
 
+def mlp(weights, prefix, x, activation, gate_multiplier=1):
+    h = linear(weights, f"{prefix}fc1", x)
+    if activation == "swiglu":
+        y, gate = np.split(h, 2, axis=-1)
+        return linear(weights, f"{prefix}fc2", y * silu(gate * gate_multiplier))
+    return linear(weights, f"{prefix}fc2", np.maximum(h, 0) ** 2)
+
+
 def conv(weights, name, x):
     taps = weights[f"{name}.weight"][:, 0].T
     padded = np.concatenate([np.zeros((len(taps) - 1, x.shape[1])), x])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from families import MODULES, dragon
-from formulas import linear, norm, silu
+from formulas import mlp, norm
 
 PROJECTIONS = ".in_proj.weight", ".out_proj.weight", ".fc1.weight", ".fc2.weight"
 
@@ -16,16 +16,29 @@ def logits(config, weights, tokens):
     weights = {name: values.astype(np.float64) for name, values in weights.items()}
     table = weights["backbone.embedding.weight"]
     features = dragon.features if config.is_dragon else stacked
-    return features(config, weights, table[tokens]) @ weights.get("lm_head.weight", table).T
+    features = features(config, weights, table[tokens] * config.embedding_multiplier)
+    return features @ weights.get("lm_head.weight", table).T * config.logits_multiplier
 
 
 def stacked(config, weights, h):
     weights = weights | {f"{name}.ternary": config.ternary for name in weights if name.endswith(PROJECTIONS)}
-    for index, kind in enumerate(config.layer_kinds):
-        layer = f"backbone.layers.{index}"
-        h = h + MODULES[kind].mix(config, within(weights, f"{layer}.mixer."), norm(config, weights, f"{layer}.norm", h))
-        if config.d_intermediate:
-            u = norm(config, weights, f"{layer}.norm2", h)
-            y, gate = np.split(linear(weights, f"{layer}.mlp.fc1", u), 2, axis=1)
-            h = h + linear(weights, f"{layer}.mlp.fc2", y * silu(gate))
+    for index, kinds in enumerate(config.blocks):
+        layer = within(weights, f"backbone.layers.{index}.")
+        for kind, before, name in zip(kinds, ("norm", "norm2"), ("mixer.", "mlp."), strict=False):
+            h = h + config.residual_multiplier * block(
+                kind, config, within(layer, name), norm(config, layer, before, h)
+            )
     return norm(config, weights, "backbone.norm_f", h)
+
+
+def block(kind, config, weights, u):
+    if "&" in kind:
+        return sum(block(each, config, within(weights, f"{each}."), u) for each in kind.split("&"))
+    own = getattr(config, kind)
+    u = u * getattr(own, "in_multiplier", 1)
+    y = (
+        mlp(weights, "", u, own.activation, own.gate_multiplier)
+        if kind == "mlp"
+        else MODULES[kind].mix(config, weights, u)
+    )
+    return y * getattr(own, "out_multiplier", 1)

@@ -1,5 +1,6 @@
 // out = x w^T (+ bias) for any number of tokens. A block takes PANELS panels and TOKENS tokens, a multiple of 8,
 // with STAGES groups in shared memory. Constants: those, the ones of record.cuh, and Out.
+// Given `expert_of_tile`, w has n rows for each expert, and each tile of TOKENS rows takes its expert's.
 #include "gemm/quantized/record.cuh"
 
 constexpr int THREADS = 128, TOKEN_WARPS = smaller(4 / PANELS, TOKENS / 8);
@@ -12,10 +13,16 @@ struct Stage {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-quantized_gemm(Matrix<Out> out, Matrix<T> x, Vector<Record> w, Vector<float> bias, int m, int n, int groups) {
+quantized_gemm(Matrix<Out> out, Matrix<T> x, Vector<Record> w, Vector<float> bias, Vector<int> expert_of_tile, int m, int n,
+               int groups, int across) {
     auto& stages = shared_memory<Stage[STAGES]>();
-    int panels = ceil_div(n, PANEL), across = ceil_div(panels, PANELS);
-    int first_panel = blockIdx.x % across * PANELS, first_token = blockIdx.x / across * TOKENS;
+    int first_token = blockIdx.x / across * TOKENS, first_row = 0;  // of w, which may lie within a panel
+    if (expert_of_tile) {
+        wait_for_inputs();
+        first_row = expert_of_tile[blockIdx.x / across] * n;
+        if (first_row < 0) return;
+    }
+    int first_panel = first_row / PANEL + blockIdx.x % across * PANELS, panels = ceil_div(first_row + n, PANEL);
     int panel = warp_id() % PANELS, token = warp_id() / PANELS * OCTETS * 8;
 
     // Beyond the last panel or token it is read again, and those sums are dropped.
@@ -32,7 +39,7 @@ quantized_gemm(Matrix<Out> out, Matrix<T> x, Vector<Record> w, Vector<float> bia
         }
     };
     for (int group = 0; group < smaller(groups, STAGES - 1); group++) fetch_w(group);
-    wait_for_inputs();
+    if (!expert_of_tile) wait_for_inputs();
     for (int group = 0; group < STAGES - 1; group++) {
         if (group < groups) fetch_x(group);
         commit_copies();
@@ -54,9 +61,9 @@ quantized_gemm(Matrix<Out> out, Matrix<T> x, Vector<Record> w, Vector<float> bia
 
     UNROLL for (int i = 0; i < 8 * OCTETS; i++) {
         int row = first_token + token + i / 8 * 8 + lane_id() % 4 * 2 + i % 2;
-        int col = (first_panel + panel) * PANEL + lane_id() / 4 + i % 8 / 2 * 8;
+        int col = (first_panel + panel) * PANEL + lane_id() / 4 + i % 8 / 2 * 8 - first_row;
         float sum = sums[i / 8][i % 8];
-        if (row < m && col < n) out[row][col] = narrow<Out>(bias ? sum + bias[col] : sum);
+        if (row < m && col >= 0 && col < n) out[row][col] = narrow<Out>(bias ? sum + bias[col] : sum);
     }
 }
 

@@ -14,8 +14,8 @@ from mamba_rt.backends.cuda.launch.layers import Layers
 from mamba_rt.backends.cuda.launch.mamba1 import Mamba1
 from mamba_rt.backends.cuda.launch.mamba2 import Mamba2
 from mamba_rt.backends.cuda.launch.mamba3 import Mamba3
+from mamba_rt.backends.cuda.launch.moe import Moe
 from mamba_rt.backends.cuda.launch.optim import Optim
-from mamba_rt.backends.cuda.launch.quantized import QuantizedLinear
 from mamba_rt.backends.cuda.launch.sampling import Sampling
 
 
@@ -23,5 +23,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Mamba2, QuantizedLinear, Optim, Sampling):
+class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Moe, Mamba2, Optim, Sampling):
     pass

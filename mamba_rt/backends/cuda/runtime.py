@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -42,10 +43,18 @@ class CudaRuntime:
         self.wide: np.dtype = np.dtype(np.float32)
         self.memory = Allocator(device)
         self._recordings: list[list[Work]] = []
+        self._constants: WeakValueDictionary[tuple, Tensor] = WeakValueDictionary()
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         size, dtype = math.prod(shape), np.dtype(dtype)
         return Tensor(self.memory.new(size * dtype.itemsize), (size,), dtype, 0).reshape(*shape)
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        key = values.dtype, values.shape, values.tobytes()
+        if (tensor := self._constants.get(key)) is None:
+            tensor = self._constants[key] = self.zeros(values.shape, values.dtype)
+            self.write(tensor, values)
+        return tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         # Every row starts on 16 bytes, and a long one on a cache line.

@@ -7,10 +7,13 @@ from mamba_rt.backends.interface.core import CoreOps
 from mamba_rt.backends.interface.mamba1 import Mamba1Ops
 from mamba_rt.backends.interface.mamba2 import Mamba2Ops
 from mamba_rt.backends.interface.mamba3 import Mamba3Ops
+from mamba_rt.backends.interface.moe import MoeOps
 from mamba_rt.backends.interface.quantized import QuantizedOps
 from mamba_rt.backends.interface.runtime import Runtime
 from mamba_rt.backends.interface.sampling import SamplingOps
 
 
-class Backend(Runtime, CoreOps, Mamba1Ops, Mamba2Ops, Mamba3Ops, AttentionOps, QuantizedOps, SamplingOps, Protocol):
+class Backend(
+    Runtime, CoreOps, Mamba1Ops, Mamba2Ops, Mamba3Ops, AttentionOps, MoeOps, QuantizedOps, SamplingOps, Protocol
+):
     """All that the Mambas and their hybrids need. `extras` has the rest."""

@@ -40,12 +40,15 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Channels i and i + pairs of the first `heads` heads turn by position * base^(-i / pairs) radians."""
+    """Channels i and i + pairs of the first `heads` heads turn by position * frequencies[i] radians."""
 
     heads: int
     head_dim: int
-    pairs: int
-    base: float
+    frequencies: tuple[float, ...]
+
+    @property
+    def pairs(self) -> int:
+        return len(self.frequencies)
 
 
 class AttentionOps(Protocol):

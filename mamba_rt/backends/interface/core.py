@@ -35,7 +35,10 @@ class CoreOps(Protocol):
         """Returns dx. The weight may have no `grad`."""
 
     def scaled_sum(self, scale: float, x: Tensor, rest: Tensor = None) -> Tensor:
-        """scale * x + rest."""
+        """scale * x + rest, in the type of x."""
+
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        """In place, by a wide vector."""
 
     def add_norm(
         self, residual: Tensor, branch: Tensor, weight: Parameter, bias: Parameter | None, eps: float
@@ -71,6 +74,10 @@ class CoreOps(Protocol):
 
     def gate_backward(self, dy: Tensor, dz: Tensor, d_out: Tensor, y: Tensor, z: Tensor) -> None:
         """Fills `dy` and `dz`."""
+
+    def squared_relu(self, x: Tensor) -> Tensor: ...
+
+    def squared_relu_backward(self, d_out: Tensor, x: Tensor) -> Tensor: ...
 
     def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
         """rms(y * silu(z)) * weight, or else rms(y) * weight * silu(z), with each group of channels normed alone."""

@@ -44,6 +44,7 @@ class Mamba1Scan:
     a_log: Parameter
     skip: Parameter
     eps: float | None  # if given, r, b and c are each divided by their root mean square
+    gains: tuple[Parameter, ...] = ()  # and then multiplied by these three, if given
 
     @property
     def widths(self) -> tuple[int, int, int]:

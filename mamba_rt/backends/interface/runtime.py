@@ -108,6 +108,9 @@ class Runtime(Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """A contiguous tensor that outlives programs. It takes memory from its first use."""
 
+    def constant(self, values: np.ndarray) -> Tensor:
+        """A lasting tensor that nobody writes. Equal values share one."""
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """A temporary of the program being compiled. A matrix's rows may be padded."""
 

@@ -14,8 +14,8 @@ from mamba_rt.backends.reference.layers import Layers
 from mamba_rt.backends.reference.mamba1 import Mamba1
 from mamba_rt.backends.reference.mamba2 import Mamba2
 from mamba_rt.backends.reference.mamba3 import Mamba3
+from mamba_rt.backends.reference.moe import Moe
 from mamba_rt.backends.reference.optim import Optim
-from mamba_rt.backends.reference.quantized import QuantizedLinear
 from mamba_rt.backends.reference.sampling import Sampling
 
 
@@ -23,5 +23,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CpuBackend(_Extras, QuantizedLinear, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+class CpuBackend(_Extras, Moe, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
     pass

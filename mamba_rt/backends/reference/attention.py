@@ -16,7 +16,7 @@ BLOCK = 64  # queries whose scores exist at one time
 
 class Attention(CpuRuntime):
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, direction: int = 1) -> None:
-        rates = direction * rotary.base ** -(np.arange(rotary.pairs) / rotary.pairs)
+        rates = direction * np.array(rotary.frequencies)
         angles = batch.positions.reshape(-1, 1, 1) * rates
         cos, sin = np.cos(angles).astype(x.dtype), np.sin(angles).astype(x.dtype)
         heads = x.reshape(len(x), -1, rotary.head_dim)[:, : rotary.heads]

@@ -33,6 +33,9 @@ class Layers(CpuRuntime):
     def scaled_sum(self, scale: float, x: Tensor, rest: Tensor = None) -> Tensor:
         return scale * x if rest is None else scale * x + rest
 
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        x *= factors
+
     def add_norm(
         self, residual: Tensor, branch: Tensor, weight: Parameter, bias: Parameter | None, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -94,6 +97,12 @@ class Layers(CpuRuntime):
     def gate_backward(self, dy: Tensor, dz: Tensor, d_out: Tensor, y: Tensor, z: Tensor) -> None:
         np.multiply(d_out * y, maths.silu_slope(z), out=dz)
         np.multiply(d_out, maths.silu(z), out=dy)
+
+    def squared_relu(self, x: Tensor) -> Tensor:
+        return np.square(np.maximum(x, 0))
+
+    def squared_relu_backward(self, d_out: Tensor, x: Tensor) -> Tensor:
+        return d_out * 2 * np.maximum(x, 0)
 
     def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
         x = self.gate(y, z) if gate_first else y

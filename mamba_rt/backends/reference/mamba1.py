@@ -19,6 +19,8 @@ class Mamba1(Layers):
         parts = split(self.linear(x, scan.x_proj), *scan.widths)
         norms = [maths.normalize(part, scan.eps) for part in parts] if scan.eps else []
         r, b, c = [unit for unit, _ in norms] or parts
+        if scan.gains:
+            r, b, c = (part * gain.value for part, gain in zip((r, b, c), scan.gains, strict=True))
         inputs = BareInputs(x, z, self.linear(r, scan.dt_proj), b, c)
         out, scanned = self.bare_scan(scan.bare, inputs, batch, state)
         return out, (inputs, r, norms, scanned)
@@ -30,6 +32,9 @@ class Mamba1(Layers):
         d = BareGradients(dx, dz, self.empty(dx.shape, self.dtype), self.empty((len(dx), 2 * scan.state), self.dtype))
         self.bare_scan_backward(d, d_out, scan.bare, inputs, scanned, batch, d_state)
         d_parts = [self.linear_backward(d.raw_dt, r, scan.dt_proj), *split(d.keys, scan.state, scan.state)]
+        for index, gain in enumerate(scan.gains):
+            gain.grad += maths.column_dots(d_parts[index], norms[index][0])
+            d_parts[index] = d_parts[index] * gain.value
         if norms:
             d_parts = [maths.normalize_backward(part, *norm) for part, norm in zip(d_parts, norms, strict=True)]
         dx += self.linear_backward(np.concatenate(d_parts, axis=1), inputs.x, scan.x_proj)

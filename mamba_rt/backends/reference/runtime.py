@@ -52,6 +52,9 @@ class CpuRuntime:
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.zeros(shape, dtype)
 
+    def constant(self, values: np.ndarray) -> np.ndarray:
+        return values
+
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.empty(shape, dtype)
 

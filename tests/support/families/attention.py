@@ -28,6 +28,9 @@ SMALL = {
             "rotary_emb_dim": 66,
             "rotary_emb_base": 50,
             "softmax_scale": 0.4,
+            "rotary_scaling": "llama3",
+            "rotary_factor": 4,
+            "rotary_original_length": 64,
         },
     },
 }
@@ -47,11 +50,23 @@ WIDE = {
 }
 
 
-def rotate(heads, position, pairs, base):
-    turned = (heads[:, :pairs] + 1j * heads[:, pairs : 2 * pairs]) * np.exp(
-        1j * position * base ** -(np.arange(pairs) / pairs)
-    )
+def rotate(heads, position, frequencies):
+    pairs = len(frequencies)
+    turned = (heads[:, :pairs] + 1j * heads[:, pairs : 2 * pairs]) * np.exp(1j * position * np.array(frequencies))
     return np.concatenate([turned.real, turned.imag, heads[:, 2 * pairs :]], axis=1)
+
+
+def frequency(own, pair):
+    plain = own.rotary_emb_base ** (-2 * pair / own.rotary_emb_dim)
+    turns, low, high = (
+        own.rotary_original_length * plain / (2 * np.pi),
+        own.rotary_low_freq_factor,
+        own.rotary_high_freq_factor,
+    )
+    if own.rotary_scaling != "llama3" or turns < low:
+        return plain / own.rotary_factor
+    smooth = min(1, (turns - low) / (high - low))
+    return (1 - smooth) * plain / own.rotary_factor + smooth * plain
 
 
 def mix(config, weights, u):
@@ -60,9 +75,10 @@ def mix(config, weights, u):
     qkv = conv(weights, "conv1d", qkv) if own.d_conv else qkv
 
     keys, values, y = [], [], []
+    frequencies = [frequency(own, pair) for pair in range(own.rotary_emb_dim // 2)]
     for t, token in enumerate(qkv):
         q, k, v = np.split(token.reshape(-1, width), [heads, heads + key_heads])
-        q, k = (rotate(each, t, own.rotary_emb_dim // 2, own.rotary_emb_base) for each in (q, k))
+        q, k = (rotate(each, t, frequencies) for each in (q, k))
         keys.append(k.repeat(heads // key_heads, axis=0))
         values.append(v.repeat(heads // key_heads, axis=0))
         shares = np.exp(np.einsum("hd,shd->sh", q, keys) * (own.softmax_scale or width**-0.5))

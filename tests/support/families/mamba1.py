@@ -8,7 +8,15 @@ SMALL = {
         "d_model": 23,
         "n_layer": 1,
         "layers": ["mamba1"],
-        "mamba1": {"d_state": 19, "expand": 3, "dt_rank": 5, "bias": True, "conv_bias": False, "mixer_rms_eps": 1e-6},
+        "mamba1": {
+            "d_state": 19,
+            "expand": 3,
+            "dt_rank": 5,
+            "bias": True,
+            "conv_bias": False,
+            "mixer_rms_eps": 1e-6,
+            "mixer_rms_weights": True,
+        },
     },
 }
 WIDE = {
@@ -23,7 +31,10 @@ def mix(config, weights, u):
     x = silu(conv(weights, "conv1d", x))
     r, b, c = np.split(linear(weights, "x_proj", x), [-2 * own.d_state, -own.d_state], axis=1)
     if own.mixer_rms_eps:
-        r, b, c = (rms(each, own.mixer_rms_eps) for each in (r, b, c))
+        r, b, c = (
+            rms(each, own.mixer_rms_eps) * weights.get(f"{name}_norm.weight", 1)
+            for name, each in (("dt", r), ("B", b), ("C", c))
+        )
     dt = softplus(linear(weights, "dt_proj", r))
 
     state, y = np.zeros((x.shape[1], own.d_state)), np.empty_like(x)

@@ -27,9 +27,12 @@ WIDE = {
 
 
 def mix(config, weights, u):
-    own, channels = config.mamba2, config.mamba2.expand * config.d_model
+    own, channels = config.mamba2, config.mamba2.channels(config.d_model)
     heads, keys = channels // own.headdim, own.ngroups * own.d_state
-    z, xbc, dt = np.split(linear(weights, "in_proj", u), [channels, 2 * channels + 2 * keys], axis=1)
+    projected = linear(weights, "in_proj", u) * np.repeat(
+        own.projection_multipliers, [channels, channels, keys, keys, heads]
+    )
+    z, xbc, dt = np.split(projected, [channels, 2 * channels + 2 * keys], axis=1)
     x, b, c = np.split(silu(conv(weights, "conv1d", xbc)), [channels, channels + keys], axis=1)
     x = x.reshape(len(u), heads, own.headdim)
     b, c = (each.reshape(len(u), own.ngroups, -1).repeat(heads // own.ngroups, axis=1) for each in (b, c))
@@ -42,7 +45,10 @@ def mix(config, weights, u):
         y[t] = np.einsum("hpn,hn->hp", state, c[t]) + weights["D"][:, None] * x[t]
 
     def norm(values):
-        return rms(values.reshape(len(u), own.ngroups, -1), config.norm_eps).reshape(z.shape) * weights["norm.weight"]
+        return (
+            rms(values.reshape(len(u), own.norm_groups or own.ngroups, -1), config.norm_eps).reshape(z.shape)
+            * weights["norm.weight"]
+        )
 
     y = y.reshape(z.shape)
     if not own.rmsnorm:

@@ -16,6 +16,11 @@ def record(backend):
     )
     Scheduler(net, Room.full(1, 64))
 
+    experts = LanguageModel(
+        backend("bf16"), config_of("moe-wide"), choose_layouts=lambda shapes: layouts_for(shapes, "int4")
+    )
+    Scheduler(experts, Room.full(2, 64))
+
     ops = net.ops
     for format, rows in ("fp8", 1), ("int8", 2048):
         weight = ops.quantized(Layout.of(format, (2560, 5120), np.arange(5120) % 40))

@@ -25,9 +25,8 @@ class Attention(CudaRuntime):
     def rotate(self, x: Tensor, rotary: Rotary, batch: Batch, direction: int = 1) -> None:
         vector = vector_width(vector_width(8, rotary.head_dim, x), rotary.pairs)
         threads = x.shape[0] * ceil_div(rotary.heads, ROTATE_HEADS) * rotary.pairs // vector
-        ratio = rotary.base ** (-1 / rotary.pairs)
-        high = float(np.float32(ratio))
-        arguments = x, batch.positions, x.shape[0], batch.length, high, ratio - high, direction
+        rates = self.constant((np.array(rotary.frequencies) / (2 * np.pi) % 1 * 2.0**64).astype(np.uint64))
+        arguments = x, rates, batch.positions, x.shape[0], batch.length, direction
         sizes = {"HEADS": rotary.heads, "HEAD_DIM": rotary.head_dim, "PAIRS": rotary.pairs, "SHARE": ROTATE_HEADS}
         self.launch("attention/rotate", ceil_div(threads, 256), *arguments, **sizes, VEC=vector)
 

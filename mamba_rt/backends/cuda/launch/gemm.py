@@ -190,12 +190,18 @@ class Gemm(Reductions):
     def _small_m(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]
         tokens = next(size for size in (8, 16, 32, 64) if size >= m)
+        shape = self.streamed_shape(tokens, n, k)
+        self.launch(
+            "gemm/gemm_small_m", ceil_div(n, shape["ROWS"]), out, x, weight, bias, m, n, k, Out=out.dtype, **shape
+        )
+
+    def streamed_shape(self, tokens: int, n: int, k: int) -> dict[str, int]:
+        """The constants of kernels/gemm/streamed.cuh, for `n` rows of weights in all."""
         rows = next((size for size in (64, 32) if n // size >= 2 * self.device.multiprocessors), 16)
         line = 512 if rows + tokens <= 32 else 256  # bytes
         depth = line // self.dtype.itemsize
         stages = max(2, min(ceil_div(k, depth) + 1, (96 << 10) // ((rows + tokens) * (line + 16))))
-        shape = {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
-        self.launch("gemm/gemm_small_m", ceil_div(n, rows), out, x, weight, bias, m, n, k, Out=out.dtype, **shape)
+        return {"TOKENS": tokens, "ROWS": rows, "DEPTH": depth, "STAGES": stages}
 
     def _cublas(
         self, out: Tensor, a: Tensor, b: Tensor, transposes: tuple[bool, bool], bias: Tensor | None, accumulate: bool

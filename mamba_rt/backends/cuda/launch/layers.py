@@ -28,9 +28,12 @@ class Layers(Gemm):
         self.elementwise("layers/embed_backward", d_out.shape, table.grad, d_out, tokens, order, most=4)
 
     def scaled_sum(self, scale: float, x: Tensor, rest: Tensor | None = None) -> Tensor:
-        out = self.empty(x.shape, self.dtype)
-        self.elementwise("layers/scaled_sum", x.shape, out, float(scale), x, rest)
+        out = self.empty(x.shape, x.dtype)
+        self.elementwise("layers/scaled_sum", x.shape, out, float(scale), x, rest, T=x.dtype)
         return out
+
+    def scale_columns(self, x: Tensor, factors: Tensor) -> None:
+        self.elementwise("layers/scale_columns", x.shape, x, factors)
 
     def add_norm(
         self, residual: Tensor, branch: Tensor | None, weight: Parameter, bias: Parameter | None, eps: float
@@ -100,6 +103,16 @@ class Layers(Gemm):
 
     def gate_backward(self, dy: Tensor, dz: Tensor, d_out: Tensor, y: Tensor, z: Tensor) -> None:
         self.elementwise("layers/gate_backward", y.shape, dy, dz, d_out, y, z)
+
+    def squared_relu(self, x: Tensor) -> Tensor:
+        out = self.empty(x.shape, self.dtype)
+        self.elementwise("layers/squared_relu", x.shape, out, x, None)
+        return out
+
+    def squared_relu_backward(self, d_out: Tensor, x: Tensor) -> Tensor:
+        dx = self.empty(x.shape, self.dtype)
+        self.elementwise("layers/squared_relu", x.shape, dx, x, d_out)
+        return dx
 
     def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
         out, width = self.empty(y.shape, self.dtype), y.shape[1] // groups

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mamba_rt.backends.cuda.compiler import Constant
+from mamba_rt.backends.cuda.device import Argument, Struct
 from mamba_rt.backends.cuda.launch.gemm import TILE
 from mamba_rt.backends.cuda.launch.layers import Layers
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
@@ -21,7 +22,7 @@ class Mamba1(Layers):
         selected = projected = self.linear(x, scan.x_proj, wide=bool(scan.eps))
         if scan.eps:
             selected = self.empty(projected.shape, self.dtype)
-            self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, scan.rank, scan.state, scan.eps)
+            self.launch("mamba1/mamba1_norms", x.shape[0], selected, projected, *_norm_arguments(scan))
         r, b, c = split(selected, *scan.widths)
 
         if batch.mode == "decode":
@@ -54,8 +55,12 @@ class Mamba1(Layers):
         else:
             self.linear_backward(d_raw_dt, r, scan.dt_proj, dx=dr)
         if scan.eps:
-            sizes = scan.rank, scan.state
-            self.launch("mamba1/mamba1_norms_backward", x.shape[0], d_selected, projected, *sizes, scan.eps)
+            d_gains = self.empty(projected.shape, self.wide) if scan.gains else None
+            self.launch(
+                "mamba1/mamba1_norms_backward", x.shape[0], d_selected, d_gains, projected, *_norm_arguments(scan)
+            )
+            if d_gains:
+                self.add_gradients(d_gains, *scan.gains)
         self.gemm(scan.x_proj.grad, d_selected, x, transpose_a=True, accumulate=True)
         self._add_product(dx, d_selected, scan.x_proj.value)
 
@@ -112,6 +117,11 @@ class Mamba1(Layers):
 def step_share(sequences: int, strips: int, multiprocessors: int) -> int:
     """Sequences for each block of a step: the fewest with which all blocks run at once, as each must load dt_proj."""
     return next((size for size in (1, 4, 8) if ceil_div(sequences, size) * strips <= RESIDENT * multiprocessors), 16)
+
+
+def _norm_arguments(scan: Mamba1Scan) -> tuple[Argument, ...]:
+    gains = [gain.value for gain in scan.gains] or [None] * 3
+    return Struct(tuple(gains)), scan.rank, scan.state, scan.eps
 
 
 def _constants(scan: BareScan, z: Tensor | None, *tensors: Tensor | None) -> dict[str, Constant]:

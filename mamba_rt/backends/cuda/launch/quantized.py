@@ -72,25 +72,50 @@ class QuantizedLinear(CudaRuntime):
         return matrix
 
     def quantized_linear(self, x: Tensor, place: Records, bias: Parameter | None = None, wide: bool = False) -> Tensor:
-        layout = place.layout
-        m, n = x.shape[0], layout.shape[0]
-        if not (layout.in_order and x.aligned()):
-            source, x = x, self.empty((m, layout.columns.size), self.dtype)
-            self.launch("gemm/quantized/gather_columns", ceil_div(x.size, 256), x, source, place.columns, *x.shape)
+        (m, _), (n, _), x = x.shape, place.layout.shape, self._in_groups(x, place)
         out = self.empty((m, n), self.wide if wide else self.dtype)
-        arguments = out, x, place.data, value_of(bias)
-        constants: dict[str, Constant] = {"Out": out.dtype, "GROUP": layout.columns.shape[1]}
-        constants |= {"BITS": BITS[layout.format], "FLOATING": layout.format == "fp8"}
-
-        if m == 1 and self.dtype.itemsize == 2 and (shape := self._gemv_shape(layout)):
-            blocks = ceil_div(n, shape["PANELS"] * PANEL)
-            self.launch("gemm/quantized/quantized_gemv", blocks, *arguments, n, **constants, **shape)
+        if m == 1 and self.dtype.itemsize == 2 and (shape := self._gemv_shape(place.layout)):
+            blocks, arguments = ceil_div(n, shape["PANELS"] * PANEL), (out, x, place.data, value_of(bias), n)
+            self.launch("gemm/quantized/quantized_gemv", blocks, *arguments, **_format(out, place.layout), **shape)
         else:
-            shape = self._gemm_shape(layout, m)
-            blocks = ceil_div(n, shape["PANELS"] * PANEL) * ceil_div(m, shape["TOKENS"])
-            self.launch("gemm/quantized/quantized_gemm", blocks, *arguments, m, n, layout.groups, **constants, **shape)
+            self._quantized_gemm(out, x, place, value_of(bias), self.quantized_tile(m))
         self.declare(writes=[out], early_loads=[place.data])
         return out
+
+    def quantized_tile(self, rows: int) -> int:
+        """The rows of x that a block takes."""
+        return min(next((size for size in (8, 16, 32) if size >= rows), 64), 128 // self.dtype.itemsize)
+
+    def _in_groups(self, x: Tensor, place: Records) -> Tensor:
+        """x with its columns in the order of the groups."""
+        if place.layout.in_order and x.aligned():
+            return x
+        ordered = self.empty((x.shape[0], place.layout.columns.size), self.dtype)
+        self.launch(
+            "gemm/quantized/gather_columns", ceil_div(ordered.size, 256), ordered, x, place.columns, *ordered.shape
+        )
+        return ordered
+
+    def _quantized_gemm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        place: Records,
+        bias: Tensor | None,
+        tokens: int,
+        expert_of_tile: Tensor | None = None,
+    ) -> None:
+        (m, n), layout = out.shape, place.layout
+        spanned = ceil_div(n + (PANEL - 1 if expert_of_tile and n % PANEL else 0), PANEL)  # panels
+        warps = spanned * ceil_div(m, tokens)
+        panels = next((size for size in (4, 2) if warps >= size * self.device.multiprocessors), 1)
+        stage = panels * record_type(layout).itemsize + tokens * (layout.columns.shape[1] + 8) * self.dtype.itemsize
+        shape = {"TOKENS": tokens, "PANELS": panels, "STAGES": min(8, GEMM_ROOM // stage)}
+        across = ceil_div(spanned, panels)
+        arguments = out, x, place.data, bias, expert_of_tile, m, n, layout.groups, across
+        self.launch(
+            "gemm/quantized/quantized_gemm", across * ceil_div(m, tokens), *arguments, **_format(out, layout), **shape
+        )
 
     def _gemv_shape(self, layout: Layout) -> dict[str, int] | None:
         """At most a block for each SM. None if the token and its shares leave too little room for the weights."""
@@ -101,9 +126,11 @@ class QuantizedLinear(CudaRuntime):
         stages = min(ceil_div(panels * layout.groups, GEMV_WARPS), room // (GEMV_WARPS * record_type(layout).itemsize))
         return {"GROUPS": layout.groups, "PANELS": panels, "STAGES": stages} if stages > 0 else None
 
-    def _gemm_shape(self, layout: Layout, m: int) -> dict[str, int]:
-        tokens = min(next((size for size in (8, 16, 32) if size >= m), 64), 128 // self.dtype.itemsize)
-        warps = ceil_div(layout.shape[0], PANEL) * ceil_div(m, tokens)
-        panels = next((size for size in (4, 2) if warps >= size * self.device.multiprocessors), 1)
-        stage = panels * record_type(layout).itemsize + tokens * (layout.columns.shape[1] + 8) * self.dtype.itemsize
-        return {"TOKENS": tokens, "PANELS": panels, "STAGES": min(8, GEMM_ROOM // stage)}
+
+def _format(out: Tensor, layout: Layout) -> dict[str, Constant]:
+    return {
+        "Out": out.dtype,
+        "GROUP": layout.columns.shape[1],
+        "BITS": BITS[layout.format],
+        "FLOATING": layout.format == "fp8",
+    }

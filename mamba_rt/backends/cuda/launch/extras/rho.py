@@ -1,8 +1,5 @@
 """The Dragon's memories: each makes the readers and keys of one scan."""
 
-import functools
-from weakref import WeakValueDictionary
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -52,14 +49,14 @@ class Rho(Eager, Reductions):
     def _rho_scan(self, memory: RhoAttention, q: Tensor, v: Tensor, batch: Batch) -> RhoScan:
         decay, keys = memory.decay, self._rho_turn(memory, q, batch) if memory.rotation else q
         if not isinstance(decay, Parameter):
-            decay = Parameter(decay and self._rho_table(np.array(decay, np.float32)))
+            decay = Parameter(decay and self.constant(np.array(decay, np.float32)))
         return RhoScan(self, batch, memory.heads, decay, None, keys, v, memory.width)
 
     def _rho_turn(self, memory: RhoAttention, q: Tensor, batch: Batch, d_keys: Tensor | None = None) -> Tensor:
         """The keys, or given their gradient that of q."""
         (tokens, _), pairs = q.shape, memory.rows // 2
         out = self.empty(q.shape if d_keys else (tokens, memory.heads * memory.rows), q.dtype)
-        rates = self._rho_table((memory.frequencies / (2 * np.pi) * 2.0**64).astype(np.uint64))
+        rates = self.constant((memory.frequencies / (2 * np.pi) * 2.0**64).astype(np.uint64))
         vector, share = vector_width(16 // q.dtype.itemsize, pairs, q), min(TURN_HEADS, memory.heads)
         blocks = ceil_div(tokens * ceil_div(memory.heads, share) * pairs // vector, 256)
         arguments = out, q, d_keys, rates, batch.positions.reshape(tokens), memory.start, tokens, batch.length
@@ -99,15 +96,3 @@ class Rho(Eager, Reductions):
 
     def _rho_cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         return x if x.dtype == dtype else self.copied(x, dtype)
-
-    def _rho_table(self, values: np.ndarray) -> Tensor:
-        """Constants, which all layers and programs share."""
-        key = values.dtype, values.tobytes()
-        if (table := self._rho_tables.get(key)) is None:
-            table = self._rho_tables[key] = self.zeros(values.shape, values.dtype)
-            self.write(table, values)
-        return table
-
-    @functools.cached_property
-    def _rho_tables(self) -> WeakValueDictionary[tuple[np.dtype, bytes], Tensor]:
-        return WeakValueDictionary()
