@@ -216,8 +216,6 @@ class ModelConfig:
             raise MambaError("missing key 'model.mlp.width': 'model.layers' has an 'mlp'")
         if self.ternary and "moe" in self.kinds:
             raise MambaError("'model.ternary' is not for 'moe' layers")
-        if self.bidirectional and any(PARALLEL in layer for layer in self.layers):
-            raise MambaError(f"'model.bidirectional' is not for {PARALLEL!r} layers")
         if self.is_dragon and self.residual_multiplier != 1:
             raise MambaError("'model.residual_multiplier' is not for 'dragon' layers")
         if self.is_dragon and set(self.layers) != {"dragon"}:

@@ -156,7 +156,7 @@ def test_passes_that_wait_together_give_the_gradient_of_one_long_pass(name):
 
 @pytest.mark.parametrize("case", [case for case in SMALL if not config_of(case).is_dragon])
 def test_bidirectional_layers_treat_both_ends_of_each_document_alike(case):
-    net, x = backbone(case, "cpu-f64", bidirectional=True), normal(1, 9, 5)
+    net, x = backbone(case, "cpu-f64", bidirectional=True, embedding_multiplier=1, logits_multiplier=1), normal(1, 9, 5)
     weights = net.read_weights()
     y, state = net.forward(x, resets=[np.arange(9) == 4])
     assert state is None

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oracle
-from backends import ALL, GPU, assert_same_bits
+from backends import ALL, GPU, assert_close, assert_same_bits
 from families import MAIN, SMALL, WIDE, config_of, paired
 from specimens import (
     gradient_slack,

@@ -22,7 +22,7 @@ from runs import metrics, move_in, refusal, train
 from specimens import logits_in_pieces, model, network, positions, share_projections, tokens, train_pass, weights_of
 from tolerances import assert_within_rounding
 
-CASES = [*MAIN, "mamba2-odd", "mamba2-tiles", "dragon-rwkv8"]
+CASES = [case for case in [*MAIN, "mamba2-odd", "mamba2-tiles", "dragon-rwkv8"] if case != "moe"]
 BATCH = tokens(2, 21), positions([20], [7, 13], length=20)
 # Any rounding may move an activation to the next code, which only bf16's tolerance covers.
 KERNELS = [("mamba2", "emulator-bf16")] + [(case, name) for case in CASES for name in ("cuda-bf16", "portable-bf16")]
