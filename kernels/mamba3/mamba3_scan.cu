@@ -9,6 +9,7 @@
 
 struct SharedStorage : Operands {
     Steps steps;
+    int slot;  // waits here, as the walk has no register to spare
 };
 
 inline void add_last_token(Tile (&state)[SLICE], SharedStorage& memory, float weight) {
@@ -40,6 +41,7 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
     Walk walk(length, first_tile);
     float through = walk.first_tile == 0 ? skip[walk.head] : 0.f;
+    if (threadIdx.x == 0) memory.slot = slot_of(slots, walk.sequence);
     wait_for_inputs();
 
     Tile state[SLICE] = {};
@@ -86,7 +88,7 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
         }
         add_last_token(state, memory, decays.weight[TILE - 1]);
     }
-    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z[slot_of(slots, walk.sequence)], n), state[n]); });
+    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z[memory.slot], n), state[n]); });
 }
 
 LAUNCH(WARPGROUP, sizeof(SharedStorage))

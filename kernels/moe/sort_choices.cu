@@ -2,7 +2,7 @@
 // `tile` rows, so that a GEMM's tile has one expert. Rows that only fill up, and unused tiles, get -1.
 #include "moe/choices.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sort_choices(Vector<int> row_of_choice, Vector<int> choice_of_row, Vector<int> expert_of_tile, Vector<int> starts,
              Vector<int> counts, Vector<int> by_warp, Vector<int> chosen, int count, int tile, int tiles) {
     int expert = blockIdx.x, experts = gridDim.x;
