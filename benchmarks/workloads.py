@@ -3,7 +3,7 @@
     python benchmarks/workloads.py                                       # the standard rows
     python benchmarks/workloads.py train:mamba2:130m:16:2048 prefill:mamba1:130m:8:2048 decode:mamba2:2.8b:64
 
-A row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
+A decode row may also give the prompts' length. A row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
 """
 
 import argparse
@@ -20,8 +20,6 @@ from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.cli import plain_errors
 from mamba_rt.cli.profiling import table
-from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
@@ -46,7 +44,13 @@ def fill(network: LanguageModel) -> None:
     ops, first, random = network.ops, {}, np.random.default_rng(0)
     for name, entry in network.parameters.entries.items():
         twin = first.setdefault((name.split(".", 3)[-1], entry.shape), entry)
-        if twin is entry:
+        if twin is entry and entry.experts:  # so do experts
+            rows = entry.shape[0] // entry.experts
+            for home in network.parameters.homes(entry):
+                ops.write(home[:rows], entry.initializer(np.random.default_rng(0), (rows, entry.shape[1])))
+                for start in range(rows, entry.shape[0], rows):
+                    ops.copy(home[start : start + rows], home[:rows])
+        elif twin is entry:
             network.parameters.write(name, entry.initializer(random, entry.shape))
         else:
             for homes in zip(network.parameters.homes(entry), network.parameters.homes(twin), strict=True):
@@ -78,18 +82,26 @@ def prefill(network: LanguageModel, batch: int, length: int) -> Measured:
     fill(network)
     model = Model(network)
     prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, length))
-    return seconds(network.ops, lambda: model.generate(prompts, 1, temperature=0)), batch * length, []
+    taken = seconds(network.ops, lambda: model.generate(prompts, 1, temperature=0))
+    return taken, batch * length, [program for _, program in model._engine._schedulers[-1].runner._programs.values()]
 
 
-def decode(network: LanguageModel, batch: int) -> Measured:
-    """The public `generate`, greedy: the difference between 160 new tokens and 32, after prompts of 16."""
+def decode(network: LanguageModel, batch: int, prompt: int = 16) -> Measured:
+    """The public `generate`, greedy: the difference between 160 new tokens and 32, after the prompts."""
     fill(network)
     model = Model(network)
-    prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, 16))
+    prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, prompt))
     long, short = (
         seconds(network.ops, lambda new=new: model.generate(prompts, new, temperature=0)) for new in (160, 32)
     )
-    return (long - short) / 128, batch, [Scheduler(network, Room.full(batch, 256)).decoder.step]
+    return (long - short) / 128, batch, [_step_at(model, prompts)]
+
+
+def _step_at(model: Model, prompts: np.ndarray) -> Any:
+    """The program for one step, with every sequence under way, so that a profile sees real states and routing."""
+    stream = model.stream(prompts, 160, temperature=0)
+    next(stream), stream.close()
+    return model._engine._schedulers[-1].decoder.step
 
 
 def measure(row: str, profile: bool) -> None:
