@@ -126,7 +126,7 @@ class Sequences(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    """Some neighbouring sequences. To `batches.training` they are a `Split` whose windows snap to whole sequences."""
+    """A range of sequences. `batches.training` treats it like a `Split`, and gets a whole sequence for each window."""
 
     corpus: Sequences
     first: int

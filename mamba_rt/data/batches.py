@@ -47,7 +47,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class Split:
-    """A stretch of a corpus. Reading past its end comes round to its start, where a document begins."""
+    """A stretch of a corpus. Reading past its end wraps around to its start, which counts as a new document."""
 
     corpus: Corpus
     start: int
@@ -55,7 +55,7 @@ class Split:
     width = 1
 
     def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
-        """A window begins a document, unless it has a `history` to continue."""
+        """Positions count from 0 at each window's start, or from `history` tokens before it."""
         places = (starts[..., None] + np.arange(-history, length + 1)) % self.length
         codes = self.corpus.codes(self.start + places)
         codes[places == 0] |= FIRST
@@ -71,7 +71,8 @@ def training(
 ) -> Iterator[DataBatch]:
     """The windows of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
 
-    Each epoch visits every token, in windows with a new offset and order. With `carry`, each row reads on instead.
+    Each epoch visits every token, in windows with a new offset and order. With `carry`, each row instead
+    continues where its last window ended.
     """
     batches, sequences, length = shape
     steps = max(1, BLOCK // (math.prod(shape) * split.width))
@@ -82,7 +83,7 @@ def training(
             starts = offset + numbers % sequences * (split.length // sequences) + numbers // sequences * length
         else:
             starts = _shuffled_starts(numbers, split.length, length, seed)
-        block = split.windows(starts.reshape(steps, batches, sequences)[..., rows], length, HISTORY * carry)
+        block = split.windows(starts.reshape(steps, batches, sequences)[..., rows], length, HISTORY if carry else 0)
         yield from map(DataBatch, *block)
 
 

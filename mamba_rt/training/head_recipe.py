@@ -24,7 +24,7 @@ ENDS = "input.", "output."
 
 
 class BackboneFile:
-    """A saved backbone, or a run's folder with one. What `Checkpoint` is to a language model."""
+    """Opens a saved backbone, or a run's folder with one, as `Checkpoint` opens a language model."""
 
     def __init__(self, source: str | Path) -> None:
         self.path = backbone.file_of(source)
@@ -77,7 +77,7 @@ class HeadRecipe(Recipe):
                     raise MambaError(f"{each.name} needs {key!r} to be {actual}, and it is {wanted}")
 
     def check_paths(self) -> None:
-        """They are open already."""
+        """The files were opened, and so checked, when the recipe was made."""
 
     def open_data(self, mark: str = DIGEST_MARK) -> Data:
         arrays, *apart = self._arrays

@@ -24,15 +24,15 @@ def check_extras(train: TrainConfig) -> None:
 
 
 class Reports:
-    def __init__(self, folder: RunFolder, train: TrainConfig, done: int, leads: bool) -> None:
-        """Only the rank that `leads` reports anything."""
-        self.folder, self.plots, self.plotted = folder, train.plot and leads, time.monotonic()
+    def __init__(self, folder: RunFolder, train: TrainConfig, done: int, is_main: bool) -> None:
+        """Only the main rank reports anything."""
+        self.folder, self.plots, self.plotted = folder, train.plot and is_main, time.monotonic()
         self.events: Any = None
-        if train.tensorboard and leads:
+        if train.tensorboard and is_main:
             writer = importlib.import_module("tensorboardX").SummaryWriter
             self.events = writer(str(folder.path / "tensorboard"), purge_step=done + 1, flush_secs=30)
         interval = 0.2 if sys.stderr.isatty() else 10  # a log file keeps every redrawing
-        pace: dict[str, Any] = {"mininterval": interval, "maxinterval": math.inf} if leads else {"disable": True}
+        pace: dict[str, Any] = {"mininterval": interval, "maxinterval": math.inf} if is_main else {"disable": True}
         self.bar = tqdm(total=train.steps, initial=done, unit="step", **pace)
 
     def advance(self, step: int) -> None:

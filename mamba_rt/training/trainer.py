@@ -21,7 +21,7 @@ from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import Loss, Pending, TrainStep
 from mamba_rt.utils.errors import MambaError
 
-WATCH_TOKENS = 1 << 14  # on a GPU, smaller steps are not all looked at
+WATCH_TOKENS = 1 << 14  # on a GPU, the host checks about one step in every this many tokens
 MAX_AHEAD = 8  # steps
 MAX_OVERFLOWS = 32  # in a row, in f16: by then the loss scale has long been 1
 
@@ -45,7 +45,7 @@ class Trainer:
         self.recipe, self.train_step, self.data, self.folder, self.progress = recipe, train_step, data, folder, progress
         self.ops, self.train = train_step.ops, train_step.config.train
         self.reports = Reports(folder, self.train, progress.step, train_step.group.is_main)
-        self.stopped_by = self._signal = 0  # a signal that any rank has had, and that this one has
+        self.stopped_by = self._signal = 0  # the signal that any rank received, and that this rank did
         self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
         self._watched: deque[Watched] = deque()
         self._first_step = progress.step + 1
@@ -114,7 +114,7 @@ class Trainer:
         self.reports.log(record)
 
     def _check(self, step: int, loss: float, status: Status) -> None:
-        """The device has skipped any update that was not finite. Only in f16 is that no reason to stop."""
+        """The device skips an update that is not finite. That stops the run, except for a few overflows in f16."""
         tolerated = MAX_OVERFLOWS if self.train_step.optimizer.scales_loss else 0
         if tolerated and status.updates > self._status.updates:
             self._status = status

@@ -17,7 +17,7 @@ import pytest
 import mamba_rt
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
-from mamba_rt.cli import infer
+from mamba_rt.cli import infer, session
 from mamba_rt.engine.engine import Engine
 from specimens import network
 
@@ -214,7 +214,7 @@ def test_interactive_turns_build_on_each_other(run, model):
 
 def test_a_document_is_read_once_and_questioned_many_times(run, model, monkeypatch):
     document = "Some facts. " * 200
-    monkeypatch.setattr(infer, "LONG_READ", 1000)
+    monkeypatch.setattr(session, "LONG_READ", 1000)
     assert "reading" in run("--max-tokens", 0, "--save-state", "facts", stdin=document.encode())[1]
     out, err, _ = run("--state", "facts", "--prompts", "-", "--json", "--seed", 1, stdin=b"Why?\nHow?")
     assert [each["text"] for each in records(out)] == model.generate([document + "Why?", document + "How?"], 8, seed=1)

@@ -1,0 +1,247 @@
+"""What `infer.py` does with a language model: continuing prompts, taking turns and scoring."""
+
+import argparse
+import dataclasses
+import json
+import math
+import secrets
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from mamba_rt.api.model import Model, load, progress_bar
+from mamba_rt.cli import prompts
+from mamba_rt.cli.terminal import say, write
+from mamba_rt.data.listing import some_of
+from mamba_rt.data.sources import TextChunk
+from mamba_rt.engine.meter import Meter
+from mamba_rt.engine.output import NOT_FINITE, Piece
+from mamba_rt.engine.request import Request, SamplingParams
+from mamba_rt.engine.runner import PrefillSequence
+from mamba_rt.engine.state import SequenceState, State
+from mamba_rt.utils.errors import MambaError
+
+LONG_READ = 20_000  # tokens that get a progress bar
+ESCAPES = {ord(each): repr(each)[1:-1] for each in "\\\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}  # all that may end a line
+
+Result = dict[str, Any]  # of one prompt, as it is written in JSON
+
+
+def load_model(options: argparse.Namespace) -> Model:
+    given = options.model, options.device, options.dtype, options.tokenizer, options.a_activation
+    return load(*given, gemm=options.gemm, quantize=options.quantize)
+
+
+class Session:
+    """A loaded model, and what the command does with it."""
+
+    def __init__(self, options: argparse.Namespace, sampling: SamplingParams) -> None:
+        state = None if options.state is None else State.load(options.state)
+        self.options, self.meter = options, Meter()
+        self.model = load_model(options)
+        self.engine, self.tokenizer = self.model._engine, self.model._engine.tokenizer
+        self.memory: SequenceState | None = self.engine.memories(state, 1)[0]
+        stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)
+        seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
+        # Lines of a file that bring no seed each draw their own, so that equal prompts get different texts.
+        shared = options.prompts is None and options.score is None and sampling.temperature
+        self.sampling = dataclasses.replace(sampling, stop_ids=stop_ids, seed=seed if shared else sampling.seed)
+        self.about = f"{self.engine.ops.description}, {self.engine.ops.dtype}" + (f", seed {seed}" if shared else "")
+
+    def continue_text(self, text: str) -> None:
+        request = self.engine.request(text, "the prompt", self.sampling, self.memory)
+        echo = self.options.prompt is not None and not self.options.no_echo
+        ids = self._reply(request, text if echo else "")
+        if self.options.save_state is not None:
+            self._remember(request, ids)
+        self._report()
+
+    def converse(self) -> None:
+        """A turn is a line as typed, without its line end; an empty one stands for a line end."""
+        typing = sys.stdin.isatty()
+        if typing:
+            say("Type some text for the model to continue. Ctrl-C ends its turn, and Ctrl-D the session.")
+        while True:
+            if typing:
+                print("> ", end="", file=sys.stderr, flush=True)
+            if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")):
+                break
+            try:
+                text = prompts.checked(line.rstrip("\r\n") or "\n", "the line")
+                request = self.engine.request(text, "the line", self.sampling, self.memory)
+            except MambaError as error:
+                say(f"error: {error}")
+                continue
+            self._remember(request, self._reply(request, "", interruptible=typing))
+        self._report()
+
+    def continue_lines(self, lines: list[prompts.Line], is_json: bool) -> None:
+        """Writes results in the order of the lines, each as soon as those before it are done."""
+        as_json = is_json or self.options.json
+        results: list[Result] = []
+        requests, open_results = [], []
+        ignored: dict[str, None] = {}
+        for line in lines:
+            result: Result = {"line": line.number}
+            results.append(result)
+            if line.is_blank:
+                continue
+            try:
+                record = line.record(is_json)
+                result |= {key: record[key] for key in ("id", "prompt") if key in record}
+                sampling = prompts.sampling_of(record, self.sampling)
+                ignored |= dict.fromkeys(key for key in record if key not in prompts.KEYS)
+                requests.append(self.engine.request(record["prompt"], "the prompt", sampling, self.memory))
+                result |= _empty_result(requests[-1])
+                open_results.append(result)
+            except MambaError as error:
+                _fail(result, error)
+        if ignored:
+            say(f"note: ignored fields that are not settings: {some_of(list(ignored))}")
+
+        written = _write_finished(results, 0, as_json)
+        for result, piece in self._stream_what_fits(list(zip(requests, open_results, strict=True))):
+            _extend(result, piece)
+            written = _write_finished(results, written, as_json)
+        _write_finished(results, written, as_json)
+        self._report()
+        if failed := sum("error" in result for result in results):
+            raise MambaError(f"{failed} of {sum(not line.is_blank for line in lines)} prompts failed")
+
+    def _stream_what_fits(self, jobs: list[tuple[Request, Result]]) -> Iterator[tuple[Result, Piece]]:
+        """Attention's memory is reserved before the first token. If that fails, the longest requests fail alone."""
+        while True:
+            try:
+                for piece in self._stream([request for request, _ in jobs]):
+                    yield jobs[piece.index][1], piece
+                return
+            except (MambaError, MemoryError) as error:
+                ends = [request.end for request, _ in jobs]
+                has_begun = any(result["ids"] for _, result in jobs)
+                if has_begun or str(error) == NOT_FINITE or max(ends) <= 2 * min(ends):
+                    raise
+                for request, result in jobs:
+                    if request.end == max(ends):
+                        _fail(result, f"there is no memory for its {request.end:,} tokens")
+                jobs = [(request, result) for request, result in jobs if "error" not in result]
+
+    def score(self, documents: list[list[TextChunk]]) -> None:
+        windows, masks, size = [], [], 0
+        for document in documents:
+            ids, scored, scored_bytes = self._to_score(document)
+            size += scored_bytes
+            length = self.options.window or len(ids)
+            for first in range(0, len(ids) - 1, length):
+                windows.append(ids[first : first + length + 1])
+                masks.append(scored[first + 1 : first + length + 1])
+        if (count := sum(int(mask.sum()) for mask in masks)) < 1 or size < 1:
+            raise MambaError(f"{self.options.score!r} has only one token, and so nothing to predict")
+        total = sum(map(len, masks))
+        with progress_bar(total, total >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            scores = self.engine.score(windows, [self.memory] * len(windows), self.meter)
+        nats = -sum(
+            float(each.logprobs.sum(dtype=np.float64, where=mask)) for each, mask in zip(scores, masks, strict=True)
+        )
+        perplexity = math.exp(min(nats / count, 700))
+        figures = {"loss": nats / count, "perplexity": perplexity, "bits_per_byte": nats / size / math.log(2)}
+        if self.options.json:
+            write(json.dumps({"tokens": count, "bytes": size, **figures}) + "\n")
+        else:
+            write(f"tokens: {count}\nbytes: {size}\n")
+            write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
+        self._report()
+
+    def _to_score(self, document: list[TextChunk]) -> tuple[np.ndarray, np.ndarray, int]:
+        """A document's ids, whether each counts, and the bytes that those stand for.
+
+        The first token is scored after an end-of-text, if the model has one, and is otherwise only read.
+        """
+        parts = [self.engine.ids(chunk.text, repr(self.options.score)) for chunk in document]
+        scored = np.repeat([chunk.scored for chunk in document], [len(part) for part in parts])
+        size = sum(len(chunk.text.encode()) for chunk in document if chunk.scored)
+        if opening := [] if self.memory else self.model.stop_ids[:1]:
+            return np.concatenate([opening, *parts], dtype=np.int32), np.append(False, scored), size
+        if scored[0]:
+            size -= len(self.tokenizer.decoder()(int(parts[0][0])).encode()) or 1
+        return np.concatenate(parts), scored, size
+
+    def _reply(self, request: Request, opening: str, interruptible: bool = False) -> list[int]:
+        """Writes what follows one prompt, and returns its ids."""
+        result = _empty_result(request)
+        try:
+            for piece in self._stream([request]):
+                _extend(result, piece)
+                if not self.options.json:
+                    write(opening + (piece.text or ""))
+                    opening = ""
+        except KeyboardInterrupt:
+            if not interruptible:
+                raise
+        finally:
+            if result["ids"] or result["finish"]:
+                write(_json_line(result) if self.options.json else "\n")
+        return result["ids"]
+
+    def _stream(self, requests: list[Request]) -> Iterator[Piece]:
+        lengths = [len(request.prompt) - 1 for request in requests if request.sampling.max_new_tokens]
+        with progress_bar(sum(lengths), max(lengths, default=0) >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            for piece in self.engine.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
+                if bar.n == bar.total:
+                    bar.close()
+                yield piece
+
+    def _remember(self, request: Request, ids: list[int]) -> None:
+        """Reads the turn again, since a GPU's slot may have run on past a stop."""
+        turn = PrefillSequence(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
+        with progress_bar(len(turn.ids), len(turn.ids) >= LONG_READ) as bar:
+            self.meter.on_read = bar.update
+            state = self.engine.read([turn], self.meter)
+        (self.memory,) = self.engine.memories(state, 1)
+        if self.options.save_state is not None:
+            state.save(self.options.save_state)
+
+    def _report(self) -> None:
+        meter = self.meter
+        counts = ("prefill", meter.read_tokens, meter.read_seconds), ("decode", meter.new_tokens, meter.new_seconds)
+        speeds = [f"{name}: {count:,} tokens at {count / time:,.0f} tokens/s" for name, count, time in counts if count]
+        say("; ".join([self.about, *speeds]))
+
+
+def _empty_result(request: Request) -> Result:
+    how = request.sampling
+    seed = {"seed": request.seed} if how.temperature else {}
+    return {"text": "", "ids": [], **({"logprobs": []} if how.logprobs else {}), **seed, "finish": None}
+
+
+def _fail(result: Result, cause: object) -> None:
+    for key in result.keys() - {"line", "id", "prompt"}:
+        del result[key]
+    result["error"] = str(cause)
+    say(f"error: line {result['line']}: {cause}")
+
+
+def _extend(result: Result, piece: Piece) -> None:
+    result["text"] += piece.text
+    result["ids"] += piece.ids
+    result["finish"] = piece.finish
+    if piece.logprobs:
+        result["logprobs"] += piece.logprobs
+
+
+def _write_finished(results: list[Result], first: int, as_json: bool) -> int:
+    """Writes from `first` up to a result that is still open, and returns its index."""
+    while first < len(results) and (result := results[first]).get("finish", "never started"):
+        if not as_json:  # one line out for each line in
+            write(result.get("text", "").translate(ESCAPES) + "\n")
+        elif result.keys() != {"line"}:
+            write(_json_line(result))
+        first += 1
+    return first
+
+
+def _json_line(result: Result) -> str:
+    return json.dumps(result, default=str) + "\n"
