@@ -40,17 +40,16 @@ class TokenFile:
     def codes(self, places: np.ndarray) -> np.ndarray:
         """Reads each run of neighbouring places in one call. A memory map would count whole pages around them too."""
         flat = places.ravel()
-        edges = np.flatnonzero(np.diff(flat) != 1) + 1
+        edges = np.concatenate([[0], np.flatnonzero(np.diff(flat) != 1) + 1, [len(flat)]])
         with self._opened() as file:
-            runs = [self._run(file, int(run[0]), len(run)) for run in np.split(flat, edges)]
-        return np.concatenate(runs).reshape(places.shape)
+            return self._runs(file, flat[edges[:-1]], np.diff(edges)).reshape(places.shape)
 
     def scan(self) -> Iterator[np.ndarray]:
         """Every code, a block at a time."""
         bar = tqdm(desc="checking", total=self.length, unit=" tokens", unit_scale=True, leave=False, delay=1)
         with self._opened() as file, bar:
             for first in range(0, self.length, BLOCK):
-                codes = self._run(file, first, min(BLOCK, self.length - first))
+                codes = self._runs(file, np.array([first]), np.array([min(BLOCK, self.length - first)]))
                 bar.update(len(codes))
                 yield codes
 
@@ -58,27 +57,36 @@ class TokenFile:
         """What version 0.1 recorded of a `.bin` file."""
         count = min(SAMPLE, self.length)
         with self._opened() as file:
-            ends = [self._stored(file, first, count).tobytes() for first in (0, self.length - count)]
-        return hashlib.sha256(b"".join(ends) + b"%d" % self.length).digest()
+            ends = self._stored(file, np.array([0, self.length - count]), np.array([count, count]))
+        return hashlib.sha256(ends.tobytes() + b"%d" % self.length).digest()
 
     def _opened(self) -> contextlib.AbstractContextManager[BinaryIO]:
-        return self.source.open("rb") if isinstance(self.source, Path) else contextlib.nullcontext(self.source)
+        return (
+            self.source.open("rb", buffering=0)
+            if isinstance(self.source, Path)
+            else contextlib.nullcontext(self.source)
+        )
 
-    def _run(self, file: BinaryIO, first: int, count: int) -> np.ndarray:
+    def _runs(self, file: BinaryIO, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """The codes of some runs of tokens, end to end."""
         if self.coded:
-            return self._stored(file, first, count).astype(np.int64)
-        before = min(first, 1)  # the token before the run may end a document
-        ids = self._stored(file, first - before, count + before).astype(np.int64)
+            return self._stored(file, firsts, counts).astype(np.int64)
+        before = np.minimum(firsts, 1)  # the token before a run is read too, since it may end a document
+        sizes = counts + before
+        ids, starts = self._stored(file, firsts - before, sizes).astype(np.int64), np.cumsum(sizes) - sizes
         codes = ids << FLAG_BITS
-        codes[0] |= FIRST
+        codes[starts[firsts == 0]] |= FIRST
         if self.end_of_text is not None:
             codes[1:][ids[:-1] == self.end_of_text] |= FIRST
-        return codes[before:]
+        return np.delete(codes, starts[firsts > 0])
 
-    def _stored(self, file: BinaryIO, first: int, count: int) -> np.ndarray:
-        file.seek(self.offset + first * self.dtype.itemsize)
-        data = file.read(count * self.dtype.itemsize)
-        if len(data) < count * self.dtype.itemsize:
+    def _stored(self, file: BinaryIO, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        parts, width = [], self.dtype.itemsize
+        for place, size in zip((self.offset + firsts * width).tolist(), (counts * width).tolist(), strict=True):
+            file.seek(place)
+            parts.append(file.read(size))
+        data = b"".join(parts)
+        if len(data) < counts.sum() * width:
             raise MambaError(f"the tokens of {self.name} were cut short during the run")
         return np.frombuffer(data, self.dtype)
 
@@ -130,7 +138,7 @@ def open_cached(path: Path, dtype: np.dtype, name: str) -> tuple[TokenFile, byte
     """The file and the digest in its header, or None if it is missing or cut short."""
     if not path.is_file():
         return None
-    file = path.open("rb")
+    file = path.open("rb", buffering=0)
     length, _, digest = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
     found = TokenFile(name, file, dtype, HEADER.size, length)
     weakref.finalize(found, file.close)

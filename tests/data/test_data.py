@@ -150,7 +150,9 @@ def test_token_files_are_read_as_they_are():
         "text.txt": "a",
         "llama.bin": llmc(20240801, 7, np.array([5, 69_999, 6], "<u4")),
     }
-    found = codes(corpus_of(files, Ending()))
+    corpus = corpus_of(files, Ending())
+    found, scattered = codes(corpus), np.random.default_rng(0).integers(corpus.length, size=(20, 5))
+    np.testing.assert_array_equal(corpus.codes(scattered), found[scattered])
     assert (found >> FLAG_BITS).tolist() == [1, 60_000, 3, 4, 97, 69_999, 5, 69_999, 6]
     assert (found & FIRST).tolist() == [1, 0, 1, 0, 1, 0, 1, 0, 1]
 
