@@ -25,7 +25,7 @@ TYPES: dict[Any, np.dtype] = {
     torch.bool: np.dtype(bool),
 }
 DEFAULT_STREAM = 1  # the driver's handle for PyTorch's stream 0
-KEPT_PLANS = 1024
+KEPT_PLANS = 256  # layouts for each device, whose recordings and bound launches take up host memory
 TICKET_BYTES = 8
 
 Result = tuple[tuple[int, ...], Any]  # a dense tensor's shape and type

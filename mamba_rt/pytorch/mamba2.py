@@ -221,7 +221,7 @@ def _mixer(
         named = {"x": zxbcdt, "conv_weight": conv_weight, "conv_bias": conv_bias, "dt_bias": dt_bias, "A_log": a_log}
         named |= {"D": skip, "norm": gain, "state": cast(initial, wide_type(zxbcdt))}
         named["resets"] = resets_of(seq_idx, batch, length)
-        options = is_silu(activation), *_limits(dt_limit), float(eps), not norm_before_gate
+        options = is_silu(activation), *_limits(dt_limit), 0.0 if gain is None else float(eps), not norm_before_gate
         shapes: list[tuple[int, ...]] = [(batch, length, channels)]
         if returns_state:
             shapes.append((batch, heads, head_dim, size))

@@ -65,7 +65,8 @@ def test_every_kernel_compiles(target):
     spilling = [
         key[0] for key, log in zip(chosen, logs, strict=True) if " 0 bytes spill stores" not in log and not key[1]
     ]
-    assert not (target.hopper and spilling), spilling
+    tuned = target.hopper and compiler._nvrtc().nvrtcVersion()[1:] == (13, 0)  # the `dev` extra pins that release
+    assert not (tuned and spilling), spilling
 
 
 def test_no_kernel_has_a_float_atomic():

@@ -88,7 +88,7 @@ CASES = {
         rmsnorm_weight=normal(32), outproj_weight=normal(5, 32), outproj_bias=normal(5), seq_idx=DOCUMENTS,
         initial_states=normal(BATCH, 4, 8, 8), return_final_states=True, norm_before_gate=False,
     )),
-    "split-mlp": lambda: ("mamba_split_conv1d_scan_combined", split(mlp=3, dt_limit=(0.2, 1.0))),
+    "split-mlp": lambda: ("mamba_split_conv1d_scan_combined", split(mlp=3, dt_limit=(0.2, 1.0), rmsnorm_eps=None)),
     "split-skips": lambda: ("mamba_split_conv1d_scan_combined", split(D=normal(4, 8), rmsnorm_weight=normal(32))),
     "layer-norm": lambda: ("layer_norm_fn", norm(bias=normal(24), residual=normal(BATCH, 9, 24), prenorm=True)),
     "layer-norm-bare": lambda: ("layer_norm_fn", norm(rowscale=torch.rand(BATCH, 9) + 1, prenorm=True)),
@@ -144,6 +144,16 @@ def test_results_and_gradients(case, name):
     assert found["output 0"].dtype == dtype
     assert torch.equal(found["output 0"], alone[0] if isinstance(alone, tuple) else alone)
     assert_all_close(found, differentiated(getattr(token_loops, function), in_f64(arguments)), name)
+
+
+@pytest.mark.parametrize("case", ["scan1-groups", "split-skips"])
+def test_a_function_compiles_whole(case):
+    torch.compiler.reset()
+    name, arguments = CASES[case]()
+    inputs = {key: each.requires_grad_() for key, each in arguments.items() if key in ACTIVATIONS | {"A"}}
+    function = getattr(pytorch, name)
+    found = results_and_gradients(torch.compile(function, fullgraph=True, backend="aot_eager")(**arguments), inputs)
+    assert_all_close(found, results_and_gradients(function(**arguments), inputs), "cpu-f32")
 
 
 def test_an_output_has_the_layout_of_its_input():
