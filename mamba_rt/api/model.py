@@ -93,8 +93,9 @@ class Model:
         # f16 gradients would underflow at 1 / count, so the backward pass runs at a scale that is then divided out.
         boost = power_of_two(count) if self._ops.dtype == np.float16 else 1
         losses = self._learner(ids.shape)(ids, wanted, weight=boost / count)()
-        stored = self._source.stored_name if self._source else str
-        grads = {stored(name): grad / boost for name, grad in self._network.parameters.take_gradients().items()}
+        grads = {name: grad / boost for name, grad in self._network.parameters.take_gradients().items()}
+        if self._source:
+            grads = self._source.as_stored(grads)
         return float(losses.sum(dtype=np.float64) / count), grads
 
     def generate(
@@ -196,8 +197,8 @@ class Model:
         """Writes a model folder that `load` opens."""
         network, source = self._network, self._source
         tokenizer = self._tokenizer or (source.own_tokenizer() if source else None)
-        stop_ids = source.stop_ids if source else ()
-        checkpoint.save(folder, network.config, network.parameters, tokenizer, dialect, stop_ids)
+        stop_ids, inherited = (source.stop_ids, source.inherited) if source else ((), None)
+        checkpoint.save(folder, network.config, network.parameters, tokenizer, dialect, stop_ids, inherited)
 
     def _sequences(self, sequences: Sequences) -> list[np.ndarray]:
         listed = arguments.listed(sequences, "sequences")

@@ -1,9 +1,11 @@
 """Reads another program's config keys into our fields, so that an error names the key as the file spells it."""
 
+import functools
 import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from mamba_rt.nn.config import ModelConfig
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -12,6 +14,15 @@ Keys = dict[str, Any]
 
 def same_names(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
+
+
+@functools.cache
+def field_type(name: str) -> Any:
+    """The annotation of a dotted field of `ModelConfig`."""
+    kind: Any = ModelConfig
+    for part in name.split("."):
+        kind = typing.get_type_hints(kind, include_extras=True)[part]
+    return kind
 
 
 def translate(keys: Keys, names: Mapping[str, str], section: type, prefix: str = "") -> Keys:

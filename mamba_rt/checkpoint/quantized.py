@@ -5,7 +5,7 @@ The operator library also reads these tensors, and Marlin's, from arrays.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -17,7 +17,8 @@ from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 KEY = "quantization_config"
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # where older tools keep that key's value
+# Where some tools keep that key's value, and the method that each file implies.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 FORMAT_VERSION = 1
 PART_NAMES = "codes", "columns", "zeros", "scales", "qweight", "qzeros", "g_idx"
 AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # of eight neighbouring outputs
@@ -94,7 +95,7 @@ def join(tensors: dict[str, Stored], scheme: Scheme) -> None:
         arrays = {part: each.values for part, each in stored.items()}
         matrix = open_matrix(Parts(arrays, main, lambda part, fault: stored[part].refusal(fault)), scheme)
         tensors.update({prefix + part: stored[part] for part in arrays})  # those that the scheme has no use for
-        tensors[f"{prefix}weight"] = Stored(stored[main].path, stored[main].name, matrix)
+        tensors[f"{prefix}weight"] = replace(stored[main], values=matrix)
 
     for name in [name for name in tensors if name.endswith(f".{main}")]:
         join_one(name.removesuffix(main))

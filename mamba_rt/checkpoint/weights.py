@@ -1,5 +1,6 @@
-"""Finds a folder's weights, in one file or in shards, and gives each tensor our name for it."""
+"""Finds a folder's weights, in one file or in shards, and maps their tensors into memory."""
 
+import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, read_json
 
 EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
-TRANSFORMERS_EMBEDDING = "backbone.embeddings.weight"
 SAFETENSORS, TORCH = "model.safetensors", "pytorch_model.bin"
 # A folder may hold the same weights several times over. The first of these that it has is read.
 ENTRY_FILES = SAFETENSORS, f"{SAFETENSORS}.index.json", "consolidated.safetensors", TORCH, f"{TORCH}.index.json"
@@ -28,9 +28,15 @@ class Stored:
     path: Path
     name: str  # as the file spells it
     values: Any  # a view of its memory map, or a `Packed` matrix
+    pages: mmap.mmap  # that map
 
     def refusal(self, fault: str) -> MambaError:
         return MambaError(f"{self.path}: tensor {self.name!r} {fault}")
+
+    def release(self) -> None:
+        """Gives back the file's pages that were read, which count as this process's memory until then."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self.pages.madvise(mmap.MADV_DONTNEED)
 
 
 def files_of(folder: Folder, entry: Path) -> list[Path]:
@@ -49,19 +55,27 @@ def files_of(folder: Folder, entry: Path) -> list[Path]:
 
 
 def map_tensors(paths: list[Path]) -> dict[str, Stored]:
-    """Reads only the headers."""
+    """By `key_of` their names. Reads only the headers."""
     tensors: dict[str, Stored] = {}
     for path in paths:
         for name, values in _map_file(path).items():
-            stored, ours = Stored(path, name, values), _unwrapped(name)
-            if tensors.setdefault(EMBEDDING if ours == TRANSFORMERS_EMBEDDING else ours, stored) is not stored:
+            stored = Stored(path, name, values, _map_behind(values))
+            if tensors.setdefault(key_of(name), stored) is not stored:
                 raise stored.refusal("is stored twice")
     return tensors
 
 
-def _unwrapped(name: str) -> str:
+def key_of(name: str) -> str:
+    """A tensor's name without what varies between files of one family."""
     name = ".".join(part for part in name.split(".") if part not in WRAPPERS)
-    return OWNER.sub("", name).removeprefix("model.")
+    name = OWNER.sub("", name).removeprefix("model.").removeprefix("backbone.")
+    return "embedding.weight" if name == "embeddings.weight" else name
+
+
+def _map_behind(view: Any) -> mmap.mmap:
+    while not isinstance(view, mmap.mmap):
+        view = view.obj if isinstance(view, memoryview) else view.base
+    return view
 
 
 def _map_file(path: Path) -> dict[str, np.ndarray]:

@@ -6,14 +6,15 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from mamba_rt.checkpoint import configs, quantized, safetensors_file, torch_file, weights
-from mamba_rt.checkpoint.families import mamba_hf, mamba_ssm
+from mamba_rt.checkpoint import configs, families, quantized, safetensors_file, tensor_names, torch_file, weights
 from mamba_rt.checkpoint.keys import Keys
+from mamba_rt.checkpoint.tensor_names import TensorNames
 from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD
 from mamba_rt.nn.config import ModelConfig
@@ -24,6 +25,18 @@ from mamba_rt.utils.files import blame, path_text, write_json
 
 Dialect = Literal["mamba-ssm", "mamba-ssm-bin", "transformers"]
 STAGING_PREFIX = ".saving-"
+GENERATION_CONFIG = "generation_config.json"
+TRANSFORMERS_CONFIG = "transformers_config.json"  # in the other dialects, the config.json that the model came with
+# Keys of an inherited config that describe its old files, and not the new ones.
+OUTDATED = "auto_map", "torch_dtype", "dtype", "_name_or_path"
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What a model's folder said beyond the maths, such as its context length and its defaults for sampling."""
+
+    transformers_keys: Keys = field(default_factory=dict)
+    generation: Keys = field(default_factory=dict)
 
 
 def save(
@@ -33,19 +46,27 @@ def save(
     tokenizer: Tokenizer | None,
     dialect: str = "mamba-ssm",
     stop_ids: Sequence[int] = (),
+    inherited: Inherited | None = None,
 ) -> None:
     """Without `stop_ids`, generation is to stop at the tokenizer's end of text."""
     dialect, path = schema.convert(Dialect, dialect, "dialect"), Path(os.path.expanduser(path_text(folder, "folder")))
     if not stop_ids and tokenizer and tokenizer.end_of_text is not None:
         stop_ids = [tokenizer.end_of_text]
-    keys, generation = _config_keys(config, dialect), {"eos_token_id": list(stop_ids) or None}
+    inherited = inherited or Inherited()
+    old_keys = {key: value for key, value in inherited.transformers_keys.items() if key not in OUTDATED}
+    keys, ends = configs.write(config, dialect, old_keys), {"eos_token_id": list(stop_ids) or None}
+    generation = inherited.generation | ends
     if parameters.layouts:
         if dialect != "mamba-ssm":
             raise MambaError(f"the dialect {dialect!r} cannot express quantised weights; 'mamba-ssm' can")
         keys[quantized.KEY] = quantized.own_keys(next(iter(parameters.layouts.values())).format)
     if dialect == "transformers":
-        keys |= generation | {"bos_token_id": None, "pad_token_id": None}  # its defaults belong to other tokenizers
-        generation["suppress_tokens"] = list(range(config.vocab_size, config.padded_vocab_size)) or None
+        # transformers' defaults for these ids belong to other tokenizers.
+        keys = (
+            {"bos_token_id": None, "pad_token_id": None} | ends | keys | {"dtype": parameters.dtype_of(EMBEDDING).name}
+        )
+        if spare_rows := range(config.vocab_size, config.padded_vocab_size):
+            generation["suppress_tokens"] = list(spare_rows)
 
     weights_name = weights.TORCH if dialect == "mamba-ssm-bin" else weights.SAFETENSORS
     for other in weights.ENTRY_FILES:
@@ -54,41 +75,43 @@ def save(
     with blame(path), _staging(path) as staging:
         if parameters.layouts:
             _write_quantized(staging / weights_name, parameters)
+        elif dialect == "mamba-ssm-bin":
+            _write_torch(staging / weights_name, parameters)
         else:
-            _write_weights(staging / weights_name, parameters, dialect)
+            _write_safetensors(staging / weights_name, parameters, config, families.family_of(keys).tensors)
         write_json(staging / "config.json", keys)
-        write_json(staging / "generation_config.json", generation)
+        write_json(staging / GENERATION_CONFIG, generation)
+        if old_keys and dialect != "transformers":
+            write_json(staging / TRANSFORMERS_CONFIG, old_keys)
         if tokenizer:
             tokenizer.save(staging)
 
 
-def _config_keys(config: ModelConfig, dialect: str) -> Keys:
-    """The dialects that exist for another program's sake refuse a model which that program would get wrong."""
-    if config.is_dragon:
-        if dialect != "mamba-ssm":
-            raise MambaError(f"the dialect {dialect!r} cannot express 'dragon' layers; the default one can")
-        return configs.write_dragon(config)
-    keys = (mamba_hf if dialect == "transformers" else mamba_ssm).write(config)
-    left_out = configs.left_out(config, keys)
-    if dialect == "transformers" and config.vocab_size == config.padded_vocab_size:
-        left_out.pop("pad_vocab_size_multiple", None)
-    for name, value in left_out.items():
-        if dialect != "mamba-ssm" and name not in ("vocab_size", "pad_vocab_size_multiple"):
-            option = f"{name}.{next(iter(value))}" if isinstance(value, dict) else name
-            raise MambaError(f"the dialect {dialect!r} cannot express this model's {option!r}; 'mamba-ssm' can")
-    return configs.with_own(keys, left_out)
+def _in_buffer_order(parameters: Parameters) -> list[str]:
+    """Wide types come first, which keeps every tensor of a file aligned."""
+    return sorted(parameters.entries, key=lambda name: parameters.entries[name].offset)
 
 
-def _write_weights(path: Path, parameters: Parameters, dialect: str) -> None:
-    # In the order of the flat buffers, wide types first, which keeps every tensor aligned.
-    sources = {name: name for name in sorted(parameters.entries, key=lambda name: parameters.entries[name].offset)}
-    if dialect == "mamba-ssm-bin":
-        torch_file.write(path, {HEAD: EMBEDDING} | sources, parameters.read)  # mamba-ssm wants a tied head too
-        return
-    if dialect == "transformers":
-        sources = {weights.TRANSFORMERS_EMBEDDING if name == EMBEDDING else name: name for name in sources}
-    shapes = {name: parameters.entries[source].shape for name, source in sources.items()}
-    safetensors_file.write(path, shapes, lambda name: parameters.read(sources[name]))
+def _write_torch(path: Path, parameters: Parameters) -> None:
+    sources = {name: name for name in _in_buffer_order(parameters)}
+    torch_file.write(path, {HEAD: EMBEDDING} | sources, parameters.read)  # mamba-ssm wants a tied head too
+
+
+def _write_safetensors(path: Path, parameters: Parameters, config: ModelConfig, names: TensorNames) -> None:
+    entries = parameters.entries
+    spans = {
+        name: tensor_names.spans_of(name, entries[name].shape, config, names) for name in _in_buffer_order(parameters)
+    }
+    shapes = {span.name: span.shape for own in spans.values() for span in own}
+    owners = {span.name: name for name, own in spans.items() for span in own}
+    unwritten: dict[str, np.ndarray] = {}  # parts of the parameter that was read last
+
+    def values_of(theirs: str) -> np.ndarray:
+        if theirs not in unwritten:
+            unwritten.update(tensor_names.split(parameters.read(owners[theirs]), spans[owners[theirs]]))
+        return unwritten.pop(theirs)
+
+    safetensors_file.write(path, shapes, values_of)
 
 
 def _write_quantized(path: Path, parameters: Parameters) -> None:

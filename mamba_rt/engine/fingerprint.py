@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +49,20 @@ class WeightHasher:
         self._digests[name] = _digest(values)
         self._parameters.write(name, values)
 
+    def write_blocks(self, name: str, blocks: Iterable[np.ndarray]) -> None:
+        """Gives the digest that `write` would."""
+        digest, stride = hashlib.sha256(), _stride(math.prod(self.entries[name].shape))
+
+        def sampled() -> Iterator[np.ndarray]:
+            seen = 0
+            for block in blocks:
+                digest.update(_sample(block, -seen % stride, stride))
+                seen += block.size
+                yield block
+
+        self._parameters.write_blocks(name, sampled())
+        self._digests[name] = digest.hexdigest()
+
     def fingerprints(self, config: ModelConfig) -> Fingerprints:
         """Weights that it did not see are read back."""
         weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in self.entries}
@@ -61,8 +77,15 @@ def _hash(*parts: Any) -> str:
 def _digest(values: np.ndarray | Quantized) -> str:
     if isinstance(values, Quantized):
         return "".join(map(_digest, (values.codes, values.scales, values.zeros, values.layout.columns)))
-    stride = values.size // SAMPLE | 1  # odd, or it could keep to a few columns
-    return hashlib.sha256(values.reshape(-1)[::stride].astype("<f4").tobytes()).hexdigest()
+    return hashlib.sha256(_sample(values, 0, _stride(values.size))).hexdigest()
+
+
+def _stride(size: int) -> int:
+    return size // SAMPLE | 1  # odd, or it could keep to a few columns
+
+
+def _sample(values: np.ndarray, first: int, stride: int) -> bytes:
+    return values.reshape(-1)[first::stride].astype("<f4").tobytes()
 
 
 def _options(config: ModelConfig) -> dict[str, Any]:

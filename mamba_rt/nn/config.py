@@ -241,12 +241,12 @@ class ModelConfig:
     @property
     def blocks(self) -> list[tuple[str, ...]]:
         """Each layer's blocks."""
-        return [self._blocks_of(layer) for layer in self.layer_kinds]
+        return [self.blocks_of(layer) for layer in self.layer_kinds]
 
     @property
     def kinds(self) -> list[str]:
         """The kinds of block that the model has. Each is the name of a section."""
-        blocks = (block for layer in self.layers for block in self._blocks_of(layer))
+        blocks = (block for layer in self.layers for block in self.blocks_of(layer))
         return list(dict.fromkeys(kind for block in blocks for kind in block.split("&")))
 
     @property
@@ -261,10 +261,10 @@ class ModelConfig:
     def branches(self) -> int:
         """How many times the model adds to its residual stream."""
         repeats, rest = divmod(self.n_layer, len(self.layers))
-        counts = [len(self._blocks_of(layer)) for layer in self.layers]
+        counts = [len(self.blocks_of(layer)) for layer in self.layers]
         return repeats * sum(counts) + sum(counts[:rest])
 
-    def _blocks_of(self, layer: str) -> tuple[str, ...]:
+    def blocks_of(self, layer: str) -> tuple[str, ...]:
         first, *rest = (kind.strip() for kind in layer.split("+"))
         mixes = first in (*MIXERS, PARALLEL)
         if not rest and (mixes or first in (*FEED_FORWARDS, "dragon")):

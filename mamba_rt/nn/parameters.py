@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -161,13 +161,24 @@ class Parameters:
 
     def write(self, name: str, values: Any) -> None:
         """An array, or a `Quantized` for a name among the `layouts`."""
-        entry = self.adapters.get(name) or self.entries[name]
         if name in self.layouts:
-            return self.ops.write_quantized(entry.parameter.value, values)
-        for home in self.homes(entry):
-            self.ops.write(home, values)
+            return self.ops.write_quantized(self.entries[name].parameter.value, values)
+        self.write_blocks(name, [values.reshape((self.adapters.get(name) or self.entries[name]).shape)])
+
+    def write_blocks(self, name: str, blocks: Iterable[np.ndarray]) -> None:
+        """Takes the rows in order, some at a time, so that the host never holds them all."""
+        entry, first = self.adapters.get(name) or self.entries[name], 0
+        for block in blocks:
+            for home in self.homes(entry):
+                self.ops.write(home[first : first + len(block)], block)
+            first += len(block)
         if entry.format.derived:
             self.ops.compile(entry.format.refresh)()
+
+    def dtype_of(self, name: str) -> np.dtype:
+        """The type in which `read` gives a plain parameter."""
+        entry = self.entries[name]
+        return np.dtype(self.ops.wide if entry.frozen else self.homes(entry)[0].dtype)
 
     def read(self, name: str, merged: bool = True) -> Any:
         """In the most precise form that is kept. A frozen parameter comes in the wide type."""

@@ -6,9 +6,19 @@ import sys
 import pytest
 from safetensors.numpy import load_file
 
-from checkpoints import CASES, GOLDEN, assert_refused, assert_same_weights, copy_of, keys_of, opened, weights_in
+from checkpoints import (
+    CASES,
+    GOLDEN,
+    HYBRIDS,
+    assert_refused,
+    assert_same_weights,
+    copy_of,
+    keys_of,
+    opened,
+    weights_in,
+)
 from mamba_rt import checkpoint, load
-from mamba_rt.checkpoint import Checkpoint
+from mamba_rt.checkpoint import Checkpoint, configs
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from specimens import network
 
@@ -16,8 +26,8 @@ DIALECTS = "mamba-ssm", "mamba-ssm-bin", "transformers"
 # Golden cases that a dialect refuses, and the word that it names.
 INEXPRESSIBLE = {
     ("falcon-mamba-hf", "mamba-ssm-bin"): "mamba1.mixer_rms_eps",
-    ("mamba2-attention-official", "transformers"): "layers",
-    ("mamba2-groups-mlp-official", "transformers"): "d_intermediate",
+    ("mamba2-attention-official", "transformers"): "attention.",
+    **{(case, "mamba-ssm-bin"): "layers" for case in HYBRIDS},
     **{(case, "transformers"): "mamba3" for case in CASES if case.startswith("mamba3")},
 }
 
@@ -32,7 +42,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES + HYBRIDS)
 def test_a_saved_model_loads_as_it_was_or_is_refused_by_name(tmp_path, case, dialect):
     net, folder = opened(GOLDEN / case), tmp_path / "new"
     if word := INEXPRESSIBLE.get((case, dialect)):
@@ -40,7 +50,8 @@ def test_a_saved_model_loads_as_it_was_or_is_refused_by_name(tmp_path, case, dia
         assert not folder.exists()
         return
     again = opened(save(net, folder, dialect))
-    assert again.config == net.config
+    assert configs.differences(again.config, net.config) == []
+    assert again.config == net.config or dialect == "transformers"
     assert_same_weights(weights_in(again), weights_in(net))
     assert contents(save(again, tmp_path / "again", dialect)) == contents(folder)
 

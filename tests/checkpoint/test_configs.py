@@ -7,7 +7,7 @@ import pytest
 
 from checkpoints import ABSENT, GOLDEN, assert_refused, copy_of, keys_of
 from mamba_rt.checkpoint import Checkpoint, configs
-from mamba_rt.checkpoint.families import mamba_ssm
+from mamba_rt.checkpoint.families.mamba_ssm import MambaSsm
 from mamba_rt.nn.config import Mamba1Config, Mamba2Config, ModelConfig
 from mamba_rt.utils import schema
 
@@ -78,7 +78,7 @@ def test_the_activation_of_a_can_be_chosen():
         ("mamba2-attention-official", {"attn_cfg": {"mlp_dim": 256}}, "attn_cfg.mlp_dim"),
         ("mamba2-attention-official", {"attn_cfg": {"rotary_emb_interleaved": True}}, "rotary_emb_interleaved"),
         ("mamba2-attention-official", {"attn_cfg": {"num_heads": ABSENT}}, "attn_cfg.num_heads"),
-        ("mamba1-hf", {"model_type": "jamba"}, "jamba"),
+        ("mamba1-hf", {"model_type": "zamba2"}, "zamba2"),
         ("mamba1-hf", {"model_type": ABSENT}, "model_type"),
         ("mamba1-hf", {"hidden_size": ABSENT}, "hidden_size"),
         ("mamba1-hf", {"num_hidden_layers": ABSENT}, "num_hidden_layers"),
@@ -86,12 +86,50 @@ def test_the_activation_of_a_can_be_chosen():
         ("mamba1-hf", {"intermediate_size": 48}, "intermediate_size"),
         ("mamba1-hf", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("mamba1-hf", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
+        ("hybrids/llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("hybrids/llama", {"sliding_window": 4096}, "sliding_window"),
+        ("hybrids/llama", {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ("hybrids/llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ("hybrids/llama", {"rope_parameters": {"factor": ABSENT}}, "rope_parameters.factor"),
+        ("hybrids/llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("hybrids/llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ("hybrids/llama", {"quantization": {"bits": 4, "group_size": 64}}, "quantization"),
+        ("hybrids/bamba", {"mamba_d_head": 8}, "mamba_d_head"),
+        ("hybrids/falcon-h1", {"projectors_bias": True}, "projectors_bias"),
+        ("hybrids/falcon-h1", {"ssm_multipliers": [1, 2]}, "ssm_multipliers"),
+        ("hybrids/granite", {"layer_types": ["mamba", "sliding_attention", "mamba"]}, "sliding_attention"),
+        ("hybrids/granite", {"layer_types": ["mamba"]}, "num_hidden_layers"),
+        ("hybrids/granite", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("hybrids/jamba-moe", {"attn_layer_offset": 4}, "attn_layer_offset"),
+        ("hybrids/nemotron-h-moe", {"moe_latent_size": 16}, "moe_latent_size"),
+        ("hybrids/nemotron-h-moe", {"mlp_bias": True}, "mlp_bias"),
+        ("hybrids/nemotron-h", {"layers_block_type": ABSENT, "hybrid_override_pattern": "M?"}, "'?'"),
+        ("hybrids/nemotron-h", {"layers_block_type": []}, "layers_block_type"),
         ("mamba2-hf", {"num_heads": 5}, "num_heads"),
         ("mamba2-hf", {"state_size": "many"}, "state_size"),
     ],
 )
 def test_what_we_cannot_compute_is_refused_by_name(tmp_path, case, changes, word):
-    assert_refused(lambda: Checkpoint(copy_of(case, tmp_path, **changes)), "config.json", word)
+    """From the config alone: the folder has no weights."""
+    (tmp_path / "config.json").write_text(json.dumps(keys_of(case, **changes)))
+    assert_refused(lambda: Checkpoint(tmp_path), "config.json", word)
+
+
+LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 32}
+OLDER_SPELLINGS = {
+    "llama": {"rope_parameters": ABSENT, "rope_theta": 500, "rope_scaling": LLAMA3 | {"rope_type": "llama3"}},
+    "bamba": {"rope_parameters": ABSENT, "rope_theta": 1e4, "rope_scaling": None, "partial_rotary_factor": 0.5},
+    "falcon-h1": {"mamba_d_head": "auto", "time_step_limit": [0, math.inf], "eos_token_id": [2, 3]},
+    "granite": {"layer_types": ABSENT, "layers_block_type": ["mamba", "attention", "mamba"], "time_step_limit": None},
+    "jamba-moe": {"sliding_window": None, "dtype": ABSENT, "torch_dtype": "bfloat16"},
+    "nemotron-h": {"layers_block_type": ABSENT, "hybrid_override_pattern": "M-M*-", "auto_map": {"AutoModel": "a.B"}},
+    "nemotron-h-moe": {"layers_block_type": ["mamba", "moe", "attention", "moe"], "n_groups": 1, "mamba_n_groups": 2},
+}
+
+
+@pytest.mark.parametrize("case", OLDER_SPELLINGS)
+def test_older_spellings_give_the_same_model(case):
+    assert configs.read(keys_of(f"hybrids/{case}", **OLDER_SPELLINGS[case])) == configs.read(keys_of(f"hybrids/{case}"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -130,7 +168,7 @@ def test_stop_ids_come_from_the_generation_config_first(tmp_path):
 )
 def test_every_model_can_be_written_down_and_only_what_mamba_ssm_lacks_is_added(fields, own):
     config = schema.build(ModelConfig, {"d_model": 64, "n_layer": 5, **fields})
-    keys = mamba_ssm.write(config)
+    keys = MambaSsm().write(config)
     left_out = configs.left_out(config, keys)
     assert set(left_out) == set(own)
     assert configs.read(json.loads(json.dumps(configs.with_own(keys, left_out)))) == config

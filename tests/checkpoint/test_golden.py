@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from backends import GPU
-from checkpoints import CASES, GOLDEN, opened
+from checkpoints import CASES, GOLDEN, HYBRIDS, opened
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint
@@ -19,11 +19,11 @@ from tolerances import assert_loss_close, assert_within_rounding, failing
 REAL_IDS = 61
 
 each_case = pytest.mark.parametrize("case", CASES)
-# CI emulates one case of each family.
-EMULATED = ["mamba1-hf", "mamba2-hf", "mamba3-siso-official"]
+# CI emulates one case of each mixer, and two hybrids.
+EMULATED = ["mamba1-hf", "mamba2-hf", "mamba3-siso-official", "hybrids/falcon-h1", "hybrids/nemotron-h-moe"]
 FURTHER = [
     pytest.param(case, name, marks=pytest.mark.thorough)
-    for case in CASES
+    for case in CASES + HYBRIDS
     for name in ("emulator-f32", "emulator-bf16", "emulator-f16")
     if case not in EMULATED or name != "emulator-f32"
 ]
@@ -40,7 +40,7 @@ def results(case, name):
     model, ids, source = Model(opened(GOLDEN / case, name)), expected_of(case)["tokens"], Checkpoint(GOLDEN / case)
     logits, _ = model.forward(ids[:, :-1])
     loss, grads = model.gradients(ids[:, :-1], ids[:, 1:])
-    return loss, {"logits": logits} | {f"grad.{source.stored_name(key)}": grad for key, grad in grads.items()}
+    return loss, {"logits": logits} | {f"grad.{key}": grad for key, grad in source.as_stored(grads).items()}
 
 
 def compare(case, name):
@@ -49,7 +49,7 @@ def compare(case, name):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"), paired(CASES, ["cpu-f32", *GPU]) + paired(EMULATED, ["emulator-f32"]) + FURTHER
+    ("case", "name"), paired(CASES + HYBRIDS, ["cpu-f32", *GPU]) + paired(EMULATED, ["emulator-f32"]) + FURTHER
 )
 def test_logits_and_gradients(case, name):
     assert_loss_close(results(case, name)[0], expected_of(case)["loss"].item(), name)

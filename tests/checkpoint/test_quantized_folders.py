@@ -24,9 +24,9 @@ SCHEMES = {
 }
 
 
-def foreign(folder, kind, layers=("in_proj", "out_proj"), **changes):
+def foreign(folder, kind, layers=("in_proj", "out_proj"), case="mamba1-hf", **changes):
     """Gives the layers random codes, and returns the weights that those stand for."""
-    copy_of("mamba1-hf", folder, quantization_config=SCHEMES[kind] | changes)
+    copy_of(case, folder, quantization_config=SCHEMES[kind] | changes)
     tensors, random, meant = load_file(folder / "model.safetensors"), np.random.default_rng(0), {}
     for name in [name for name in tensors if name.endswith(tuple(f"{layer}.weight" for layer in layers))]:
         n, k = tensors.pop(name).shape
@@ -74,6 +74,26 @@ def test_gptq_and_awq_load_without_loss_and_save(tmp_path, kind):
     assert_close(logits, Model(plain).forward(tokens(2, 5))[0], "cpu-f64")
     model.save(tmp_path / "out")
     assert_same_bits(mamba_rt.load(tmp_path / "out", "cpu", "f64").forward(tokens(2, 5))[0], logits)
+
+
+@pytest.mark.parametrize("kind", ["gptq", "awq"])
+@pytest.mark.parametrize("case", ["hybrids/jamba-moe", "hybrids/granite"])
+def test_matrices_that_are_stored_apart_are_joined(tmp_path, case, kind):
+    layers = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "input_linear"]
+    meant = foreign(tmp_path / "packed", kind, layers, case)
+    plain = copy_of(case, tmp_path / "plain") / "model.safetensors"
+    save_file(load_file(plain) | {name: np.ascontiguousarray(values) for name, values in meant.items()}, plain)
+    logits = [mamba_rt.load(tmp_path / each, "cpu", "f64").forward(tokens(2, 5))[0] for each in ("packed", "plain")]
+    assert_close(*logits, "cpu-f64")
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "word"),
+    [("act-order", ["q_proj", "k_proj", "v_proj"], "act-order"), ("gptq", ["q_proj", "v_proj"], "not quantised")],
+)
+def test_matrices_that_cannot_be_joined_are_refused(tmp_path, kind, layers, word):
+    foreign(tmp_path, kind, layers, "hybrids/llama")
+    assert_refused(lambda: mamba_rt.load(tmp_path, "cpu"), "k_proj", word)
 
 
 @pytest.mark.parametrize(("kind", "file"), [("gptq", "quantize_config.json"), ("awq", "quant_config.json")])

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from backends import backend
+from backends import assert_same_bits, backend
 from checkpoints import GOLDEN, assert_refused, assert_same_weights, copy_of, opened, weights_in
-from mamba_rt import checkpoint
+from mamba_rt import checkpoint, load
+from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint, torch_file
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.lm import LanguageModel
@@ -87,7 +88,7 @@ def test_mistrals_layout_loads(tmp_path):
     net.parameters.initialize(seed=0)
     store({f"model.{name}": values for name, values in weights_in(net).items()}, tmp_path / "consolidated.safetensors")
     assert_same_weights(weights_in(opened(tmp_path)), weights_in(net))
-    assert Checkpoint(tmp_path).stored_name(SOME) == f"model.{SOME}"
+    assert f"model.{SOME}" in Checkpoint(tmp_path).as_stored(weights_in(net))
 
 
 @pytest.mark.parametrize("kept", ["backbone.embeddings.weight", "lm_head.weight"])
@@ -120,7 +121,7 @@ def test_a_tensor_of_integers_is_named(folder):
     assert_refused(lambda: opened(folder), SOME, "I8")
 
 
-@pytest.mark.parametrize("changes", [{"num_hidden_layers": 2**30}, {"vocab_size": 2**30}])
+@pytest.mark.parametrize("changes", [{"num_hidden_layers": 4096}, {"vocab_size": 2**30}])
 def test_a_huge_config_is_refused_before_anything_is_allocated(tmp_path, changes):
     assert_refused(lambda: Checkpoint(copy_of("mamba2-hf", tmp_path, **changes)), "model.safetensors", "backbone.")
 
@@ -174,6 +175,33 @@ def test_a_view_keeps_its_offset_and_strides_and_stays_within_its_storage(tmp_pa
     assert read_view(5, (2, 3), (1, 4)).tolist() == [[5, 9, 13], [6, 10, 14]]
     for view in [(15, (2, 3), (1, 4)), (-1, (2,), (1,)), (0, (2,), (-1,)), (0, (3,), (2**62,))]:
         assert_refused(lambda view=view: read_view(*view), "'a'")
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+@pytest.mark.parametrize("case", ["hybrids/granite-moe", "hybrids/jamba-moe"])
+def test_the_size_of_the_blocks_changes_neither_the_weights_nor_the_fingerprint(monkeypatch, case, quantize):
+    monkeypatch.setattr("mamba_rt.engine.fingerprint.SAMPLE", 100)
+    whole, ids = load(GOLDEN / case, "cpu", quantize=quantize), [[1, 2, 3]]
+    monkeypatch.setattr("mamba_rt.checkpoint.tensors.BLOCK", 100)
+    in_blocks, state = load(GOLDEN / case, "cpu", quantize=quantize), whole.read(ids)
+    assert_same_bits(in_blocks.forward(ids, state)[0], whole.forward(ids, state)[0])
+    assert_same_bits(Model(in_blocks._network).forward(ids, state)[0], whole.forward(ids, state)[0])
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [("nemotron-h", "mtp.layers.0.norm.weight"), ("llama", "model.layers.0.attn.rotary_emb.inv_freq")]
+)
+def test_tensors_that_decoding_does_not_use_are_passed_over(tmp_path, case, name):
+    path = copy_of(f"hybrids/{case}", tmp_path) / "model.safetensors"
+    store(load_file(path) | {name: np.ones(4, np.float32)}, path)
+    assert_same_weights(weights_in(opened(tmp_path)), weights_in(opened(GOLDEN / "hybrids" / case)))
+
+
+def test_a_missing_expert_is_named_as_its_family_spells_it(tmp_path):
+    path = copy_of("hybrids/jamba-moe", tmp_path) / "model.safetensors"
+    name = "model.layers.3.feed_forward.experts.2.gate_proj.weight"
+    store({key: values for key, values in load_file(path).items() if key != name}, path)
+    assert_refused(lambda: opened(tmp_path), name, "missing")
 
 
 @pytest.mark.parametrize("dialect", ["mamba-ssm", "mamba-ssm-bin"])

@@ -1,11 +1,14 @@
 """transformers and PyTorch read what we write, and the reverse. These tests skip where those are not installed."""
 
+import functools
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from backends import assert_close
-from checkpoints import GOLDEN, assert_same_weights, copy_of, opened, weights_in
-from mamba_rt import checkpoint
+from checkpoints import GOLDEN, HYBRIDS, assert_same_weights, copy_of, opened, weights_in
+from mamba_rt import checkpoint, load
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.optim.adamw import AdamW, OptimConfig
@@ -21,6 +24,7 @@ MODELS = {
     "falcon": lambda: opened(GOLDEN / "falcon-mamba-hf", training=True),
     "mamba2": lambda: opened(GOLDEN / "mamba2-official", training=True),
     "mamba2-options": lambda: network("mamba2", "cpu-f32", True, norm_eps=1e-3, tie_embeddings=False, mamba2=MIXER),
+    **{case: functools.partial(opened, GOLDEN / case, training=True) for case in HYBRIDS},
 }
 
 
@@ -48,6 +52,37 @@ def test_transformers_loads_what_we_trained_and_gives_our_logits(tmp_path, case)
     theirs.save_pretrained(tmp_path / "back", max_shard_size="30KB")
     assert (tmp_path / "back/model.safetensors.index.json").exists()
     assert_same_weights(weights_in(opened(tmp_path / "back")), weights_in(net))
+
+
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+LIMITS = [0.01, 0.05]
+# What the golden checkpoints leave at one value.
+OPTIONS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rope_parameters": LINEAR}),
+    ("bamba", {"mamba_n_groups": 2, "mamba_proj_bias": True, "rope_parameters": {"partial_rotary_factor": 0.25}}),
+    ("falcon-h1", {"mamba_rms_norm": True, "mamba_n_groups": 3, "mamba_proj_bias": True, "projectors_bias": True}),
+    ("falcon-h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "attention_bias": True, "mlp_bias": True}),
+    ("granite-moe", {"position_embedding_type": "rope", "mamba_n_groups": 2, "num_local_experts": 20}),
+    ("jamba-moe", {"num_experts": 1, "mamba_dt_rank": "auto", "mamba_proj_bias": True, "mamba_conv_bias": False}),
+    ("nemotron-h", {"mlp_bias": True, "use_bias": True, "time_step_limit": LIMITS}),
+    ("nemotron-h-moe", {"n_group": 4, "topk_group": 2, "norm_topk_prob": False}),
+]
+
+
+@pytest.mark.parametrize(("case", "changes"), OPTIONS)
+def test_the_families_options_mean_what_they_do_in_transformers(tmp_path, case, changes):
+    config = transformers.AutoConfig.from_pretrained(copy_of(f"hybrids/{case}", tmp_path, **changes))
+    torch.manual_seed(0)
+    theirs, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), tokens(2, 40)
+    with torch.no_grad():
+        for values in theirs.state_dict().values():
+            values.add_(0.2 * torch.randn_like(values))
+        expected = theirs(torch.tensor(ids)).logits
+    theirs.save_pretrained(tmp_path)
+    model = load(tmp_path, "cpu")
+    assert_close(model.forward(ids)[0], expected, "cpu-f32")
+    model.save(tmp_path / "back", "transformers")
+    assert_same_weights(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "back", tmp_path)))
 
 
 def test_transformers_loads_the_byte_tokenizer(tmp_path):

@@ -14,6 +14,7 @@ from mamba_rt.nn.lm import LanguageModel
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/config.json"))
+HYBRIDS = sorted(f"hybrids/{path.parent.name}" for path in GOLDEN.glob("hybrids/*/config.json"))
 ABSENT = object()
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 

@@ -1,11 +1,11 @@
-"""mamba-ssm's `config.json`, and Mistral's `params.json`, which renames a few of its keys."""
+"""mamba-ssm's `config.json`, which has no `model_type`. Its tensors have our names."""
 
 from typing import Literal
 
+from mamba_rt.checkpoint.families.family import Family, shortest_pattern
 from mamba_rt.checkpoint.keys import Keys, insist, refuse_others, require, same_names, section_of, translate
 from mamba_rt.nn.config import AttentionConfig, Mamba1Config, Mamba2Config, Mamba3Config, ModelConfig
 from mamba_rt.utils import schema
-from mamba_rt.utils.errors import MambaError
 
 MODEL = same_names("d_model n_layer vocab_size d_intermediate rms_norm pad_vocab_size_multiple tie_embeddings")
 SECTIONS = {"mamba1": Mamba1Config, "mamba2": Mamba2Config, "mamba3": Mamba3Config}
@@ -24,21 +24,36 @@ IDLE |= {"transformers_version", "bos_token_id", "eos_token_id", "pad_token_id"}
 IDLE_IN_MIXER = {"dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor", "conv_init", "A_init_range", "dropout"}
 IDLE_IN_MIXER |= {"chunk_size", "use_fast_path", "use_mem_eff_path", "sequence_parallel", "fuse_pregate_headwise_norm"}
 
-MAX_LAYERS = 1 << 16
 
+class MambaSsm(Family):
+    def read(self, keys: Keys) -> Keys:
+        require(keys, "d_model", "n_layer", "vocab_size")
+        refuse_others(keys, {*MODEL, *IDLE, "ssm_cfg", "attn_cfg", "attn_layer_idx"})
+        fields = {"pad_vocab_size_multiple": 8} | translate(keys, MODEL, ModelConfig)
+        kind, mixer = _read_mixer(section_of(keys, "ssm_cfg"), fields["d_model"])
+        places = schema.convert(tuple[schema.Natural, ...] | None, keys.get("attn_layer_idx"), "attn_layer_idx") or ()
+        layers = ["attention" if index in places else kind for index in range(fields["n_layer"])]
+        attention = _read_attention(section_of(keys, "attn_cfg")) if "attention" in layers else {}
+        return fields | {"layers": shortest_pattern(layers), kind: mixer, "attention": attention}
 
-def read(keys: Keys) -> Keys:
-    """The fields of a `ModelConfig`."""
-    require(keys, "d_model", "n_layer", "vocab_size")
-    refuse_others(keys, {*MODEL, *IDLE, "ssm_cfg", "attn_cfg", "attn_layer_idx"})
-    fields = {"pad_vocab_size_multiple": 8} | translate(keys, MODEL, ModelConfig)
-    if fields["n_layer"] > MAX_LAYERS:
-        raise MambaError(f"'n_layer' must be at most {MAX_LAYERS}, not {fields['n_layer']}")
-    kind, mixer = _read_mixer(section_of(keys, "ssm_cfg"), fields["d_model"])
-    places = schema.convert(tuple[schema.Natural, ...] | None, keys.get("attn_layer_idx"), "attn_layer_idx") or ()
-    layers = ["attention" if index in places else kind for index in range(fields["n_layer"])]
-    attention = _read_attention(section_of(keys, "attn_cfg")) if "attention" in layers else {}
-    return fields | {"layers": shortest_pattern(layers), kind: mixer, "attention": attention}
+    def write(self, config: ModelConfig) -> Keys:
+        """mamba-ssm rejects a file with any other keys."""
+        kind = next((kind for kind in config.kinds if kind in MIXER), "mamba1")
+        mixer: Keys = {"layer": kind.capitalize()} | {key: getattr(getattr(config, kind), key) for key in MIXER[kind]}
+        if mixer.get("dt_limit") == Mamba2Config.dt_limit:
+            del mixer["dt_limit"]  # strict JSON has no infinity
+        if mixer.get("is_mimo"):
+            mixer["chunk_size"] = max(1, 64 // mixer["mimo_rank"])  # what mamba-ssm advises for its kernels
+        places = [index for index, each in enumerate(config.layer_kinds) if each == "attention"]
+        attention = {key: getattr(config.attention, key) for key in ATTENTION}
+        attention |= {"num_heads": config.attention.sizes(config.d_model)[0], "d_conv": attention["d_conv"] or 0}
+        return {key: getattr(config, key) for key in MODEL} | {
+            "ssm_cfg": {key: "auto" if value is None else value for key, value in mixer.items()},
+            "attn_layer_idx": places,
+            "attn_cfg": attention | {"causal": True} if places else {},
+            "residual_in_fp32": True,
+            "fused_add_norm": True,
+        }
 
 
 def _read_mixer(keys: Keys, d_model: int) -> tuple[str, Keys]:
@@ -56,39 +71,3 @@ def _read_attention(keys: Keys) -> Keys:
     insist({"causal": False} | keys, supported, "attn_cfg.")
     refuse_others(keys, {*ATTENTION, *supported}, "attn_cfg.")
     return translate(keys | {"d_conv": keys.get("d_conv") or None}, ATTENTION, AttentionConfig, "attn_cfg.")
-
-
-def read_mistral(keys: Keys) -> Keys:
-    require(keys, "dim", "n_layers", "vocab_size", "n_groups")
-    insist(keys, {"model_type": ("mamba",)})
-    names = {"dim": "d_model", "n_layers": "n_layer"}
-    names |= same_names("vocab_size rms_norm pad_vocab_size_multiple tie_embeddings")
-    refuse_others(keys, {*names, *IDLE, "n_groups"})
-    mixer = translate(keys, {"n_groups": "ngroups"}, Mamba2Config)
-    return {"pad_vocab_size_multiple": 8} | translate(keys, names, ModelConfig) | {"mamba2": mixer}
-
-
-def write(config: ModelConfig) -> Keys:
-    """As much of `config` as these keys can say. mamba-ssm rejects a file with any others."""
-    kind = next((kind for kind in config.kinds if kind in MIXER), "mamba1")
-    mixer: Keys = {"layer": kind.capitalize()} | {key: getattr(getattr(config, kind), key) for key in MIXER[kind]}
-    if mixer.get("dt_limit") == Mamba2Config.dt_limit:
-        del mixer["dt_limit"]  # strict JSON has no infinity
-    if mixer.get("is_mimo"):
-        mixer["chunk_size"] = max(1, 64 // mixer["mimo_rank"])  # what mamba-ssm advises for its kernels
-    places = [index for index, each in enumerate(config.layer_kinds) if each == "attention"]
-    attention = {key: getattr(config.attention, key) for key in ATTENTION}
-    attention |= {"num_heads": config.attention.sizes(config.d_model)[0], "d_conv": attention["d_conv"] or 0}
-    return {key: getattr(config, key) for key in MODEL} | {
-        "ssm_cfg": {key: "auto" if value is None else value for key, value in mixer.items()},
-        "attn_layer_idx": places,
-        "attn_cfg": attention | {"causal": True} if places else {},
-        "residual_in_fp32": True,
-        "fused_add_norm": True,
-    }
-
-
-def shortest_pattern(layers: list[str]) -> tuple[str, ...]:
-    """That repeats to give `layers`."""
-    length = next(length for length in range(1, len(layers) + 1) if layers[length:] == layers[:-length])
-    return tuple(layers[:length])
