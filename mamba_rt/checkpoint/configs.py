@@ -43,6 +43,8 @@ def write(config: ModelConfig, dialect: str, inherited: Keys | None = None) -> K
 
     The dialects that exist for another program's sake refuse a model which that program would get wrong.
     """
+    if config.is_dragon and dialect != "mamba-ssm":
+        raise MambaError(f"the dialect {dialect!r} cannot express 'dragon' layers; the default one can")
     if dialect == "transformers":
         return _write_transformers(config, inherited)
     if set(config.layers) <= set(MIXERS) and not config.mamba2.num_heads:

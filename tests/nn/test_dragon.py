@@ -80,8 +80,8 @@ def test_a_folder_holds_the_model_and_passes_for_nobody_elses(case):
     ("old", "new", "message"),
     [
         ('"format_version": 1', '"format_version": 2', "format version 2 is newer"),
-        ('"n_layer": 2', '"n_layer": 2000000000', "n_layer' must be at most"),
-        ('"expand": 2', '"expand": 2000000000', "has the shape"),
+        ('"n_layer": 2', '"n_layer": 2000000000', "n_layer' must be from 1 to 4096"),
+        ('"expand": 2', '"expand": 1000000', "has the shape"),
         ('"heads": 2,', "", "missing key 'mamba_rt.model.dragon.heads'"),
         ('"ternary": false,', "", "missing key 'mamba_rt.model.ternary'"),
         ('"dragon"\n', '"mamba2"\n', "is not 'dragon'"),
