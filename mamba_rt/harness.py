@@ -1,5 +1,6 @@
 """The model `mamba-rt` for lm-evaluation-harness. `python -m mamba_rt.harness` is its command with that added."""
 
+import hashlib
 import os
 import random
 from collections.abc import Sequence
@@ -48,14 +49,36 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        """Stands for an empty context. A model that has no end of text gets a line end."""
+        """Stands for an empty context, unless there is a BOS. A model that has no end of text gets a line end."""
         return (self._model.stop_ids or self._model.encode("\n"))[0]
 
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self._model._engine.bos
+        return self.eot_token_id if bos is None else bos
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness caches requests under this name when it applies a chat template."""
+        facts = self._model._engine.tokenizer.fingerprint, self.chat_template(True)
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if chat_template not in (False, None, True, "default"):
+            raise MambaError(f"only the default chat template can be applied, not {chat_template!r}")
+        return self._model._engine.tokenizer.files.chat_template().source() if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        template = self._model._engine.tokenizer.files.chat_template()
+        return template.render(chat_history) if add_generation_prompt else template.render_unfinished(chat_history)
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._model.encode(string)
+        return self._model.encode(string, bos=self._model._engine.adds_bos and add_special_tokens is not False)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        scores = self._score([([], self.tok_encode(request.args[0])) for request in requests], disable_tqdm)
+        opened = 0 if self._model._engine.bos is None else 1  # the tokens that are read but not scored
+        texts = [self.tok_encode(request.args[0]) for request in requests]
+        scores = self._score([(ids[:opened], ids[opened:]) for ids in texts], disable_tqdm)
         return self._cached("loglikelihood_rolling", [each.args for each in requests], [total for total, _ in scores])
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:

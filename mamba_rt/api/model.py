@@ -1,9 +1,11 @@
 """The public face of a model: NumPy arrays, lists and text in, the same out. docs/api.md describes it."""
 
+import contextlib
+import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,14 +17,14 @@ from mamba_rt.api import arguments
 from mamba_rt.api.turns import each_in_turn, in_turn
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.quantized import Format
-from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer
+from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer, with_bos
 from mamba_rt.engine.engine import BATCH_SIZE, Engine
 from mamba_rt.engine.fingerprint import WeightHasher
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Piece
-from mamba_rt.engine.request import token_ids
+from mamba_rt.engine.request import SamplingParams, token_ids
 from mamba_rt.engine.runner import PrefillSequence
-from mamba_rt.engine.state import State
+from mamba_rt.engine.state import SequenceState, State
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.training.passes import LossProgram
 from mamba_rt.utils import schema
@@ -44,6 +46,7 @@ class Model:
         network: LanguageModel,
         tokenizer: Tokenizer | None = None,
         source: checkpoint.Checkpoint | None = None,
+        bos: bool = True,
     ) -> None:
         """Given a `source`, fills the network with its weights."""
         self._network, self._ops, self._tokenizer, self._source = network, network.ops, tokenizer, source
@@ -52,6 +55,7 @@ class Model:
         if source:
             source.load_into(hasher)
         self._engine = Engine(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, hasher)
+        self._engine.adds_bos = bos
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
 
     @property
@@ -61,14 +65,22 @@ class Model:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The ids that end a text, by the checkpoint or else by its tokenizer. `generate` uses them only if told to."""
-        ids = list(self._source.stop_ids) if self._source else []
-        if not ids and (tokenizer := self._engine.find_tokenizer()) and tokenizer.end_of_text is not None:
-            ids = [tokenizer.end_of_text]
+        """The ids that end a text, by the checkpoint and by its tokenizer. `generate` uses them only if told to."""
+        ids, tokenizer = list(self._source.stop_ids) if self._source else [], None
+        if not ids:
+            tokenizer = self._engine.find_tokenizer()
+        else:
+            with contextlib.suppress(MambaError):  # a caller who passes only ids may lack the tokenizer's library
+                tokenizer = self._own_tokenizer()
+        if tokenizer and tokenizer.end_of_text is not None and tokenizer.end_of_text not in ids:
+            ids.append(tokenizer.end_of_text)
         return [token for token in ids if token < self.vocab_size]
 
-    def encode(self, text: str) -> list[int]:
-        return self._engine.tokenizer.encode(schema.convert(str, text, "text")).tolist()
+    def encode(self, text: str, *, bos: bool = False) -> list[int]:
+        """With `bos`, the ids open with the tokenizer's opening token, if it has one."""
+        tokenizer = self._engine.tokenizer
+        ids = tokenizer.encode(schema.convert(str, text, "text"))
+        return with_bos(ids, tokenizer.bos if schema.convert(bool, bos, "bos") else None).tolist()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         checked = token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
@@ -153,7 +165,7 @@ class Model:
         batch_size: int = BATCH_SIZE,
     ) -> Iterator[Piece]:
         """`generate`, in pieces as they become known. Leaving the loop ends the work."""
-        engine, listed = self._engine, arguments.listed(prompts, "prompts")
+        listed = arguments.listed(prompts, "prompts")
         settings = {
             "max_new_tokens": max_new_tokens,
             "temperature": temperature,
@@ -166,28 +178,69 @@ class Model:
             "stop_ids": stop_ids,
             "logprobs": logprobs,
         }
-        samplings, memories = arguments.samplings(settings, len(listed)), engine.memories(state, len(listed))
-        requests = [
-            engine.request(prompt, f"prompt {index}", samplings[index], memories[index])
-            for index, prompt in enumerate(listed)
+        samplings, as_text = arguments.samplings(settings, len(listed)), [isinstance(each, str) for each in listed]
+        return self._stream(listed, samplings, as_text, state, batch_size)
+
+    @in_turn
+    def chat(
+        self,
+        conversations: Sequence[Sequence[Mapping[str, Any]]],
+        max_new_tokens: Each[int] = 256,
+        temperature: Each[float] = 1.0,
+        *,
+        top_k: Each[int] = 0,
+        top_p: Each[float] = 1.0,
+        min_p: Each[float] = 0.0,
+        repetition_penalty: Each[float] = 1.0,
+        seed: Each[int | None] = None,
+        stop: str | Each[Sequence[str]] = (),
+        stop_ids: Each[Sequence[int]] = (),
+        state: State | None = None,
+        batch_size: int = BATCH_SIZE,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """The assistant's reply to each conversation. It ends at `self.stop_ids`, and at any further `stop_ids`."""
+        if not isinstance(conversations, list | tuple) or any(isinstance(each, dict) for each in conversations):
+            raise MambaError("conversations must be a list of conversations, each of which is a list of messages")
+        if not isinstance(template_variables, Mapping | None):
+            raise MambaError("'template_variables' must be a mapping of names to values")
+        template = self._engine.tokenizer.files.chat_template()
+        # A template spells out any opening token itself.
+        prompts = [self.encode(template.render(each, tools, template_variables)) for each in conversations]
+        settings = {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "seed": seed,
+            "stop": stop,
+            "stop_ids": stop_ids,
+        }
+        ends = self.stop_ids
+        samplings = [
+            dataclasses.replace(each, stop_ids=(*ends, *each.stop_ids))
+            for each in arguments.samplings(settings, len(prompts))
         ]
-        as_text = [isinstance(prompt, str) for prompt in listed]
-        pieces = engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
-        return each_in_turn(pieces, self._lock)
+        replies: list[list[str]] = [[] for _ in prompts]
+        for piece in self._stream(prompts, samplings, [True] * len(prompts), state, batch_size):
+            replies[piece.index].append(piece.text or "")
+        return ["".join(parts) for parts in replies]
 
     @in_turn
     def read(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> State:
         """The state after sequences of any lengths. It computes no logits, and its memory does not grow with them."""
-        ids = self._sequences(sequences)
-        prefills = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
+        ids, memories = self._sequences(sequences, state)
+        prefills = [PrefillSequence(*pair) for pair in zip(ids, memories, strict=True)]
         with progress_bar(sum(map(len, ids)), progress) as bar:
             return self._engine.read(prefills, Meter(bar.update) if progress else None)
 
     @in_turn
     def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
-        """For each sequence, the log-probability of every token but the first, given those before it."""
-        ids = self._sequences(sequences)
-        memories = self._engine.memories(state, len(ids))
+        """For each sequence, the log-probability of every token but the first, given those before it. A BOS counts."""
+        ids, memories = self._sequences(sequences, state)
         with progress_bar(sum(map(len, ids)) - len(ids), progress) as bar:
             scores = self._engine.score(ids, memories, Meter(bar.update) if progress else None)
         return [each.logprobs for each in scores]
@@ -196,13 +249,35 @@ class Model:
     def save(self, folder: str | os.PathLike[str], dialect: str = "mamba-ssm") -> None:
         """Writes a model folder that `load` opens."""
         network, source = self._network, self._source
-        tokenizer = self._tokenizer or (source.own_tokenizer() if source else None)
         stop_ids, inherited = (source.stop_ids, source.inherited) if source else ((), None)
-        checkpoint.save(folder, network.config, network.parameters, tokenizer, dialect, stop_ids, inherited)
+        checkpoint.save(folder, network.config, network.parameters, self._own_tokenizer(), dialect, stop_ids, inherited)
 
-    def _sequences(self, sequences: Sequences) -> list[np.ndarray]:
+    def _own_tokenizer(self) -> Tokenizer | None:
+        """The one that `load` was given or found in the folder. This needs no network."""
+        return self._tokenizer or (self._source.own_tokenizer() if self._source else None)
+
+    def _sequences(
+        self, sequences: Sequences, state: State | None
+    ) -> tuple[list[np.ndarray], Sequence[SequenceState | None]]:
         listed = arguments.listed(sequences, "sequences")
-        return [self._engine.ids(sequence, f"sequence {index}") for index, sequence in enumerate(listed)]
+        ids = [self._engine.ids(each, f"sequence {index}", opens=state is None) for index, each in enumerate(listed)]
+        return ids, self._engine.memories(state, len(ids))
+
+    def _stream(
+        self,
+        prompts: Sequence[Any],
+        samplings: Sequence[SamplingParams],
+        as_text: Sequence[bool],
+        state: State | None,
+        batch_size: int,
+    ) -> Iterator[Piece]:
+        engine, memories = self._engine, self._engine.memories(state, len(prompts))
+        requests = [
+            engine.request(prompt, f"prompt {index}", samplings[index], memories[index])
+            for index, prompt in enumerate(prompts)
+        ]
+        pieces = engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+        return each_in_turn(pieces, self._lock)
 
 
 def load(
@@ -214,8 +289,13 @@ def load(
     *,
     gemm: str = "deterministic",
     quantize: str | None = None,
+    bos: bool = True,
 ) -> Model:
-    """Opens a model. `tokenizer` names one to use in place of the model's own. `quantize` is int8, fp8 or int4."""
+    """Opens a model. `tokenizer` names one to use in place of the model's own. `quantize` is int8, fp8 or int4.
+
+    With `bos`, a text that starts a sequence gets the tokenizer's opening token, if it has one.
+    """
+    schema.convert(bool, bos, "bos")
     if quantize is not None:
         schema.convert(Format, quantize, "quantize")
     ops = open_backend(device, dtype, gemm=gemm)
@@ -223,7 +303,7 @@ def load(
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)
     network = LanguageModel(ops, source.config, choose_layouts=lambda shapes: source.layouts(shapes, quantize))
     ops.reserve("use a 16-bit dtype, quantised weights or a smaller model")
-    return Model(network, chosen, source)
+    return Model(network, chosen, source, bos)
 
 
 def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:

@@ -32,10 +32,13 @@ def read(keys: Keys) -> ModelConfig:
     if keys.get("model_type") == own.DRAGON:
         return _read_dragon(own_fields)
     config = _build(fields | _dotted(own_fields))
+    if not isinstance(family, TransformersFamily):
+        return config
     # transformers passes our key on even when it resizes the vocabulary, which is all that the key holds there.
-    if isinstance(family, TransformersFamily) and config.padded_vocab_size != fields["vocab_size"]:
-        return _build(fields)
-    return config
+    if config.padded_vocab_size != fields["vocab_size"]:
+        config = _build(fields)
+    sections = [name for name, value in vars(config).items() if dataclasses.is_dataclass(value)]
+    return replace(config, **{name: getattr(ModelConfig, name) for name in sections if name not in config.kinds})
 
 
 def write(config: ModelConfig, dialect: str, inherited: Keys | None = None) -> Keys:
@@ -143,14 +146,11 @@ def _dotted(fields: Keys) -> Keys:
 
 
 def _build(dotted: Keys) -> ModelConfig:
-    """Leaves out the sections of blocks that the model lacks."""
     fields = {name: value for name, value in dotted.items() if "." not in name}
     for name in dotted.keys() - fields.keys():
         section, _, key = name.partition(".")
         fields[section] = section_of(fields, section) | {key: dotted[name]}
-    config = schema.build(ModelConfig, fields)
-    unused = [name for name in fields if dataclasses.is_dataclass(getattr(config, name)) and name not in config.kinds]
-    return replace(config, **{name: getattr(ModelConfig, name) for name in unused})
+    return schema.build(ModelConfig, fields)
 
 
 def _essentials(config: ModelConfig) -> Keys:

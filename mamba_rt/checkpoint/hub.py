@@ -53,7 +53,7 @@ def _hub_folder(name: str, repository: str, revision: str) -> Folder:
             path = Path(hub.hf_hub_download(repository, file, revision=listing.sha))
         except Exception as error:
             raise MambaError(f"cannot fetch {file} of {name!r}: the Hugging Face Hub gave {_outcome(error)}") from None
-        _record_commit(path.parents[2] / "refs" / revision, listing.sha)
+        _record_commit(path.parents[2 + file.count("/")] / "refs" / revision, listing.sha)
         return path
 
     return fetch

@@ -1,6 +1,7 @@
 """Opens a model folder."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mamba_rt.backends.interface.quantized import Layout
-from mamba_rt.checkpoint import configs, families, quantized, tensor_names, weights
+from mamba_rt.checkpoint import configs, families, quantized, tensor_names, tokenizer_files, weights
 from mamba_rt.checkpoint.families.family import TransformersFamily
 from mamba_rt.checkpoint.hub import open_folder
 from mamba_rt.checkpoint.keys import Keys, section_of, translate
@@ -63,7 +64,7 @@ class Checkpoint:
             tensors.check("backbone.mixer.decoder.weight", (width, config.dragon.expand * width))
         else:
             tensors.check(f"backbone.layers.{config.n_layer - 1}.norm.weight", (width,))
-        for name in ("tokenizer.json", "tokenizer_config.json"):
+        for name in tokenizer_files.NAMES:
             self._folder(name)  # fetched now, so that saving needs no network
 
     def as_stored(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -94,6 +95,10 @@ class Checkpoint:
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one among the checkpoint's files. This needs no network."""
+        return self._own_tokenizer
+
+    @functools.cached_property
+    def _own_tokenizer(self) -> Tokenizer | None:
         return tokenizer_in(self._folder)
 
     def tokenizer(self) -> Tokenizer | None:

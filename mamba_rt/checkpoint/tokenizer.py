@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from mamba_rt.checkpoint.hub import Folder, local_folder, open_folder
+from mamba_rt.checkpoint.tokenizer_files import TokenizerFiles, token_text
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, path_text, read_json, write_json
 from mamba_rt.utils.resources import import_extra
 
 REPLACEMENT = "\ufffd"  # stands for broken UTF-8, and for an id that the tokenizer lacks
 USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"  # where no file names the end of text
-PLAIN_SETTINGS = {"tokenizer_class": "PreTrainedTokenizerFast"}  # has transformers take a tokenizer.json as it is
 PIECE = 1 << 16  # characters encoded at a time: the library needs about 200 bytes for each
 MARGIN = 1 << 9  # characters on each side of a cut that are taken to decide the tokens there
 CUT_TRIES = 64  # neighbouring places tried for a cut
@@ -29,7 +29,9 @@ CHARACTER_TOKENS = 4  # a character takes at most one token for each of its UTF-
 class Tokenizer(Protocol):
     vocab_size: int
     end_of_text: int | None  # separates documents and stops generation
+    bos: int | None  # opens a text, if the tokenizer adds such a token
     fingerprint: str  # changes when the tokenizer does
+    files: TokenizerFiles
 
     def encode(self, text: str) -> np.ndarray:
         """Adds no special tokens, but gives their ids where the text spells them."""
@@ -40,13 +42,17 @@ class Tokenizer(Protocol):
         """Takes the ids after `prompt` one at a time, and gives the text that each completes. None gives the rest."""
 
     def save(self, folder: Path) -> None:
-        """Writes `tokenizer.json` and `tokenizer_config.json`."""
+        """Writes `tokenizer.json`, and the files that came with it."""
 
 
 class ByteTokenizer:
     vocab_size = 256
     end_of_text: int | None = None
+    bos: int | None = None
     fingerprint = "bytes"
+
+    def __init__(self, files: TokenizerFiles | None = None) -> None:
+        self.files = files or TokenizerFiles()
 
     def encode(self, text: str) -> np.ndarray:
         return np.frombuffer(_utf8(text, errors="surrogateescape"), np.uint8)
@@ -68,7 +74,7 @@ class ByteTokenizer:
 
     def save(self, folder: Path) -> None:
         write_json(folder / "tokenizer.json", self.definition())
-        write_json(folder / "tokenizer_config.json", PLAIN_SETTINGS)
+        self.files.save(folder)
 
     @staticmethod
     def definition() -> dict[str, Any]:
@@ -82,11 +88,11 @@ class ByteTokenizer:
 
 
 class JsonTokenizer:
-    """Runs on the `tokenizers` library. `settings` are the keys of a `tokenizer_config.json`."""
+    """Runs on the `tokenizers` library."""
 
-    def __init__(self, definition: dict[str, Any], settings: dict[str, Any]) -> None:
+    def __init__(self, definition: dict[str, Any], files: TokenizerFiles | None = None) -> None:
         library = import_extra("tokenizers", "hub", "this tokenizer")
-        self._definition, self._settings = definition, settings
+        self._definition, self.files = definition, files or TokenizerFiles()
         try:
             # A file may ask to cut, pad or randomly split its input. We want all of the text, the same way each time.
             model = {key: value for key, value in definition["model"].items() if key != "dropout"}
@@ -98,9 +104,9 @@ class JsonTokenizer:
         except Exception as error:  # the library raises plain Exceptions
             raise MambaError(f"not a tokenizer: {' '.join(str(error).split())[:200]}") from None
 
-        declared = settings.get("eos_token")
-        declared = declared.get("content") if isinstance(declared, dict) else declared
-        self._end = next((end for end in (declared, *USUAL_ENDS) if isinstance(end, str) and end in vocab), None)
+        declared = token_text(self.files.settings.get("eos_token"))
+        self._end = next((end for end in (declared, *USUAL_ENDS) if end in vocab), None)
+        self.bos = _bos_of(definition.get("post_processor"))
         self.end_of_text: int | None = vocab.get(self._end)
         self.fingerprint = hashlib.sha256(json.dumps([definition, self._end], sort_keys=True).encode()).hexdigest()
 
@@ -165,7 +171,7 @@ class JsonTokenizer:
 
     def save(self, folder: Path) -> None:
         write_json(folder / "tokenizer.json", self._definition)
-        write_json(folder / "tokenizer_config.json", PLAIN_SETTINGS | self._settings | {"eos_token": self._end})
+        self.files.save(folder, eos_token=self._end)
 
     def _ending(self, prompt: list[int]) -> tuple[list[int], list[int]]:
         """A prompt's last whole characters, and the ids of a character that it leaves unfinished.
@@ -189,6 +195,13 @@ class JsonTokenizer:
         return self._library.decode(ids, skip_special_tokens=False) if ids else ""
 
 
+def with_bos(ids: np.ndarray, bos: int | None) -> np.ndarray:
+    """A text's ids, opened with `bos` unless they already are."""
+    if bos is None or (len(ids) and ids[0] == bos):
+        return ids
+    return np.concatenate([[bos], ids], dtype=np.int32)
+
+
 def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     """`bytes`, a `tokenizer.json` under any name, a folder or a Hugging Face name."""
     name = path_text(name, "tokenizer")
@@ -196,7 +209,7 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         return ByteTokenizer()
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
-        return _read(path, local_folder(path.parent)("tokenizer_config.json") if path.stem == "tokenizer" else None)
+        return _read(path, local_folder(path.parent) if path.stem == "tokenizer" else None)
     if tokenizer := tokenizer_in(open_folder(name)):
         return tokenizer
     raise MambaError(f"{name!r} has no tokenizer.json")
@@ -204,15 +217,27 @@ def open_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
 
 def tokenizer_in(folder: Folder) -> Tokenizer | None:
     path = folder("tokenizer.json")
-    return _read(path, folder("tokenizer_config.json")) if path else None
+    return _read(path, folder) if path else None
 
 
-def _read(path: Path, settings_path: Path | None) -> Tokenizer:
-    definition, settings = read_json(path), read_json(settings_path) if settings_path else {}
+def _read(path: Path, folder: Folder | None) -> Tokenizer:
+    definition, files = read_json(path), TokenizerFiles.read(folder) if folder else None
     if definition == ByteTokenizer.definition():
-        return ByteTokenizer()
+        return ByteTokenizer(files)
     with blame(path):
-        return JsonTokenizer(definition, settings)
+        return JsonTokenizer(definition, files)
+
+
+def _bos_of(post_processor: Any) -> int | None:
+    """The id that it puts before a text. transformers goes by this alone, whatever `add_bos_token` says."""
+    match post_processor:
+        case {"single": [{"SpecialToken": {"id": name}}, *_], "special_tokens": tokens} if name in tokens:
+            return next(iter(tokens[name]["ids"]), None)
+        case {"cls": [_, token]}:
+            return token
+        case {"processors": processors}:
+            return next((token for token in map(_bos_of, processors) if token is not None), None)
+    return None
 
 
 def _utf8(text: str, errors: str) -> bytes:

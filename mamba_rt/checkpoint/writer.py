@@ -12,7 +12,16 @@ from typing import Literal
 
 import numpy as np
 
-from mamba_rt.checkpoint import configs, families, quantized, safetensors_file, tensor_names, torch_file, weights
+from mamba_rt.checkpoint import (
+    configs,
+    families,
+    quantized,
+    safetensors_file,
+    tensor_names,
+    tokenizer_files,
+    torch_file,
+    weights,
+)
 from mamba_rt.checkpoint.keys import Keys
 from mamba_rt.checkpoint.tensor_names import TensorNames
 from mamba_rt.checkpoint.tokenizer import Tokenizer
@@ -37,6 +46,12 @@ class Inherited:
 
     transformers_keys: Keys = field(default_factory=dict)
     generation: Keys = field(default_factory=dict)
+
+    def without_token_ids(self) -> "Inherited":
+        """For a model that has been given another tokenizer."""
+        ids = "bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens"
+        parts = self.transformers_keys, self.generation
+        return Inherited(*({key: value for key, value in keys.items() if key not in ids} for keys in parts))
 
 
 def save(
@@ -72,7 +87,8 @@ def save(
     for other in weights.ENTRY_FILES:
         if other != weights_name and os.path.exists(path / other):
             raise MambaError(f"{path / other} would be left with the old weights: save to another folder")
-    with blame(path), _staging(path) as staging:
+    companions = [TRANSFORMERS_CONFIG, *(tokenizer_files.NAMES if tokenizer else ())]
+    with blame(path), _staging(path, companions) as staging:
         if parameters.layouts:
             _write_quantized(staging / weights_name, parameters)
         elif dialect == "mamba-ssm-bin":
@@ -131,8 +147,11 @@ def _write_quantized(path: Path, parameters: Parameters) -> None:
 
 
 @contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A place for new files. Once all are on the disk, each replaces its namesake in `folder`, the config last."""
+def _staging(folder: Path, companions: Sequence[str]) -> Iterator[Path]:
+    """A place for new files. Once all are on the disk, each replaces its namesake in `folder`, the config last.
+
+    Any of `companions` that gets no new file belonged to the model that was there before, and is deleted.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for leftover in folder.glob(f"{STAGING_PREFIX}*"):  # of a save that was killed
         shutil.rmtree(leftover, ignore_errors=True)
@@ -142,5 +161,7 @@ def _staging(folder: Path) -> Iterator[Path]:
         for path in paths:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
+        for name in set(companions) - {path.name for path in paths}:
+            (folder / name).unlink(missing_ok=True)
         for path in paths:
             path.replace(folder / path.name)

@@ -8,6 +8,7 @@ import numpy as np
 from mamba_rt import backends
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.checkpoint.tokenizer import with_bos
 from mamba_rt.cli import profiling, terminal
 from mamba_rt.data.arrays import Examples
 from mamba_rt.distributed.group import ALONE, ProcessGroup
@@ -176,7 +177,9 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
 
 def _prompt(recipe: Recipe, data: Data) -> list[int]:
     text, vocabulary = recipe.config.sample.prompt, recipe.config.model.vocab_size
-    ids = recipe.tokenizer.encode(text).tolist() if text and recipe.tokenizer else []
+    ids = []
+    if text and (tokenizer := recipe.tokenizer):
+        ids = with_bos(tokenizer.encode(text), tokenizer.bos if recipe.config.data.bos and data.mark else None).tolist()
     if ids and max(ids) >= vocabulary:
         raise MambaError(f"'sample.prompt' has the token id {max(ids)}, but 'model.vocab_size' is {vocabulary}")
     return ids or data.train.windows(np.array(0), PROMPT_TOKENS).tokens.tolist()

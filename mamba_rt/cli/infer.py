@@ -4,10 +4,12 @@ import argparse
 import io
 import os
 import sys
+import typing
 from collections.abc import Sequence
 from typing import NoReturn
 
 from mamba_rt.api.arguments import KINDS
+from mamba_rt.checkpoint import Dialect
 from mamba_rt.cli import plain_errors, predict, prompts
 from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.cli.session import Session, load_model
@@ -36,6 +38,10 @@ def parser() -> Parser:
     add.add_argument("--predict", metavar="FILE", help="write CSV with a forecast or the other predictions for a table")
     add.add_argument("--save-model", metavar="FOLDER", help="save the model as loaded, such as with --quantize")
 
+    flag = made.add_argument_group("chat").add_argument
+    flag("--chat", action="store_true", help="talk to the model through its template; also with --prompt or --prompts")
+    flag("--system", metavar="TEXT", help="with --chat, the system message")
+
     flag = made.add_argument_group("sampling").add_argument
     flag("--max-tokens", default=200, metavar="N", help="new tokens for each prompt (default: 200)")
     flag("--temperature", default=1.0, metavar="T", help="0 is greedy (default: 1)")
@@ -54,6 +60,7 @@ def parser() -> Parser:
     flag("--state", metavar="FILE", help="start from a saved state")
     flag("--save-state", metavar="FILE", help="save the state after the prompt and what follows it")
     flag("--window", metavar="N", help="with --score, start afresh every N tokens")
+    flag("--dialect", choices=typing.get_args(Dialect), help="with --save-model, the layout (default: mamba-ssm)")
 
     flag = made.add_argument_group("with --predict").add_argument
     flag("--plot", metavar="FILE", help="also draw the predictions, as .png, .svg or .pdf")
@@ -66,6 +73,7 @@ def parser() -> Parser:
     flag("--gemm", default="deterministic", help="on a GPU: deterministic (the default), cublas or cublas-pedantic")
     flag("--quantize", metavar="FORMAT", help="round the projections to int8, fp8 or int4 while loading")
     flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
+    flag("--no-bos", action="store_true", help="do not open a text with the tokenizer's opening token")
     flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")
     flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
     return made
@@ -84,13 +92,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.predict is not None:
             predict.run(options)
         elif options.save_model is not None:
-            load_model(options).save(options.save_model)
+            load_model(options).save(options.save_model, options.dialect or "mamba-ssm")
         elif options.score is not None:
             documents = prompts.read_documents(options.score)
             Session(options, sampling).score(documents)
         elif options.prompts is not None:
             lines, is_json = prompts.read_lines(options.prompts)
             Session(options, sampling).continue_lines(lines, is_json)
+        elif options.chat and options.prompt is None:
+            Session(options, sampling).chat()
         elif options.interactive or (options.prompt is None and sys.stdin.isatty()):
             Session(options, sampling).converse()
         else:
@@ -109,6 +119,15 @@ def _checked(options: argparse.Namespace) -> SamplingParams:
     predict.check_options(options)
     if options.window and options.score is None:
         raise MambaError("--window goes with --score")
+    if options.dialect and options.save_model is None:
+        raise MambaError("--dialect goes with --save-model")
+    if options.system is not None:
+        if not options.chat:
+            raise MambaError("--system goes with --chat")
+        options.system = prompts.checked(_typed(options.system), "--system")
+    for key in ("score", "predict", "save_model", "state", "save_state"):
+        if options.chat and getattr(options, key) is not None:
+            raise MambaError(f"--chat does not go with --{key.replace('_', '-')}")
     if options.save_model is not None and (not options.save_model or _same_folder(options.model, options.save_model)):
         raise MambaError("--save-model must name a folder other than the model's own, whose weights would be lost")
     if options.save_state is not None:

@@ -21,7 +21,7 @@ from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 SETTINGS = {"max_tokens": "max_new_tokens"} | {name: name for name in KINDS}  # a record's key -> the setting
-KEYS = ["prompt", "id", *SETTINGS]
+KEYS = ["prompt", "messages", "tools", "id", *SETTINGS]
 NEAR_MISS = 0.8  # a field this similar to a setting is taken for a typing error
 MAX_DEPTH = 64  # of the lists and objects in a record
 MAX_TOKENS = 1 << 24  # that a record may ask for, unless --max-tokens is higher: later results wait for it
@@ -115,8 +115,8 @@ def sampling_of(record: dict[str, Any], defaults: SamplingParams) -> SamplingPar
     for key in record:
         if key not in KEYS and (nearest := _near_miss(key)):
             raise MambaError(f"unknown key {key!r}; the nearest is {nearest!r}")
-    if record.get("prompt") is None:
-        raise MambaError("missing key 'prompt'")
+    if record.get("prompt") is None and record.get("messages") is None:
+        raise MambaError("missing key 'prompt' (or 'messages')")
     given = [key for key in SETTINGS if record.get(key) is not None]
     own = {SETTINGS[key]: schema.convert(KINDS[SETTINGS[key]], record[key], key) for key in given}
     if own.get("max_new_tokens", 0) > (most := max(MAX_TOKENS, defaults.max_new_tokens)):

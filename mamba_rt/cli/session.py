@@ -1,4 +1,4 @@
-"""What `infer.py` does with a language model: continuing prompts, taking turns and scoring."""
+"""What `infer.py` does with a language model: continuing prompts, chatting and scoring."""
 
 import argparse
 import dataclasses
@@ -31,7 +31,7 @@ Result = dict[str, Any]  # of one prompt, as it is written in JSON
 
 def load_model(options: argparse.Namespace) -> Model:
     given = options.model, options.device, options.dtype, options.tokenizer, options.a_activation
-    return load(*given, gemm=options.gemm, quantize=options.quantize)
+    return load(*given, gemm=options.gemm, quantize=options.quantize, bos=not options.no_bos)
 
 
 class Session:
@@ -42,6 +42,9 @@ class Session:
         self.options, self.meter = options, Meter()
         self.model = load_model(options)
         self.engine, self.tokenizer = self.model._engine, self.model._engine.tokenizer
+        self.system = [] if options.system is None else [{"role": "system", "content": options.system}]
+        if options.chat:
+            self.tokenizer.files.chat_template().source()  # refuses a model that has none
         self.memory: SequenceState | None = self.engine.memories(state, 1)[0]
         stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)
         seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
@@ -51,31 +54,42 @@ class Session:
         self.about = f"{self.engine.ops.description}, {self.engine.ops.dtype}" + (f", seed {seed}" if shared else "")
 
     def continue_text(self, text: str) -> None:
-        request = self.engine.request(text, "the prompt", self.sampling, self.memory)
-        echo = self.options.prompt is not None and not self.options.no_echo
-        ids = self._reply(request, text if echo else "")
+        request = self.engine.request(self._prompt_of({"prompt": text}), "the prompt", self.sampling, self.memory)
+        echo = self.options.prompt is not None and not self.options.no_echo and not self.options.chat
+        ids = self._reply(request, text if echo else "")["ids"]
         if self.options.save_state is not None:
             self._remember(request, ids)
         self._report()
 
     def converse(self) -> None:
         """A turn is a line as typed, without its line end; an empty one stands for a line end."""
-        typing = sys.stdin.isatty()
-        if typing:
-            say("Type some text for the model to continue. Ctrl-C ends its turn, and Ctrl-D the session.")
-        while True:
-            if typing:
-                print("> ", end="", file=sys.stderr, flush=True)
-            if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")):
-                break
+        for line in _typed_lines("Type some text for the model to continue."):
             try:
-                text = prompts.checked(line.rstrip("\r\n") or "\n", "the line")
-                request = self.engine.request(text, "the line", self.sampling, self.memory)
+                request = self.engine.request(line or "\n", "the line", self.sampling, self.memory)
             except MambaError as error:
                 say(f"error: {error}")
                 continue
-            self._remember(request, self._reply(request, "", interruptible=typing))
+            self._remember(request, self._reply(request, "", interruptible=sys.stdin.isatty())["ids"])
         self._report()
+
+    def chat(self) -> None:
+        """Each turn reads the whole conversation again, since a template may rewrite earlier turns."""
+        messages = list(self.system)
+        for line in filter(str.strip, _typed_lines("Type a message.")):
+            messages.append({"role": "user", "content": line})
+            request = self.engine.request(self._prompt_of({"messages": messages}), "the chat", self.sampling, None)
+            reply = self._reply(request, "", interruptible=sys.stdin.isatty())
+            messages.append({"role": "assistant", "content": reply["text"]})
+        self._report()
+
+    def _prompt_of(self, record: dict[str, Any]) -> Any:
+        """Text or ids. A conversation comes as ids, which get no BOS: its template spells out any."""
+        prompt, messages = record.get("prompt"), record.get("messages")
+        if self.options.chat and isinstance(prompt, str):
+            messages = [*self.system, {"role": "user", "content": prompt}]
+        elif prompt is not None:
+            return prompt
+        return self.tokenizer.encode(self.tokenizer.files.chat_template().render(messages, record.get("tools")))
 
     def continue_lines(self, lines: list[prompts.Line], is_json: bool) -> None:
         """Writes results in the order of the lines, each as soon as those before it are done."""
@@ -90,10 +104,10 @@ class Session:
                 continue
             try:
                 record = line.record(is_json)
-                result |= {key: record[key] for key in ("id", "prompt") if key in record}
+                result |= {key: record[key] for key in ("id", "prompt", "messages") if key in record}
                 sampling = prompts.sampling_of(record, self.sampling)
                 ignored |= dict.fromkeys(key for key in record if key not in prompts.KEYS)
-                requests.append(self.engine.request(record["prompt"], "the prompt", sampling, self.memory))
+                requests.append(self.engine.request(self._prompt_of(record), "the prompt", sampling, self.memory))
                 result |= _empty_result(requests[-1])
                 open_results.append(result)
             except MambaError as error:
@@ -157,19 +171,24 @@ class Session:
     def _to_score(self, document: list[TextChunk]) -> tuple[np.ndarray, np.ndarray, int]:
         """A document's ids, whether each counts, and the bytes that those stand for.
 
-        The first token is scored after an end-of-text, if the model has one, and is otherwise only read.
+        The first token is scored after a BOS or else an end-of-text. If the model has neither, it is only read.
         """
         parts = [self.engine.ids(chunk.text, repr(self.options.score)) for chunk in document]
         scored = np.repeat([chunk.scored for chunk in document], [len(part) for part in parts])
         size = sum(len(chunk.text.encode()) for chunk in document if chunk.scored)
-        if opening := [] if self.memory else self.model.stop_ids[:1]:
+        if opening := [] if self.memory else self._opening(int(parts[0][0])):
             return np.concatenate([opening, *parts], dtype=np.int32), np.append(False, scored), size
         if scored[0]:
             size -= len(self.tokenizer.decoder()(int(parts[0][0])).encode()) or 1
         return np.concatenate(parts), scored, size
 
-    def _reply(self, request: Request, opening: str, interruptible: bool = False) -> list[int]:
-        """Writes what follows one prompt, and returns its ids."""
+    def _opening(self, first: int) -> list[int]:
+        if (bos := self.engine.bos) is None:
+            return self.model.stop_ids[:1]
+        return [] if first == bos else [bos]
+
+    def _reply(self, request: Request, opening: str, interruptible: bool = False) -> Result:
+        """Writes what follows one prompt, and returns it."""
         result = _empty_result(request)
         try:
             for piece in self._stream([request]):
@@ -183,7 +202,7 @@ class Session:
         finally:
             if result["ids"] or result["finish"]:
                 write(_json_line(result) if self.options.json else "\n")
-        return result["ids"]
+        return result
 
     def _stream(self, requests: list[Request]) -> Iterator[Piece]:
         lengths = [len(request.prompt) - 1 for request in requests if request.sampling.max_new_tokens]
@@ -211,6 +230,22 @@ class Session:
         say("; ".join([self.about, *speeds]))
 
 
+def _typed_lines(invitation: str) -> Iterator[str]:
+    """The lines of standard input, without their line ends. One that is not text is reported and skipped."""
+    typing = sys.stdin.isatty()
+    if typing:
+        say(f"{invitation} Ctrl-C ends the model's turn, and Ctrl-D the session.")
+    while True:
+        if typing:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")):
+            return
+        try:
+            yield prompts.checked(line.rstrip("\r\n"), "the line")
+        except MambaError as error:
+            say(f"error: {error}")
+
+
 def _empty_result(request: Request) -> Result:
     how = request.sampling
     seed = {"seed": request.seed} if how.temperature else {}
@@ -218,7 +253,7 @@ def _empty_result(request: Request) -> Result:
 
 
 def _fail(result: Result, cause: object) -> None:
-    for key in result.keys() - {"line", "id", "prompt"}:
+    for key in result.keys() - {"line", "id", "prompt", "messages"}:
         del result[key]
     result["error"] = str(cause)
     say(f"error: line {result['line']}: {cause}")

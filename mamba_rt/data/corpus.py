@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from mamba_rt.checkpoint.tokenizer import Tokenizer
+from mamba_rt.checkpoint.tokenizer import Tokenizer, with_bos
 from mamba_rt.data import token_files
 from mamba_rt.data.listing import Listing
 from mamba_rt.data.sources import USUAL_READER, Reader, TextChunk
@@ -39,7 +39,9 @@ class Corpus:
         vocab_size: int,
         reader: Reader = USUAL_READER,
         token_bits: int | None = None,
+        bos: bool = False,
     ) -> None:
+        """With `bos`, each document of text opens with the tokenizer's opening token, if it has one."""
         self.name, self.vocab_size = listing.name, vocab_size
         self._parts: list[Part] = []
         for binary, paths in itertools.groupby(listing.files, token_files.is_binary):
@@ -47,7 +49,7 @@ class Corpus:
                 self._parts += [_binary(path, token_bits, tokenizer) for path in paths]
             else:
                 assert tokenizer is not None
-                self._parts.append(_cached(list(paths), tokenizer, reader, self.name))
+                self._parts.append(_cached(list(paths), tokenizer, reader, self.name, tokenizer.bos if bos else None))
         for part in self._parts:
             self._check(part.file, part.summary.largest)
         self.edges = np.cumsum([0, *(part.file.length for part in self._parts)])
@@ -88,11 +90,13 @@ def _binary(path: Path, bits: int | None, tokenizer: Tokenizer | None) -> Part:
     return Part(file, summary, bytes.fromhex(summary.digest))
 
 
-def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str) -> Part:
+def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str, bos: int | None) -> Part:
     """A cache file's name has two hashes: of what was tokenised and how, and of the state that those files were in."""
     facts: list[object] = [CACHE_VERSION, tokenizer.fingerprint, [os.path.abspath(path) for path in paths]]
     if reader.field or any(map(reader.has_text_columns, paths)):
         facts += ["fields", reader.field]
+    if bos is not None:
+        facts += ["bos", bos]
     subject = _hash(*facts)
     path = cache_folder() / "tokens" / f"{subject}-{_state(paths)}"
     dtype = np.dtype("<u2" if tokenizer.vocab_size << FLAG_BITS <= 1 << 16 else "<u4")
@@ -103,7 +107,7 @@ def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str) 
                 if not token_files.open_cached(path, dtype, name):  # another process may have written it meanwhile
                     _delete_stale(path, subject, alone)
                     with disk.replacing(path, alone) as partial, partial.open("wb") as file:
-                        token_files.write_cached(file, _tokenised(paths, tokenizer, reader), dtype)
+                        token_files.write_cached(file, _tokenised(paths, tokenizer, reader, bos), dtype)
                 found = token_files.open_cached(path, dtype, name)
     except OSError as error:
         if error.filename in map(str, paths):
@@ -123,12 +127,14 @@ def _delete_stale(path: Path, subject: str, alone: bool) -> None:
                 stale.unlink(missing_ok=True)
 
 
-def _tokenised(paths: list[Path], tokenizer: Tokenizer, reader: Reader) -> Iterator[np.ndarray]:
+def _tokenised(paths: list[Path], tokenizer: Tokenizer, reader: Reader, bos: int | None) -> Iterator[np.ndarray]:
     ending = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.uint32)
     first = True
     for group in _groups(_chunks(paths, reader)):
         pieces = []
         for chunk, ids in zip(group, tokenizer.encode_batch([each.text for each in group]), strict=True):
+            if first:
+                ids = with_bos(ids, bos)
             codes = (np.append(ids, ending) if chunk.last else ids).astype(np.uint32) << FLAG_BITS
             if not chunk.scored:
                 codes |= UNSCORED

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface.runtime import PAGE
-from mamba_rt.checkpoint.tokenizer import Tokenizer
+from mamba_rt.checkpoint.tokenizer import Tokenizer, with_bos
 from mamba_rt.engine.fingerprint import Fingerprints, WeightHasher
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import NOT_FINITE, OutputStream, Piece
@@ -29,6 +29,7 @@ class Engine:
     def __init__(self, network: LanguageModel, tokenizer: Callable[[], Tokenizer | None], hasher: WeightHasher) -> None:
         self.network, self.ops, self.config = network, network.ops, network.config
         self.find_tokenizer, self._hasher = functools.cache(tokenizer), hasher
+        self.adds_bos = True
         self._layout = network.stack.layout
         self._schedulers: list[Scheduler] = []  # the idle ones; the newest last
         self._reader: Runner | None = None
@@ -50,9 +51,16 @@ class Engine:
             raise MambaError(f"a sequence can have up to {LONGEST:,} tokens, not {tokens:,}")
         return max(PAGE, power_of_two(tokens)) if self._layout.grows else 0
 
-    def ids(self, sequence: Any, name: str) -> np.ndarray:
-        """Of a text or a list of ids."""
-        ids = self.tokenizer.encode(sequence) if isinstance(sequence, str) else sequence
+    @property
+    def bos(self) -> int | None:
+        """The id that is put before a text, if any."""
+        return self.tokenizer.bos if self.adds_bos else None
+
+    def ids(self, sequence: Any, name: str, opens: bool = False) -> np.ndarray:
+        """Of a text or a list of ids. A text that `opens` a sequence gets the BOS, and ids never do."""
+        ids = sequence
+        if isinstance(sequence, str):
+            ids = with_bos(self.tokenizer.encode(sequence), self.bos if opens else None)
         return token_ids(ids, name, 1, self.config.padded_vocab_size)
 
     def memories(self, state: State | None, count: int) -> Sequence[SequenceState | None]:
@@ -73,7 +81,7 @@ class Engine:
 
     def request(self, prompt: Any, name: str, sampling: SamplingParams, memory: SequenceState | None) -> Request:
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        request = Request(self.ids(prompt, name), sampling, seed, memory)
+        request = Request(self.ids(prompt, name, opens=memory is None), sampling, seed, memory)
         if sampling.stop_ids:
             token_ids(sampling.stop_ids, "'stop_ids'", 1, self.config.padded_vocab_size)
         self.capacity(request.end)

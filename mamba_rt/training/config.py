@@ -23,6 +23,7 @@ class DataConfig:
     val_fraction: Fraction = 0.1  # of the end of `path`, unless there is a `val_path`
     text: Name | None = None  # the field of a record that holds its text
     token_bits: Annotated[int, Rule("16, 32 or 64", lambda value: value in (16, 32, 64))] | None = None
+    bos: bool = True  # whether a document of text gets the tokenizer's opening token
     # The rest is for tables.
     targets: tuple[Name, ...] = ()
     inputs: tuple[Name, ...] | None = None  # None: every other column of numbers

@@ -84,10 +84,19 @@ class Recipe:
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """What ends generation: the token that ends a document in training, or else what `init` declares."""
+        """What ends generation: what `init` declares, and the token that ends a document in training."""
+        ids = list(self.init.stop_ids) if self.init and self._keeps_init_tokens else []
         if self.tokenizer and self.tokenizer.end_of_text is not None:
-            return (self.tokenizer.end_of_text,)
-        return self.init.stop_ids if self.init and not self.config.tokenizer else ()
+            ids.append(self.tokenizer.end_of_text)
+        return tuple(dict.fromkeys(ids))
+
+    @property
+    def _keeps_init_tokens(self) -> bool:
+        """Whether the run has an `init` whose token ids still mean what they did."""
+        if not self.init or not self.config.tokenizer:
+            return bool(self.init)
+        own = self.init.own_tokenizer()
+        return bool(own) and own.fingerprint == self._named_tokenizer.fingerprint
 
     @functools.cached_property
     def _named_tokenizer(self) -> Tokenizer:
@@ -115,7 +124,10 @@ class Recipe:
         if not mark:
             listings = listing.find_everything(paths.path), listing.find_everything(paths.val_path)
             reader, bits = Reader(csv_as_text=True), 16
-        corpus, *apart = (Corpus(each, self.tokenizer, vocabulary, reader, bits) for each in listings if each.patterns)
+        bos = paths.bos and bool(mark)
+        corpus, *apart = (
+            Corpus(each, self.tokenizer, vocabulary, reader, bits, bos) for each in listings if each.patterns
+        )
         held = 0 if apart or not paths.val_fraction else max(2, round(corpus.length * paths.val_fraction))
         if corpus.length - held <= train.seq_len:
             left = f"{max(0, corpus.length - held)} of its {corpus.length} tokens are for training"
@@ -140,7 +152,12 @@ class Recipe:
         parameters.initialize(self.config.seed, adapters_only=bool(self.init))
 
     def save_model(self, folder: Path, parameters: Parameters) -> None:
-        checkpoint.save(folder, self.config.model, parameters, self.tokenizer, stop_ids=self.stop_ids)
+        """In the dialect that `init` came in, and with all that it brought."""
+        dialect, inherited = "mamba-ssm", None
+        if self.init:
+            dialect = self.init.dialect
+            inherited = self.init.inherited if self._keeps_init_tokens else self.init.inherited.without_token_ids()
+        checkpoint.save(folder, self.config.model, parameters, self.tokenizer, dialect, self.stop_ids, inherited)
 
 
 def find_files(

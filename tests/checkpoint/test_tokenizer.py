@@ -10,6 +10,7 @@ from checkpoints import assert_refused
 from mamba_rt import MambaError
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer, JsonTokenizer, open_tokenizer
+from mamba_rt.checkpoint.tokenizer_files import TokenizerFiles
 from mamba_rt.engine.output import OutputStream
 from mamba_rt.engine.request import Request, SamplingParams
 
@@ -60,8 +61,8 @@ def gpt2():
 
 MAKERS = {
     "bytes": ByteTokenizer,
-    "byte level": lambda: JsonTokenizer(byte_level(), {}),
-    "sentence piece": lambda: JsonTokenizer(sentence_piece(), {}),
+    "byte level": lambda: JsonTokenizer(byte_level()),
+    "sentence piece": lambda: JsonTokenizer(sentence_piece()),
     "gpt2": gpt2,
 }
 
@@ -107,15 +108,15 @@ def test_a_saved_tokenizer_opens_as_it_was(tokenizer, tmp_path):
 def test_the_saved_byte_tokenizer_gives_bytes_in_the_library_too():
     pytest.importorskip("tokenizers")
     text = TEXT + "".join(map(chr, range(0x800)))
-    assert JsonTokenizer(ByteTokenizer.definition(), {}).encode(text).tolist() == list(text.encode())
+    assert JsonTokenizer(ByteTokenizer.definition()).encode(text).tolist() == list(text.encode())
 
 
 def test_the_end_of_text_is_the_declared_one_or_a_usual_one():
     settings = [{}, {"eos_token": "<stop>"}, {"eos_token": {"content": "<stop>"}}]
-    usual, declared, nested = (JsonTokenizer(byte_level(), each) for each in settings)
+    usual, declared, nested = (JsonTokenizer(byte_level(), TokenizerFiles(each)) for each in settings)
     assert (usual.end_of_text, declared.end_of_text, nested.end_of_text, usual.vocab_size) == (257, 258, 258, 259)
     assert usual.encode("th<|endoftext|>").tolist() == [256, 257]
-    other = JsonTokenizer(sentence_piece(), {})
+    other = JsonTokenizer(sentence_piece())
     assert len({each.fingerprint for each in (usual, declared, nested, other, ByteTokenizer())}) == 4
 
 
@@ -180,7 +181,7 @@ def test_a_long_text_is_encoded_in_pieces_with_the_ids_of_the_whole(tokenizer, a
 
 
 def test_generated_text_starts_after_a_prompt_that_ends_in_bytes():
-    tokenizer, prompt = JsonTokenizer(sentence_piece(), {}), "a 漢字漢"
+    tokenizer, prompt = JsonTokenizer(sentence_piece()), "a 漢字漢"
     request = Request(tokenizer.encode(prompt), SamplingParams(max_new_tokens=4), seed=0)
     ids = tokenizer.encode(prompt + "字 a").tolist()[-4:]
     assert OutputStream(0, request, tokenizer).take(ids, [0.0] * 4).text == "字 a"

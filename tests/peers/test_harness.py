@@ -7,11 +7,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from mamba_rt import Model
+from chat_models import BOS, HELLO, HELLO_TEXT, TEMPLATE, chat_model
+from mamba_rt import Model, load
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from specimens import network
 
@@ -97,3 +99,20 @@ def test_the_harness_gets_the_models_own_numbers(tmp_path):
 def test_without_the_harness_one_line_says_what_to_install(tmp_path):
     done = harness(cache=tmp_path, prelude="import sys; sys.modules['lm_eval'] = None")
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "mamba-rt[eval]" in done.stderr
+
+
+@pytest.mark.skipif(not HAS_HARNESS, reason="needs lm-eval")
+def test_the_harness_gets_the_bos_and_the_chat_template(tmp_path):
+    from mamba_rt.harness import HarnessModel
+
+    model = load(chat_model(tmp_path), "cpu")
+    adapter = HarnessModel(model)
+    assert adapter.apply_chat_template(HELLO) == HELLO_TEXT
+    assert adapter.apply_chat_template(HELLO, add_generation_prompt=False) == "<s>user: Hello"
+    assert adapter.chat_template(True) == TEMPLATE and adapter.tokenizer_name.isalnum()
+
+    [logprobs] = model.score([[BOS, 97, 98]])
+    pairs = [SimpleNamespace(args=pair) for pair in [("a", "b"), ("<s>a", "b"), ("", "ab")]]
+    totals = [total for total, _ in adapter.loglikelihood(pairs, disable_tqdm=True)]
+    assert totals == pytest.approx([logprobs[1], logprobs[1], logprobs.sum()])
+    assert adapter.loglikelihood_rolling([SimpleNamespace(args=["ab"])], True) == pytest.approx([logprobs.sum()])
