@@ -138,7 +138,7 @@ def test_a_run_keeps_what_its_init_brought_and_one_from_before_the_bos_resumes(f
 def test_each_family_takes_lora_and_is_then_quantised(case, tmp_path, monkeypatch):
     runs.move_in(tmp_path, monkeypatch)
     np.tile(np.arange(8, dtype=np.uint16), 99).tofile("ids.bin")
-    runs.train(f"init={GOLDEN / case} out=run data.path=ids.bin finetune.lora_rank=2")
+    runs.train(f"init={GOLDEN / case} out=run data.path=ids.bin finetune.lora_rank=2 train.steps=16")
     assert json.loads(Path("run/config.json").read_text()) == json.loads((GOLDEN / case / "config.json").read_text())
     mamba_rt.load("run", "cpu", quantize="int8").save("int8")
     ids = [list(range(8)) * 2]
