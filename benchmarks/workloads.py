@@ -3,7 +3,8 @@
     python benchmarks/workloads.py                                       # the standard rows
     python benchmarks/workloads.py train:mamba2:130m:16:2048 prefill:mamba1:130m:8:2048 decode:mamba2:2.8b:64
 
-A decode row may also give the prompts' length. A row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
+A decode row may also give the prompts' length.
+Any row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
 """
 
 import argparse

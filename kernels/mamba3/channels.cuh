@@ -4,7 +4,7 @@
 
 constexpr int JOB_THREADS = 128, BUNDLES = ceil_div(HEAD_DIM, LANES * VEC);
 
-template <class Visit> inline void each(Visit visit) { repeat<BUNDLES * VEC>(visit); }
+template <class Visit> inline void each_channel(Visit visit) { repeat<BUNDLES * VEC>(visit); }
 
 // Channels beyond the head's end load as zero and are never stored.
 struct Channels {
@@ -18,7 +18,7 @@ struct Channels {
 
     template <class Value> static Channels make(Value value) {
         Channels made;
-        each([&](int i) { made[i] = value(i); });
+        each_channel([&](int i) { made[i] = value(i); });
         return made;
     }
 
@@ -48,18 +48,18 @@ struct Channels {
     }
 
     void add(const Channels& a, const Channels& b) {
-        each([&](int i) { values[i] = fmaf(a[i], b[i], values[i]); });
+        each_channel([&](int i) { values[i] = fmaf(a[i], b[i], values[i]); });
     }
 
     void add(const Channels& a, float times) {
-        each([&](int i) { values[i] = fmaf(a[i], times, values[i]); });
+        each_channel([&](int i) { values[i] = fmaf(a[i], times, values[i]); });
     }
 };
 
 // This lane's part of the product.
 inline float dot(const Channels& a, const Channels& b) {
     float sum = 0.f;
-    each([&](int i) { sum = fmaf(a[i], b[i], sum); });
+    each_channel([&](int i) { sum = fmaf(a[i], b[i], sum); });
     return sum;
 }
 

@@ -95,13 +95,18 @@ struct Span {
 struct Step {
     float biased = 0.f, dt = 0.f, lambda = 0.f, rate = 0.f, rate_slope = 0.f;
 
-    Step(const T* inputs, int head, float dt_bias, float a_floor) {
-        if (!inputs) return;
-        float a = widen(inputs[A_AT + head]), below = fast_reciprocal(1.f - fminf(a, 0.f));
-        biased = widen(inputs[DT_AT + head]) + dt_bias;
-        dt = softplus(biased), lambda = sigmoid(widen(inputs[TRAP_AT + head]));
+    Step() = default;
+
+    Step(float raw_dt, float a, float trap, float dt_bias, float a_floor) {
+        float below = fast_reciprocal(1.f - fminf(a, 0.f));
+        biased = raw_dt + dt_bias;
+        dt = softplus(biased), lambda = sigmoid(trap);
         rate = fmaxf(HEAVY_TAIL ? below + fmaxf(a, 0.f) : softplus(a), a_floor);
         rate_slope = rate == a_floor ? 0.f : HEAVY_TAIL ? below * below : sigmoid(a);
+    }
+
+    Step(const T* inputs, int head, float dt_bias, float a_floor) {
+        if (inputs) *this = {widen(inputs[DT_AT + head]), widen(inputs[A_AT + head]), widen(inputs[TRAP_AT + head]), dt_bias, a_floor};
     }
 
     float log_decay() const { return -dt * rate; }

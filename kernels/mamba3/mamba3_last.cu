@@ -1,8 +1,8 @@
 // Records the last token of one sequence and head, with its keys as mamba3_scan rounds them.
 // mamba3_phases has recorded its rotations. A sequence that is all padding keeps the record that it had.
-// Either state may be absent.
-#include "lib/positions.cuh"
+// Either state may be absent. With PENDING, it is the last of the settled tokens.
 #include "mamba3/key.cuh"
+#include "mamba3/pending.cuh"
 
 extern "C" __global__ void __launch_bounds__(32)
 mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix<T> normed, Matrix<Turn> table,
@@ -12,7 +12,7 @@ mamba3_last(Matrix<float> final, Matrix<float> initial, Matrix<T> inputs, Matrix
     wait_for_inputs();
     if (!last) return;
 
-    int t = unpadded(positions[sequence], length) - 1;
+    int t = (PENDING ? settled(positions[sequence], length) : unpadded(positions[sequence], length)) - 1;
     if (t < 0) return copy_last(last, last_of(initial, slot, head));
     i64 token = i64(sequence) * length + t, chunk = i64(sequence) * ceil_div(length, SPAN) + t / SPAN;
     Pair turn[TURNING];

@@ -1,6 +1,6 @@
 // Walks the chunks of one sequence and head, and notes the rotations that each one starts with.
-// `initial` and `final` may be the same tensor, and either may be absent.
-#include "mamba3/mamba3.cuh"
+// `initial` and `final` may be the same tensor, and either may be absent. With PENDING, `final` stops at the settled tokens.
+#include "mamba3/pending.cuh"
 
 constexpr int THREADS = 64, AHEAD = 16;
 
@@ -13,21 +13,21 @@ mamba3_phases(Vector<Pair> phases, Matrix<float> final, Matrix<float> initial, V
     Last *old = last_of(initial, slot, head), *last = last_of(final, slot, head);
     wait_for_inputs();
 
+    int tokens = PENDING ? settled(positions[sequence], length) : unpadded(positions[sequence], length);
     for (int m = threadIdx.x; m < ANGLES; m += THREADS) {
         Pair turn = old && positions[sequence][0] != 0 ? old->turn[m] : Pair{};
         for (int first = 0; first < chunks; first += AHEAD) {
             Pair sweep[AHEAD];
-            int documents[AHEAD], position[AHEAD];
+            int documents[AHEAD];
             repeat<AHEAD>([&](int i) {
                 int chunk = smaller(first + i, chunks - 1);
                 sweep[i] = sweeps[place(chunk) * ANGLES + m];
                 documents[i] = steps[place(chunk)].decays.document[CHUNK - 1];
-                position[i] = positions[sequence][chunk * SPAN];
             });
             repeat<AHEAD>([&](int i) {
                 if (first + i >= chunks) return;
                 Pair start = phases[place(first + i) * ANGLES + m] = renormalize(turn);
-                if (position[i] >= 0) turn = documents[i] ? sweep[i] : start * sweep[i];
+                if ((first + i) * SPAN < tokens) turn = documents[i] ? sweep[i] : start * sweep[i];
             });
         }
         if (last) last->turn[m] = turn;

@@ -5,11 +5,13 @@
 // A token's weight needs the next token. So a chunk's last token enters S in a product of its own, which a later
 // pass can make instead, with the same bits. The first slice adds the skip term; later slices add to y.
 // `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
+// With PENDING, `final_z` stops at the settled tokens. mamba3_step.cu repeats this arithmetic bit for bit: keep the two in step.
+#include "mamba3/pending.cuh"
 #include "mamba3/walk.cuh"
 
 struct SharedStorage : Operands {
     Steps steps;
-    int slot;  // waits here, as the walk has no register to spare
+    int slot, settled_chunks;  // wait here, as the walk has no register to spare
 };
 
 inline void add_last_token(Tile (&state)[SLICE], SharedStorage& memory, float weight) {
@@ -44,7 +46,9 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
     if (threadIdx.x == 0) memory.slot = slot_of(slots, walk.sequence);
     wait_for_inputs();
 
+    if (PENDING && threadIdx.x == 0) memory.settled_chunks = ceil_div(settled(positions[walk.sequence], length), SPAN);
     Tile state[SLICE] = {};
+    auto keep = [&] { repeat<SLICE>([&](int n) { store(walk.carried(final_z[memory.slot], n), state[n]); }); };
     int position = shuffle(positions[walk.sequence][0], 0);
     if (initial && position != 0) {
         UNROLL for (int n = 0; n < SLICE; n++) add(state[n], walk.carried(initial_z[slot_of(slots, walk.sequence)], n));
@@ -86,9 +90,10 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
             each([&](Place at) { state[n][at] *= decays.across(); });
             add_ab(state[n], scaled, memory.k[n]);
         }
+        if (PENDING && chunk + 1 == memory.settled_chunks) keep();
         add_last_token(state, memory, decays.weight[TILE - 1]);
     }
-    if (final_z) repeat<SLICE>([&](int n) { store(walk.carried(final_z[memory.slot], n), state[n]); });
+    if (!PENDING && final_z) keep();
 }
 
 LAUNCH(WARPGROUP, sizeof(SharedStorage))

@@ -73,7 +73,7 @@ class Engine:
         if len(state) != count:
             raise MambaError(f"the state holds {len(state)} sequences, and {count} were given; fork it or index it")
         for memory in set(state._memories):
-            widths = self._layout.widths(max(0, memory.length))
+            widths = self._layout.widths(max(0, memory.length), compact=True)
             fits = (block.ndim == 1 and len(block) >= width for block, width in zip(memory.blocks, widths, strict=True))
             if memory.length < 0 or len(memory.blocks) != len(widths) or not all(fits):
                 raise MambaError("the state is damaged: its sizes are not this model's")

@@ -7,7 +7,7 @@ from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import Projections
-from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Role, Scope
 
@@ -48,10 +48,15 @@ class Mamba3:
         self.projections = Projections(sum(shape.input_widths), channels)
 
     def cache_spec(self) -> CacheSpec:
-        return {"ssm": PerSequence(sum(self.scan.shape.state_widths))}
+        shape = self.scan.shape
+        return {"ssm": PerSequence(sum(shape.state_widths)), "pending": Pending(sum(shape.pending_widths), self._flush)}
 
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
-        return self.ops.mamba3_scan(self.scan, projected, batch, cache["ssm"])
+        pending = None if batch.mode == "train" else cache["pending"].final
+        return self.ops.mamba3_scan(self.scan, projected, batch, cache["ssm"], pending)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
         return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_cache["ssm"])
+
+    def _flush(self, target: LayerCache, cache: LayerCache, positions: Tensor) -> None:
+        self.ops.mamba3_flush(target["ssm"].final, self.scan, cache["ssm"].final, cache["pending"].final, positions)

@@ -11,6 +11,7 @@ import numpy as np
 import yaml
 
 from mamba_rt.backends.interface.runtime import Tensor
+from mamba_rt.nn.cache import StateLayout
 from mamba_rt.nn.parameters import Entry, Parameters
 from mamba_rt.training.config import RunConfig, dotted, plain
 from mamba_rt.training.config_file import parse
@@ -19,7 +20,7 @@ from mamba_rt.training.step import TrainStep
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-VERSION = 1
+VERSION = 2
 PROGRESS, CONFIG, TENSORS = OWN_FILES = "progress.json", "config.yaml", "training.npz"
 # With a change to a key that starts like this, it would be another run.
 FIXED: tuple[str, ...] = (
@@ -138,19 +139,40 @@ def restore(folder: Path, recipe: Recipe, train_step: TrainStep) -> None:
             for stored in _stored(train_step):
                 if stored.name == "loss_scale" and "loss_scale.npy" not in archive.namelist():
                     continue  # the run was not in f16 before
-                stored.write(train_step, _array(archive, stored.name, stored.shape))
+                values = _array(archive, stored.name)
+                if stored.name == "carried_state":
+                    values = _compact(values, train_step.network.stack.layout)
+                stored.write(train_step, _shaped(stored.name, values, stored.shape))
             for name, entry in _unmerged(parameters).items():
-                parameters.write(name, _array(archive, name, entry.shape))
+                parameters.write(name, _shaped(name, _array(archive, name), entry.shape))
     except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise _damaged(folder, TENSORS, error) from None
 
 
-def _array(archive: zipfile.ZipFile, name: str, shape: tuple[int, ...]) -> np.ndarray:
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(f"{name}.npy") as file:
-        values = np.lib.format.read_array(file, allow_pickle=False)
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _shaped(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if values.shape != shape:
         raise ValueError(f"{name} has the shape {values.shape}")
     return values
+
+
+def _compact(states: np.ndarray, layout: StateLayout) -> np.ndarray:
+    """In version 1, each Mamba-2 block's state is followed by unused room, equally wide in all of them."""
+    widths, has_room = (
+        layout.widths(compact=True),
+        np.array(["conv" in spec and "pending" in spec for spec in layout.specs]),
+    )
+    if not has_room.any():
+        return states
+    room = (states.shape[-1] - sum(widths)) // has_room.sum()
+    starts = np.cumsum([0, *(widths + np.where(has_room, room, 0))])[:-1]
+    return np.concatenate(
+        [states[..., start : start + width] for start, width in zip(starts, widths, strict=True)], axis=-1
+    )
 
 
 def _unmerged(parameters: Parameters) -> dict[str, Entry]:

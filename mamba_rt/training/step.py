@@ -58,7 +58,7 @@ class TrainStep:
         self.segments = [np.s_[:, start : start + self.shape[1]] for start in range(0, train.seq_len, self.shape[1])]
 
         def new_state() -> Tensor:
-            return ops.zeros((self.shape[0], self.network.stack.layout.width()), ops.wide)
+            return ops.zeros((self.shape[0], self.network.stack.layout.width(compact=True)), ops.wide)
 
         segmented = train.segments > 1
         self.state = Carry(new_state(), new_state()) if segmented or train.carry_state else Carry()
@@ -69,12 +69,12 @@ class TrainStep:
 
         program = functools.partial(LossProgram, self.network, self.shape, objective=objective)
         learn = functools.partial(
-            program, self.optimizer.loss_scale, True, train.recompute, Carried(self.state, self.d_state)
+            program, self.optimizer.loss_scale, True, train.recompute, Carried(self.state, self.d_state, compact=True)
         )
         self._backward = self._last_backward = learn()
         if self.optimizer.collectives:
             self._last_backward = learn(then=self.optimizer.all_reduce_gradients)
-        carried = Carried(self.state) if segmented else Carried()
+        carried = Carried(self.state, compact=True) if segmented else Carried()
         self._forward = program(dropout=True, carried=carried) if segmented else None
         self._score = program(carried=carried)
         self._logits = OutputPrograms(self.network, self.shape, False, carried) if config.head.classifies else None

@@ -14,7 +14,6 @@ EMULATOR = "emulator-bf16"
 ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
 ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
 CASES = paired(MAIN, [EMULATOR]) + ON_GPU
-DECODES_ALIKE = [case for case in MAIN + WIDE if case.startswith(("mamba1", "mamba2", "attention", "moe"))]
 
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)
@@ -73,12 +72,7 @@ def test_the_loss_that_training_learns_from_is_minus_the_score(case, name):
 
 
 @pytest.mark.parametrize(
-    ("case", "name"),
-    [
-        pair
-        for pair in [(case, EMULATOR) for case in MAIN] + ON_GPU
-        if pair[0] in DECODES_ALIKE and "tf32" not in pair[1]
-    ],
+    ("case", "name"), [(case, EMULATOR) for case in MAIN] + [pair for pair in ON_GPU if "tf32" not in pair[1]]
 )
 def test_sampled_tokens_have_the_log_probabilities_of_scoring(case, name):
     specimen, prompt = model(case, name, vocab_size=61), tokens(60).tolist()

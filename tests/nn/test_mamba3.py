@@ -4,16 +4,12 @@ import numpy as np
 import pytest
 
 import oracle
-from backends import ALL, EMULATED, GPU, assert_close, assert_same_bits, tensor
-from families import paired
+from backends import ALL, assert_close, assert_same_bits, tensor
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Carry
-from mamba_rt.engine.request import Request, SamplingParams
-from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.training.passes import Carried, LossProgram
 from mamba_rt.utils.errors import MambaError
-from specimens import model, network, positions, tokens, train_pass, weights_of
+from specimens import network, positions, tokens, train_pass, weights_of
 
 CASE = "mamba3-odd"
 each_f32 = pytest.mark.parametrize("name", [name for name in ALL if name.endswith("f32")])
@@ -60,30 +56,6 @@ def test_gradients_need_no_place_for_the_gradient_of_the_state(name):
     program(ids[:, :-1], ids[:, 1:], where, 1 / 64, 0)()
     for key, grad in net.parameters.take_gradients().items():
         assert_same_bits(grad, expected[key], key)
-
-
-@pytest.mark.parametrize("name", EMULATED[1:] + GPU)
-def test_mimo_has_the_same_bits_after_a_cut(name):
-    specimen, ids = model(CASE, name), tokens(1, 70)
-    first, state = specimen.forward(ids[:, :64])
-    pieces = np.concatenate([first, specimen.forward(ids[:, 64:], state)[0]], axis=1)
-    assert_same_bits(pieces, specimen.forward(ids)[0])
-
-
-@pytest.mark.parametrize(("case", "name"), paired(["mamba3", CASE], EMULATED + GPU, further="emulator-f32"))
-def test_steps_that_defer_their_updates_have_the_same_bits(case, name):
-    """The second prompt starts its document in a program of several steps, and the other slots only pad."""
-
-    def generated(decode_steps):
-        engine = Scheduler(network(case, name, n_layer=1), Room.full(3 if name in EMULATED else 64, 64))
-        engine.decoder.decode_steps = decode_steps
-        requests = [Request(tokens(length), SamplingParams(9, logprobs=True), seed=1) for length in (3, 1)]
-        pieces = list(engine.run(requests))
-        return [each for row in range(2) for index, _, logprobs in pieces if index == row for each in logprobs], engine
-
-    (bursts, engine), (steps, plain) = generated(8), generated(99)
-    assert_same_bits(bursts, steps)
-    assert_same_bits(*(each.runner.ops.read(each.runner.cache.states[:2]) for each in (engine, plain)))
 
 
 @each_f32

@@ -178,8 +178,8 @@ def test_a_damaged_checkpoint_is_named(name):
 
 def test_a_newer_checkpoint_is_refused():
     train("out=run")
-    Path("run/checkpoints/step-0000000006/progress.json").write_text(json.dumps({"format_version": 2}))
-    assert "format_version 2" in refusal("out=run --resume")
+    Path("run/checkpoints/step-0000000006/progress.json").write_text(json.dumps({"format_version": 3}))
+    assert "format_version 3" in refusal("out=run --resume")
 
 
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-bf16", "cuda-f16"])

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from mamba_rt.backends.interface.mamba2 import ScanShape
-from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
+from mamba_rt.backends.interface.runtime import PAGE, Batch, Carry, Parameter, Tensor
+from mamba_rt.utils.sizes import round_up
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,19 @@ class Mamba3Shape:
         return self.channels * self.state, self.heads * sum(self.last_widths)
 
     @property
+    def span(self) -> int:
+        """The tokens in a chunk."""
+        return PAGE // self.scan.rank
+
+    @property
+    def pending_widths(self) -> tuple[int, int, int, int]:
+        """A gap that aligns the rest, and then the pending tokens, statuses and 16-bit copy of mamba3/pending.cuh."""
+        inputs, made = sum(self.input_widths[1:]), self.input_widths[2] + self.angles
+        copy = self.heads * round_up(self.head_dim, 64) * round_up(self.state, 64) // 2
+        tokens = self.span * round_up(round_up(inputs, 8) + made, 8)
+        return -sum(self.state_widths) % 32, tokens, round_up(self.heads, 32), copy
+
+    @property
     def scan(self) -> ScanShape:
         """The chunked scan sees a token as `rank` rows, and rows of zeros up to a power of two."""
         return ScanShape(self.heads, self.head_dim, self.heads, self.state, 1 << (self.rank - 1).bit_length())
@@ -74,8 +88,17 @@ class Mamba3Scan:
 
 
 class Mamba3Ops(Protocol):
-    def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        """The gated output, and what the backward pass needs."""
+    def mamba3_scan(
+        self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor = None
+    ) -> tuple[Tensor, Any]:
+        """The gated output, and what the backward pass needs.
+
+        With `pending`, the state is updated in place. A backend may leave a chunk's first tokens there, instead of
+        adding them to the state, and so give the same bits however a sequence is cut into passes.
+        """
+
+    def mamba3_flush(self, target: Tensor, scan: Mamba3Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
+        """Fills `target` with the state, its pending tokens added. `positions` are the next tokens'."""
 
     def mamba3_scan_backward(self, d_out: Tensor, scan: Mamba3Scan, saved: Any, batch: Batch, d_state: Carry) -> Tensor:
         """Returns the gradient of `inputs`, and fills `d_state.initial`."""

@@ -16,7 +16,11 @@ from mamba_rt.backends.reference.ssd import ChunkedScan
 
 class Mamba3(CpuRuntime):
     @through_slots
-    def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    def mamba3_scan(
+        self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor = None
+    ) -> tuple[Tensor, Any]:
+        if pending is not None:
+            self._add_pending(scan, batch, state, pending)
         shape, (scan_state, last) = scan.shape, state.split(*scan.shape.state_widths)
         z, x, b, c, raw_dt, a, trap, angle = (_unfold(part, batch) for part in split(inputs, *shape.input_widths))
         z, x = (part.reshape(*raw_dt.shape, 1, -1) for part in (z, x))
@@ -62,6 +66,24 @@ class Mamba3(CpuRuntime):
         *d_steps, d_old_own = steps.backward(d_dt, d_own, d_log_decay[..., 0, 0], d_weight.sum(axis=(3, 4)))
         history.before_backward(d_last, d_old_k, d_old_x, d_old_turn, d_old_own)
         return np.concatenate([d.reshape(len(d_out), -1) for d in (dz, dx, db, dc, *d_steps, d_angle)], axis=1)
+
+    def mamba3_flush(self, target: Tensor, scan: Mamba3Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
+        """This backend leaves no token pending."""
+        target[...] = state
+
+    def _add_pending(self, scan: Mamba3Scan, batch: Batch, state: Carry, pending: np.ndarray) -> None:
+        """Moves the tokens that a GPU left pending into the state."""
+        shape, first = scan.shape, batch.positions[:, :1]
+        _, tokens, statuses, _ = split(pending, *shape.pending_widths)
+        counts = np.where(statuses[:, :1] != 0, np.maximum(first, 0) % shape.span, 0)
+        if counts.any():
+            places, width = np.arange(shape.span), sum(shape.input_widths)
+            inputs = np.zeros((batch.sequences, shape.span, width), self.dtype)
+            kept = tokens.reshape(batch.sequences, shape.span, -1)[..., : width - shape.channels]
+            inputs[..., shape.channels :] = np.where((places < counts)[..., None], kept, 0)
+            earlier = Batch(np.where(places < counts, first - counts + places, -1), "train")
+            self.mamba3_scan(scan, inputs.reshape(-1, width), earlier, state)
+        statuses[first[:, 0] >= 0] = 0
 
 
 class History:

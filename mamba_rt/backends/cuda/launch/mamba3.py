@@ -1,7 +1,6 @@
 """Launches for Mamba-3."""
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,46 +13,81 @@ from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry
-from mamba_rt.utils.sizes import ceil_div, round_up
+from mamba_rt.utils.errors import MambaError
+from mamba_rt.utils.sizes import ceil_div, power_of_two, round_up
 
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
+GATE_HELD = 16  # channels for each lane of the gate. It orders the norm's sums, so the step takes the same
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
-MAX_DEFERRED, DEFERRED_WORDS = 3, 3072  # updates that a head's state may lag by, and their size
 
 
 class Mamba3(Reductions):
-    def mamba3_scan(self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
+    def mamba3_scan(
+        self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
-        if batch.mode == "decode":
-            return self._mamba3_step(kernels, batch, *states), None
-        chunked = ChunkedPass(kernels, batch)
-        return chunked.forward(*states), chunked
+        pending = pending and pending[:, scan.shape.pending_widths[0] :]
+        if pending and batch.mode == "decode":
+            return self._mamba3_step(kernels, batch, states[0].final, states[1].final, pending), None
+        if not pending or batch.aligned:
+            chunked = ChunkedPass(kernels, batch)
+            return chunked.forward(states[0], states[1], pending), chunked
+
+        # A row that starts within a chunk is scanned behind that chunk's pending tokens.
+        longer = self._behind_mamba3_pending(scan, inputs, pending, batch)
+        every, out = (
+            longer.forward(states[0], states[1], pending),
+            self.empty((inputs.shape[0], scan.shape.channels), self.dtype),
+        )
+        positions = (each.positions.reshape(each.positions.size) for each in (batch, longer.batch))
+        self.elementwise("mamba3/mamba3_new_rows", out.shape, out, every, *positions, batch.length, longer.batch.length)
+        return out, None
 
     def mamba3_scan_backward(self, d_out: Tensor, scan: Mamba3Scan, saved: Any, batch: Batch, d_state: Carry) -> Tensor:
         return saved.backward(d_out, *d_state.split(*scan.shape.state_widths))
 
-    @functools.cached_property
-    def _deferred(self) -> dict[Mamba3Scan, Tensor]:
-        """The updates of each layer's state that the decode steps recorded so far have put off."""
-        return {}
+    def mamba3_flush(self, target: Tensor, scan: Mamba3Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
+        alone = self._behind_mamba3_pending(
+            scan, None, pending[:, scan.shape.pending_widths[0] :], Batch(positions, "prefill")
+        )
+        z, last = Carry(state, target).split(*scan.shape.state_widths)
+        alone.forward(z, last, None)
 
-    def _mamba3_step(self, kernels: "Kernels", batch: Batch, state: Carry, last: Carry) -> Tensor:
-        scan, shape, (index, steps) = kernels.scan, kernels.scan.shape, batch.decode_steps
-        blocks, words = batch.sequences * shape.heads, round_up(shape.rank * shape.state + shape.head_dim + 3, 4)
-        most = min(MAX_DEFERRED, DEFERRED_WORDS // words, steps - 1) if blocks > self.device.multiprocessors else 0
-        earlier = index % (most + 1)
-        writes = earlier == most or index == steps - 1
-        deferred = self._deferred.pop(scan) if earlier else None
-        if not writes:
-            self._deferred[scan] = deferred = deferred or self.empty((blocks, most * words), self.wide)
+    def _behind_mamba3_pending(
+        self, scan: Mamba3Scan, inputs: Tensor | None, pending: Tensor, batch: Batch
+    ) -> "ChunkedPass":
+        """A pass over each sequence's pending tokens and then its new ones, if any."""
+        length, width = batch.length if inputs else 0, sum(scan.shape.input_widths)
+        span = length + scan.shape.span - 1
+        rows = batch.sequences * span
+        kernels, positions = Kernels(self, scan, self.empty((rows, width), self.dtype)), self.empty((rows,), np.int32)
+        arguments = kernels.inputs, positions, inputs, pending, batch.positions, batch.slots, length, span
+        kernels.launch("behind_pending", rows, *arguments, VEC=vector_width(8, width, inputs))
+        return ChunkedPass(kernels, replace(batch, positions=positions.reshape(batch.sequences, span)))
 
+    def _mamba3_step(self, kernels: "Kernels", batch: Batch, z: Tensor, last: Tensor, pending: Tensor) -> Tensor:
+        scan, shape = kernels.scan, kernels.scan.shape
+        # Shared memory must hold a chunk's keys, their rates, and one more tile.
+        widest = (self.device.target.shared_limit - (32 << 10)) // (TILE * TILE * (self.dtype.itemsize + 2)) * TILE
+        if shape.state > widest:
+            raise MambaError(
+                f"this GPU decodes Mamba-3 with a 'd_state' up to {widest} in {self.dtype}, not {shape.state}"
+            )
         out = self.empty((batch.sequences, shape.channels), self.dtype)
         weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
-        arguments = out, state.final, last.final, state.initial, last.initial, deferred, kernels.inputs, *weights
-        arguments += value_of(scan.mimo_x), *kernels.gate_weights, batch.positions, batch.slots, scan.eps, scan.a_floor
-        channels = {"VEC": vector_width(2, shape.head_dim, kernels.inputs), "LANES": 32, "NORM": bool(scan.gain)}
-        kernels.launch("step", blocks, *arguments, **channels, EARLIER=earlier, WRITES=writes)
+        arguments = out, z, last, pending, kernels.inputs, *weights, value_of(scan.mimo_x), *kernels.gate_weights
+        constants = {**kernels.channels(GATE_HELD), "SLICE": kernels.slice, "ALIGNED": False}
+        kernels.launch(
+            "step",
+            batch.sequences * shape.heads,
+            *arguments,
+            batch.positions,
+            batch.slots,
+            scan.eps,
+            scan.a_floor,
+            **constants,
+        )
         return out
 
 
@@ -74,11 +108,21 @@ class Kernels:
 
     def launch_jobs(self, name: str, share: int, *arguments: Argument, held: int = 8) -> None:
         """For a kernel in which a few lanes take one head of `share` tokens, about `held` values to a lane."""
-        shape, tokens = self.scan.shape, self.inputs.shape[0]
+        tokens, channels = self.inputs.shape[0], self.channels(held)
+        blocks = ceil_div(ceil_div(tokens, share) * self.scan.shape.heads * channels["LANES"], JOB_THREADS)
+        self.launch(name, blocks, *arguments, tokens, share, **channels)
+
+    def channels(self, held: int) -> dict[str, int]:
+        """The constants of channels.cuh."""
+        shape = self.scan.shape
         vector = vector_width(min(8, max(2, held // shape.scan.rank)), shape.head_dim, self.inputs)
-        lanes = min(32, max(shape.scan.rank, 1 << (shape.head_dim // vector - 1).bit_length()))
-        blocks = ceil_div(ceil_div(tokens, share) * shape.heads * lanes, JOB_THREADS)
-        self.launch(name, blocks, *arguments, tokens, share, VEC=vector, LANES=lanes, NORM=bool(self.scan.gain))
+        lanes = min(32, max(shape.scan.rank, power_of_two(shape.head_dim // vector)))
+        return {"VEC": vector, "LANES": lanes, "NORM": bool(self.scan.gain)}
+
+    @property
+    def slice(self) -> int:
+        """The tiles of the state's width that one walk covers."""
+        return 2 if self.ops.dtype.itemsize == 2 and ceil_div(self.scan.shape.state, TILE) % 2 == 0 else 1
 
     @property
     def gate_weights(self) -> list[Tensor | None]:
@@ -96,7 +140,7 @@ class ChunkedPass:
         self.chunks = batch.sequences * ceil_div(batch.length * shape.scan.rank, CHUNK)
         self.places = self.chunks * shape.heads
         self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
-        self.slice = 2 if ops.dtype.itemsize == 2 and self.tiles % 2 == 0 else 1
+        self.slice = kernels.slice
         self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's scalar gradients
 
         self.team_sums = 2 * shape.rank * shape.state + shape.angles
@@ -113,7 +157,7 @@ class ChunkedPass:
             ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
         )
 
-    def forward(self, state: Carry, last: Carry) -> Tensor:
+    def forward(self, state: Carry, last: Carry, pending: Tensor | None) -> Tensor:
         scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
         slots = self.batch.slots
         norms = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens
@@ -121,16 +165,32 @@ class ChunkedPass:
 
         sweeps, stepping = self._floats(self.phases.size), (scan.dt_bias.value, *self.where, scan.a_floor)
         launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *stepping)
-        launch("phases", heads, self.phases, last.final, last.initial, sweeps, self.steps, *self.where, slots)
+        launch(
+            "phases",
+            heads,
+            self.phases,
+            last.final,
+            last.initial,
+            sweeps,
+            self.steps,
+            *self.where,
+            slots,
+            PENDING=bool(pending),
+        )
         launch("turns", self.places, self.turns, self.phases, self.rates, self.steps, self.batch.length)
 
         self.initial = last.initial
         states = state.final, state.initial, last.initial
-        self._walk("scan", self.y, self.states, *states, *self._sources(), *stepping, slots)
+        self._walk("scan", self.y, self.states, *states, *self._sources(), *stepping, slots, PENDING=bool(pending))
         sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
-        launch("last", heads, last.final, last.initial, *sources, slots)
+        launch("last", heads, last.final, last.initial, *sources, slots, PENDING=bool(pending))
+        if pending:
+            tokens = self.inputs, self.normed, self.rates, *self.where, slots
+            launch("keep_pending", self.batch.sequences * scan.shape.span, pending, *tokens)
         out = self.ops.empty((self.tokens, scan.shape.channels), self.ops.dtype)
-        self.kernels.launch_jobs("gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=16)
+        self.kernels.launch_jobs(
+            "gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=GATE_HELD
+        )
         return out
 
     def backward(self, d_out: Tensor, d_state: Carry, d_last: Carry) -> Tensor:
@@ -161,12 +221,12 @@ class ChunkedPass:
         self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
         return d_inputs
 
-    def _walk(self, name: str, *arguments: Argument) -> None:
+    def _walk(self, name: str, *arguments: Argument, **more: Constant) -> None:
         """One launch for each slice of the state's width."""
         aligned = self.scan.shape.head_dim % 8 == self.scan.shape.state % 8 == 0 and self.inputs.aligned()
         constants = {"ALIGNED": aligned, "SLICE": self.slice, "INPUT_STRIDE": self.inputs.stride}
         for tile in range(0, self.tiles, self.slice):
-            self.kernels.launch(name, self.batch.sequences * self.strips, *arguments, tile, **constants)
+            self.kernels.launch(name, self.batch.sequences * self.strips, *arguments, tile, **constants, **more)
 
     def _gate_backward(self, d_inputs: Tensor, d_out: Tensor) -> Tensor:
         dy, share = self._dense(*self.y.shape), self._share(1024)

@@ -1,16 +1,17 @@
-"""Mamba-2's pending tokens: the same bits however a sequence is cut, and a state that moves between backends."""
+"""Pending tokens in Mamba-2 and 3: the same bits however a sequence is cut, and a state that changes backend."""
 
 import numpy as np
 import pytest
 
 from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
-from families import mamba2
+from families import mamba2, mamba3
 from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.nn.blocks import ForwardContext
 from specimens import network, tokens
 
 CASES = [("mamba2", name) for name in EMULATED] + [("mamba2-odd", EMULATED[0]), ("mamba2-tiles", EMULATED[1])]
-CASES += [(case, name) for case in mamba2.SMALL | mamba2.WIDE for name in GPU]
+CASES += [("mamba3", EMULATED[1]), ("mamba3-odd", EMULATED[0])]
+CASES += [(case, name) for family in (mamba2, mamba3) for case in family.SMALL | family.WIDE for name in GPU]
 
 
 def serve(net, ids, where, state=None):
@@ -57,8 +58,9 @@ def test_blocks_that_share_a_walk_change_no_bit(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["emulator-f32", "cuda-f32"])
-def test_a_state_moves_between_the_backends(name):
-    nets, ids, where = [network("mamba2", each) for each in (name, "cpu-f32")], tokens(1, 80), np.arange(80)[None]
+@pytest.mark.parametrize("case", ["mamba2", "mamba3-odd"])
+def test_a_state_moves_between_the_backends(case, name):
+    nets, ids, where = [network(case, each) for each in (name, "cpu-f32")], tokens(1, 80), np.arange(80)[None]
     whole, state = serve(nets[1], ids, where)[0], np.zeros((1, nets[0].stack.layout.width(0)))
     for turn, (start, end) in enumerate([(0, 9), (9, 20), (20, 21), (21, 22), (22, 70), (70, 80)]):
         logits, state = serve(nets[turn % 2], ids[:, start:end], where[:, start:end], state)
