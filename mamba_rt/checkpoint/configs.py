@@ -103,7 +103,10 @@ def _write_transformers(config: ModelConfig, inherited: Keys | None) -> Keys:
 
 def _candidates(config: ModelConfig, inherited: Keys | None) -> Iterator[tuple[Keys, ModelConfig]]:
     """Each family's attempt at `config`, and the model that those keys describe."""
-    attempts = [family.write(_spelt_out(config)) for family in families.TRANSFORMERS.values()]
+    spelt_out, has_attention = _spelt_out(config), "attention" in config.kinds
+    attempts = [
+        family.write(spelt_out) for family in families.TRANSFORMERS.values() if family.needs_attention == has_attention
+    ]
     if inherited:
         attempts.insert(0, {key: value for key, value in inherited.items() if key != OWN_KEY})
     for keys in attempts:

@@ -47,6 +47,7 @@ class TrainConfig:
     recompute: Recompute = "none"
     carry_state: bool = False
     segment_len: Count | None = None  # None: seq_len
+    balance_loss: NotNegative = 0.0  # the weight of the experts' load-balancing loss
     log_every: Count = 10
     eval_every: Natural = 500  # 0: at the end only
     eval_tokens: Count = 1 << 20

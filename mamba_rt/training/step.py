@@ -67,7 +67,10 @@ class TrainStep:
         self._starts = [new_state() for _ in self.segments[1:]]  # of all but the last segment
         self._no_gradient = new_state() if segmented else None
 
-        program = functools.partial(LossProgram, self.network, self.shape, objective=objective)
+        balance_loss = train.balance_loss if "moe" in config.model.kinds else 0.0
+        program = functools.partial(
+            LossProgram, self.network, self.shape, objective=objective, balance_loss=balance_loss
+        )
         learn = functools.partial(
             program, self.optimizer.loss_scale, True, train.recompute, Carried(self.state, self.d_state, compact=True)
         )
@@ -95,6 +98,10 @@ class TrainStep:
         for number, batch in enumerate(map(DataBatch, *windows), step * train.accumulate):
             ending = self._backward if (number + 1) % train.accumulate else self._last_backward
             yield from self._through_time(batch, weight, self._first_seed + number * train.segments, ending)
+
+    def expert_counts(self) -> Pending | None:
+        """How many of the last batch's tokens chose each expert, with a row for each layer that has experts."""
+        return self.ops.fetch(self.network.stack.expert_counts) if "moe" in self.config.model.kinds else None
 
     def evaluate(self, batches: Iterable[DataBatch]) -> float:
         """Waits for the mean loss, without dropout."""

@@ -30,6 +30,7 @@ class Watched(NamedTuple):
     step: int
     loss: Loss
     status: Pending
+    expert_counts: Pending | None
 
 
 def steps_after(done: int, train_step: TrainStep, data: Data) -> Iterator[DataBatch]:
@@ -67,7 +68,8 @@ class Trainer:
                 saving = stopping or self._due(step, train.save_every)
                 pausing = validating or saving or step == self._first_step
                 if pausing or step % stride == 0 or step % train.log_every == 0:
-                    self._watched.append(Watched(step, loss, self.ops.fetch(train_step.optimizer.status)))
+                    status = self.ops.fetch(train_step.optimizer.status)
+                    self._watched.append(Watched(step, loss, status, train_step.expert_counts()))
                 if pausing or not self.ops.traits.asynchronous:
                     self._catch_up(step, validating)
                 if saving or self.progress.best_step == step:
@@ -109,6 +111,8 @@ class Trainer:
             record["grad_norm"] = status.gradient_norm
         if status.skipped:
             record["skipped"] = int(status.skipped)
+        if watched.expert_counts and (counts := watched.expert_counts()).any():
+            record["expert_load"] = float(counts.max() / counts.mean())
         record["tokens_per_second"] = round(steps * self.train.step_tokens / seconds)
         record["elapsed"] = round(time.perf_counter() - self._origin, 3)
         self.reports.log(record)

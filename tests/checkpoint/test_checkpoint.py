@@ -27,6 +27,7 @@ DIALECTS = "mamba-ssm", "mamba-ssm-bin", "transformers"
 INEXPRESSIBLE = {
     ("falcon-mamba-hf", "mamba-ssm-bin"): "mamba1.mixer_rms_eps",
     ("mamba2-attention-official", "transformers"): "attention.",
+    ("mamba2-groups-mlp-official", "transformers"): "mamba2+mlp",
     **{(case, "mamba-ssm-bin"): "layers" for case in HYBRIDS},
     **{(case, "transformers"): "mamba3" for case in CASES if case.startswith("mamba3")},
 }

@@ -19,11 +19,26 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 MIXER = {"d_state": 8, "headdim": 8, "ngroups": 2, "d_conv": 3, "bias": True, "dt_limit": [0.01, 0.05]}
+# Models of a YAML config, for which saving has to find a family.
+BLOCKS = {
+    "n_layer": 2,
+    "mamba2": {"d_state": 8, "headdim": 8},
+    "attention": {"num_heads": 2, "rotary_emb_dim": 16, "qkv_proj_bias": False, "out_proj_bias": False},
+    "moe": {"width": 8, "shared_width": 8},
+    "d_model": 32,
+}
+LAYERS = [["mamba2+moe", "attention+moe"], ["attention+moe"], ["mamba2+mlp", "attention+mlp"], ["attention&mamba2+mlp"]]
 MODELS = {
     "mamba1": lambda: opened(GOLDEN / "mamba1-official", training=True),
     "falcon": lambda: opened(GOLDEN / "falcon-mamba-hf", training=True),
     "mamba2": lambda: opened(GOLDEN / "mamba2-official", training=True),
     "mamba2-options": lambda: network("mamba2", "cpu-f32", True, norm_eps=1e-3, tie_embeddings=False, mamba2=MIXER),
+    **{
+        " ".join(layers): functools.partial(
+            network, "mamba2", "cpu-f32", True, layers=layers, d_intermediate=8, **BLOCKS
+        )
+        for layers in LAYERS
+    },
     **{case: functools.partial(opened, GOLDEN / case, training=True) for case in HYBRIDS},
 }
 

@@ -31,6 +31,7 @@ class TransformersFamily(Family):
 
     model_type: str
     architecture: str  # the class that transformers builds
+    needs_attention = True  # transformers fails to run its hybrids unless some layer has attention
     fields: Mapping[str, str]  # from their keys to our dotted fields, where the two have the same value
     defaults: Mapping[str, Any] = {}  # transformers' values for keys that a file leaves out
     aliases: Mapping[str, str] = {}  # from other spellings of keys to the ones used here

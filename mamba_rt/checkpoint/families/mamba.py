@@ -14,6 +14,7 @@ SUPPORTED = {"hidden_act": SILU, "rms_norm": (True,), "auto_map": (None,)}
 class Mamba(TransformersFamily):
     model_type = "mamba"
     architecture = "MambaForCausalLM"
+    needs_attention = False
     fields = common.MODEL | {
         "layer_norm_epsilon": "norm_eps",
         "state_size": "mamba1.d_state",

@@ -11,6 +11,7 @@ from mamba_rt.utils.schema import Count
 class Mamba2(TransformersFamily):
     model_type = "mamba2"
     architecture = "Mamba2ForCausalLM"
+    needs_attention = False
     fields = common.MODEL | {
         "layer_norm_epsilon": "norm_eps",
         "state_size": "mamba2.d_state",
