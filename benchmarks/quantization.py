@@ -17,8 +17,8 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends import open_backend
 from mamba_rt.cli import plain_errors, prompts
 from mamba_rt.cli.profiling import table
+from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import layouts_for, quantize
 from timing import model_config, seconds
@@ -76,7 +76,7 @@ def speeds(options: argparse.Namespace) -> None:
             f"{options.batch / taken:9,.0f} tokens/s {taken * 1e3:7.3f} ms {baseline / taken:5.2f}x {memory:5.2f} GiB"
         )
         print(f"{format:5} {figures}   (took {time.perf_counter() - began:.0f} s)")
-        print(table(Scheduler(network, Room.full(options.batch, 256)).decoder.step.profile()), flush=True)
+        print(table(Loop(network, Room.full(options.batch, 256)).decoder.step().profile()), flush=True)
         del network
         gc.collect()
 

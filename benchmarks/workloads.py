@@ -84,7 +84,7 @@ def prefill(network: LanguageModel, batch: int, length: int) -> Measured:
     model = Model(network)
     prompts = np.random.default_rng(0).integers(network.config.vocab_size, size=(batch, length))
     taken = seconds(network.ops, lambda: model.generate(prompts, 1, temperature=0))
-    return taken, batch * length, [program for _, program in model._engine._schedulers[-1].runner._programs.values()]
+    return taken, batch * length, [program for _, program in model._inference.idle_loops[-1].runner.programs.values()]
 
 
 def decode(network: LanguageModel, batch: int, prompt: int = 16) -> Measured:
@@ -102,7 +102,7 @@ def _step_at(model: Model, prompts: np.ndarray) -> Any:
     """The program for one step, with every sequence under way, so that a profile sees real states and routing."""
     stream = model.stream(prompts, 160, temperature=0)
     next(stream), stream.close()
-    return model._engine._schedulers[-1].decoder.step
+    return model._inference.idle_loops[-1].decoder.step()
 
 
 def measure(row: str, profile: bool) -> None:

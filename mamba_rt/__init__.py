@@ -11,11 +11,25 @@ from mamba_rt.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mamba_rt.api.backbone import Backbone, BackboneState, Stepper
+    from mamba_rt.api.engine import Engine
     from mamba_rt.api.model import Model, load
-    from mamba_rt.engine.output import Piece
+    from mamba_rt.engine.output import Output, Piece
+    from mamba_rt.engine.request import SamplingParams
     from mamba_rt.engine.state import State
 
-__all__ = ["Backbone", "BackboneState", "MambaError", "Model", "Piece", "State", "Stepper", "load"]
+__all__ = [
+    "Backbone",
+    "BackboneState",
+    "Engine",
+    "MambaError",
+    "Model",
+    "Output",
+    "Piece",
+    "SamplingParams",
+    "State",
+    "Stepper",
+    "load",
+]
 
 # These are imported on first use, so that the commands can catch Ctrl-C before the slow imports begin.
 _MODULES = {
@@ -24,7 +38,10 @@ _MODULES = {
     "Stepper": "api.backbone",
     "Model": "api.model",
     "load": "api.model",
+    "Engine": "api.engine",
+    "Output": "engine.output",
     "Piece": "engine.output",
+    "SamplingParams": "engine.request",
     "State": "engine.state",
 }
 

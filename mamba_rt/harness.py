@@ -11,7 +11,7 @@ import numpy as np
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import plain_errors
 from mamba_rt.cli.malloc import keep_freed_memory
-from mamba_rt.engine.engine import BATCH_SIZE
+from mamba_rt.engine.inference import BATCH_SIZE
 from mamba_rt.engine.meter import Meter
 from mamba_rt.utils.errors import MambaError
 
@@ -54,29 +54,29 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        bos = self._model._engine.bos
+        bos = self._model._inference.bos
         return self.eot_token_id if bos is None else bos
 
     @property
     def tokenizer_name(self) -> str:
         """The harness caches requests under this name when it applies a chat template."""
-        facts = self._model._engine.tokenizer.fingerprint, self.chat_template(True)
+        facts = self._model._inference.tokenizer.fingerprint, self.chat_template(True)
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         if chat_template not in (False, None, True, "default"):
             raise MambaError(f"only the default chat template can be applied, not {chat_template!r}")
-        return self._model._engine.tokenizer.files.chat_template().source() if chat_template else None
+        return self._model._inference.tokenizer.files.chat_template().source() if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        template = self._model._engine.tokenizer.files.chat_template()
+        template = self._model._inference.tokenizer.files.chat_template()
         return template.render(chat_history) if add_generation_prompt else template.render_unfinished(chat_history)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._model.encode(string, bos=self._model._engine.adds_bos and add_special_tokens is not False)
+        return self._model.encode(string, bos=self._model._inference.adds_bos and add_special_tokens is not False)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        opened = 0 if self._model._engine.bos is None else 1  # the tokens that are read but not scored
+        opened = 0 if self._model._inference.bos is None else 1  # the tokens that are read but not scored
         texts = [self.tok_encode(request.args[0]) for request in requests]
         scores = self._score([(ids[:opened], ids[opened:]) for ids in texts], disable_tqdm)
         return self._cached("loglikelihood_rolling", [each.args for each in requests], [total for total, _ in scores])
@@ -106,15 +106,17 @@ class HarnessModel(TemplateLM):
 
     def _score(self, pairs: Sequence[tuple[list[int], list[int]]], quiet: bool) -> list[tuple[float, bool]]:
         """Each continuation's log-probability after its context, and whether greedy decoding gives it."""
-        engine = self._model._engine
+        inference = self._model._inference
         contexts = [context or [self.prefix_token_id] for context, _ in pairs]
-        sequences = [engine.ids(start + pair[1], "a request") for start, pair in zip(contexts, pairs, strict=True)]
+        sequences = [inference.ids(start + pair[1], "a request") for start, pair in zip(contexts, pairs, strict=True)]
         with progress_bar(sum(map(len, sequences)) - len(sequences), not quiet) as bar:
-            scores = engine.score(sequences, [None] * len(sequences), Meter(bar.update))
-        return [
-            (float(logprobs[len(context) - 1 :].sum(dtype=np.float64)), bool(greedy[len(context) - 1 :].all()))
-            for context, (logprobs, greedy) in zip(contexts, scores, strict=True)
-        ]
+            scores = inference.score(sequences, [None] * len(sequences), Meter(bar.update))
+        results = []
+        for context, ids, each in zip(contexts, sequences, scores, strict=True):
+            continuation = slice(len(context) - 1, None)
+            is_greedy = np.array_equal(each.likeliest[continuation], ids[len(context) :])
+            results.append((float(each.logprobs[continuation].sum(dtype=np.float64)), is_greedy))
+        return results
 
     def _cached(self, method: str, questions: Sequence[Any], answers: list[Any]) -> list[Any]:
         for question, answer in zip(questions, answers, strict=True):

@@ -1,6 +1,7 @@
 // Picks each row's next token and advances its position; mamba_rt/backends/interface/sampling.py has the rules.
 // A block takes a row. Cuts are found by counting in integers and the draw is a race with
 // exponential times, so no result depends on the order of threads.
+#include "layers/contest.cuh"
 #include "layers/log_softmax.cuh"
 #include "lib/random.cuh"
 
@@ -9,39 +10,60 @@ constexpr float WHOLE = 1 << 30;  // a probability of one, as an integer weight
 
 struct Settings {
     float temperature, top_k, top_p, min_p, repetition_penalty, logprobs;
+    float presence_penalty, frequency_penalty, has_offsets, has_mask;
 };
 
+constexpr u8 DRAWN = 2;  // in `seen`
 constexpr Settings SCORING = {0.f, 0.f, 1.f, 0.f, 1.f, 1.f};
 
 struct Row {
     const float* logits;
     int size;
-    const u8* seen;  // null without a penalty
+    const u8* seen;  // this and the next two are null if the row has no use for them
+    const float* offsets;
+    const u32* mask;
     float penalty;
 
-    float penalized(float logit, bool was_seen) const {
-        return was_seen ? logit * (logit > 0.f ? fast_reciprocal(penalty) : penalty) : logit;
+    bool is_steered() const { return seen || offsets || mask; }
+
+    // Applies the penalty, the offsets and the mask to values[j], which is the logit of id(j).
+    template <int N, class Id> void steer(float (&values)[N], Id id) const {
+        if (seen) {
+            u8 was_seen[N];
+            UNROLL for (int j = 0; j < N; j++) was_seen[j] = seen[id(j)];
+            UNROLL for (int j = 0; j < N; j++)
+                if (was_seen[j]) values[j] *= values[j] > 0.f ? fast_reciprocal(penalty) : penalty;
+        }
+        if (offsets) {
+            UNROLL for (int j = 0; j < N; j++) values[j] += offsets[id(j)];
+        }
+        if (mask) {
+            UNROLL for (int j = 0; j < N; j++)
+                if (!(mask[id(j) / 32] >> id(j) % 32 & 1)) values[j] = -infinity();
+        }
+    }
+
+    float steered(int id) const {
+        float value[1] = {logits[id]};
+        steer(value, [&](int) { return id; });
+        return value[0];
     }
 };
 
-// Calls visit(id, logit) for this thread's share of the row, after the penalty.
+// Calls visit(id, logit) for this thread's share of the row, once steered.
 template <class Visit> inline void each_logit(Row row, Visit visit) {
     constexpr int AHEAD = 8;
     for (int first = threadIdx.x; first < row.size; first += AHEAD * THREADS) {
         auto id = [&](int j) { return smaller(first + j * THREADS, row.size - 1); };
         float logits[AHEAD];
         UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = row.logits[id(j)];
-        if (row.seen) {
-            u8 seen[AHEAD];
-            UNROLL for (int j = 0; j < AHEAD; j++) seen[j] = row.seen[id(j)];
-            UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = row.penalized(logits[j], seen[j]);
-        }
+        row.steer(logits, id);
         UNROLL for (int j = 0; j < AHEAD; j++)
             if (first + j * THREADS < row.size) visit(first + j * THREADS, logits[j]);
     }
 }
 
-// The same in fewer loads, with no penalty and with other shares.
+// The same in fewer loads, with no steering and with other shares.
 template <class Visit> inline void each_vector(Row row, Visit visit) {
     constexpr int AHEAD = 8;
     for (int first = VEC * threadIdx.x; first < row.size; first += AHEAD * VEC * THREADS) {
@@ -59,24 +81,9 @@ inline float largest(Row row) {
     return block_max<THREADS>(best);
 }
 
-// Finds the id with the highest score that any thread offers; the lowest such id on a tie.
-struct Contest {
-    float best = -infinity();
-    int best_id = 0;
-
-    void offer(int id, float score) {
-        if (score > best) best = score, best_id = id;
-    }
-
-    int winner() const {
-        int id = best == block_max<THREADS>(best) ? best_id : 0x7fffffff;
-        return block_reduce<THREADS>(id, [](int a, int b) { return smaller(a, b); });
-    }
-};
-
 inline int likeliest(Row row) {
     Contest contest;
-    if (row.seen) each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
+    if (row.is_steered()) each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
     else each_vector(row, [&](int id, float logit) { contest.offer(id, logit); });
     return contest.winner();
 }
@@ -148,28 +155,39 @@ inline int draw(Row row, Settings settings, u64 key) {
     Contest groups, members;
     groups.offer(threadIdx.x, speed(group_mass, threadIdx.x));
     for (int id = groups.winner() + threadIdx.x * THREADS; id < row.size; id += THREADS * THREADS)
-        members.offer(id, speed(mass(gap(row.penalized(row.logits[id], row.seen && row.seen[id]))), THREADS + id));
+        members.offer(id, speed(mass(gap(row.steered(id))), THREADS + id));
     return members.winner();
 }
 
 // Given targets, it only scores them. The columns from `vocab` to `width` are padding, which is never drawn.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vector<int> targets, Vector<int> positions,
-       Matrix<u8> seen, Vector<Settings> all_settings, Vector<u64> seeds, int vocab, int width) {
-    int sequence = blockIdx.x;
+       Matrix<u8> seen, Vector<Settings> all_settings, Vector<u64> seeds, Vector<int> slots, Matrix<float> offsets,
+       Matrix<u32> masks, int vocab, int width) {
+    int sequence = blockIdx.x, slot = slot_of(slots, sequence);
     int position = targets ? 0 : __ldcg(positions + sequence);
     Settings settings = targets ? SCORING : all_settings[sequence];
     wait_for_inputs();
     if (position < 0) return;
 
     const float* logits = all_logits[sequence];
-    Row row = {logits, vocab, settings.repetition_penalty == 1.f ? nullptr : seen[sequence], settings.repetition_penalty};
+    Row row = {logits,
+               vocab,
+               settings.repetition_penalty == 1.f ? nullptr : seen[slot],
+               settings.has_offsets == 0.f ? nullptr : offsets[slot],
+               settings.has_mask == 0.f ? nullptr : masks[sequence],
+               settings.repetition_penalty};
     int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
     LogSoftmax logprob = settings.logprobs == 0.f ? LogSoftmax{} : log_softmax(logits, width, [](int, auto) {});
     if (threadIdx.x > 0) return;
     tokens[sequence] = token;
     logprobs[sequence] = logprob.of(logits[targets ? targets[sequence] : token]);
-    if (!targets) positions[sequence] = position + 1, seen[sequence][token] = 1;
+    if (targets) return;
+    if (row.offsets) {
+        float presence = seen[slot][token] == DRAWN ? 0.f : settings.presence_penalty;
+        offsets[slot][token] = (offsets[slot][token] - presence) - settings.frequency_penalty;
+    }
+    positions[sequence] = position + 1, seen[slot][token] = DRAWN;
 }
 
 LAUNCH(THREADS, 0)

@@ -18,10 +18,10 @@ from mamba_rt.api.turns import each_in_turn, in_turn
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.quantized import Format
 from mamba_rt.checkpoint.tokenizer import Tokenizer, open_tokenizer, with_bos
-from mamba_rt.engine.engine import BATCH_SIZE, Engine
 from mamba_rt.engine.fingerprint import WeightHasher
+from mamba_rt.engine.inference import BATCH_SIZE, Inference
 from mamba_rt.engine.meter import Meter
-from mamba_rt.engine.output import Piece
+from mamba_rt.engine.output import Output, Piece
 from mamba_rt.engine.request import SamplingParams, token_ids
 from mamba_rt.engine.runner import PrefillSequence
 from mamba_rt.engine.state import SequenceState, State
@@ -54,8 +54,10 @@ class Model:
         hasher: Any = WeightHasher(network.parameters)
         if source:
             source.load_into(hasher)
-        self._engine = Engine(network, source.tokenizer if source and not tokenizer else lambda: tokenizer, hasher)
-        self._engine.adds_bos = bos
+        self._inference = Inference(
+            network, source.tokenizer if source and not tokenizer else lambda: tokenizer, hasher
+        )
+        self._inference.adds_bos = bos
         self._learner = functools.lru_cache(KEPT_PROGRAMS)(functools.partial(_make_learner, network))
 
     @property
@@ -68,7 +70,7 @@ class Model:
         """The ids that end a text, by the checkpoint and by its tokenizer. `generate` uses them only if told to."""
         ids, tokenizer = list(self._source.stop_ids) if self._source else [], None
         if not ids:
-            tokenizer = self._engine.find_tokenizer()
+            tokenizer = self._inference.find_tokenizer()
         else:
             with contextlib.suppress(MambaError):  # a caller who passes only ids may lack the tokenizer's library
                 tokenizer = self._own_tokenizer()
@@ -78,20 +80,20 @@ class Model:
 
     def encode(self, text: str, *, bos: bool = False) -> list[int]:
         """With `bos`, the ids open with the tokenizer's opening token, if it has one."""
-        tokenizer = self._engine.tokenizer
+        tokenizer = self._inference.tokenizer
         ids = tokenizer.encode(schema.convert(str, text, "text"))
         return with_bos(ids, tokenizer.bos if schema.convert(bool, bos, "bos") else None).tolist()
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         checked = token_ids(ids, "the ids", 1, self.vocab_size).tolist() if np.size(ids) else []
-        return "".join(map(self._engine.tokenizer.decoder(), [*checked, None]))
+        return "".join(map(self._inference.tokenizer.decoder(), [*checked, None]))
 
     @in_turn
     def forward(self, tokens: ArrayLike, state: State | None = None) -> tuple[np.ndarray, State]:
         """Logits (sequences, length, vocabulary) for tokens (sequences, length), and the state after them."""
         ids = token_ids(tokens, "tokens", 2, self.vocab_size)
-        prefills = [PrefillSequence(*pair) for pair in zip(ids, self._engine.memories(state, len(ids)), strict=True)]
-        logits, final = self._engine.forward(prefills)
+        prefills = [PrefillSequence(*pair) for pair in zip(ids, self._inference.memories(state, len(ids)), strict=True)]
+        logits, final = self._inference.forward(prefills)
         return logits.reshape(*ids.shape, -1), final
 
     @in_turn
@@ -120,6 +122,9 @@ class Model:
         top_p: Each[float] = 1.0,
         min_p: Each[float] = 0.0,
         repetition_penalty: Each[float] = 1.0,
+        presence_penalty: Each[float] = 0.0,
+        frequency_penalty: Each[float] = 0.0,
+        logit_bias: Each[Mapping[int, float] | None] = None,
         seed: Each[int | None] = None,
         stop: str | Each[Sequence[str]] = (),
         stop_ids: Each[Sequence[int]] = (),
@@ -137,6 +142,9 @@ class Model:
             top_p=top_p,
             min_p=min_p,
             repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
             seed=seed,
             stop=stop,
             stop_ids=stop_ids,
@@ -157,6 +165,9 @@ class Model:
         top_p: Each[float] = 1.0,
         min_p: Each[float] = 0.0,
         repetition_penalty: Each[float] = 1.0,
+        presence_penalty: Each[float] = 0.0,
+        frequency_penalty: Each[float] = 0.0,
+        logit_bias: Each[Mapping[int, float] | None] = None,
         seed: Each[int | None] = None,
         stop: str | Each[Sequence[str]] = (),
         stop_ids: Each[Sequence[int]] = (),
@@ -173,6 +184,9 @@ class Model:
             "top_p": top_p,
             "min_p": min_p,
             "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "logit_bias": logit_bias,
             "seed": seed,
             "stop": stop,
             "stop_ids": stop_ids,
@@ -192,6 +206,9 @@ class Model:
         top_p: Each[float] = 1.0,
         min_p: Each[float] = 0.0,
         repetition_penalty: Each[float] = 1.0,
+        presence_penalty: Each[float] = 0.0,
+        frequency_penalty: Each[float] = 0.0,
+        logit_bias: Each[Mapping[int, float] | None] = None,
         seed: Each[int | None] = None,
         stop: str | Each[Sequence[str]] = (),
         stop_ids: Each[Sequence[int]] = (),
@@ -205,7 +222,7 @@ class Model:
             raise MambaError("conversations must be a list of conversations, each of which is a list of messages")
         if not isinstance(template_variables, Mapping | None):
             raise MambaError("'template_variables' must be a mapping of names to values")
-        template = self._engine.tokenizer.files.chat_template()
+        template = self._inference.tokenizer.files.chat_template()
         # A template spells out any opening token itself.
         prompts = [self.encode(template.render(each, tools, template_variables)) for each in conversations]
         settings = {
@@ -215,6 +232,9 @@ class Model:
             "top_p": top_p,
             "min_p": min_p,
             "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "logit_bias": logit_bias,
             "seed": seed,
             "stop": stop,
             "stop_ids": stop_ids,
@@ -235,14 +255,14 @@ class Model:
         ids, memories = self._sequences(sequences, state)
         prefills = [PrefillSequence(*pair) for pair in zip(ids, memories, strict=True)]
         with progress_bar(sum(map(len, ids)), progress) as bar:
-            return self._engine.read(prefills, Meter(bar.update) if progress else None)
+            return self._inference.read(prefills, Meter(bar.update) if progress else None)
 
     @in_turn
     def score(self, sequences: Sequences, state: State | None = None, *, progress: bool = False) -> list[np.ndarray]:
         """For each sequence, the log-probability of every token but the first, given those before it. A BOS counts."""
         ids, memories = self._sequences(sequences, state)
         with progress_bar(sum(map(len, ids)) - len(ids), progress) as bar:
-            scores = self._engine.score(ids, memories, Meter(bar.update) if progress else None)
+            scores = self._inference.score(ids, memories, Meter(bar.update) if progress else None)
         return [each.logprobs for each in scores]
 
     @in_turn
@@ -260,8 +280,8 @@ class Model:
         self, sequences: Sequences, state: State | None
     ) -> tuple[list[np.ndarray], Sequence[SequenceState | None]]:
         listed = arguments.listed(sequences, "sequences")
-        ids = [self._engine.ids(each, f"sequence {index}", opens=state is None) for index, each in enumerate(listed)]
-        return ids, self._engine.memories(state, len(ids))
+        ids = [self._inference.ids(each, f"sequence {index}", opens=state is None) for index, each in enumerate(listed)]
+        return ids, self._inference.memories(state, len(ids))
 
     def _stream(
         self,
@@ -271,13 +291,13 @@ class Model:
         state: State | None,
         batch_size: int,
     ) -> Iterator[Piece]:
-        engine, memories = self._engine, self._engine.memories(state, len(prompts))
+        inference, memories = self._inference, self._inference.memories(state, len(prompts))
         requests = [
-            engine.request(prompt, f"prompt {index}", samplings[index], memories[index])
+            inference.request(prompt, f"prompt {index}", samplings[index], memories[index])
             for index, prompt in enumerate(prompts)
         ]
-        pieces = engine.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
-        return each_in_turn(pieces, self._lock)
+        outputs = inference.stream(requests, as_text, schema.convert(schema.Count, batch_size, "batch_size"))
+        return each_in_turn(map(_piece, outputs), self._lock)
 
 
 def load(
@@ -310,6 +330,12 @@ def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:
     return tqdm(
         desc="reading", total=tokens, unit=" tokens", unit_scale=True, leave=False, disable=not shown, **options
     )
+
+
+def _piece(output: Output) -> Piece:
+    if output.finish == "error":
+        raise MambaError(output.error)
+    return Piece(output.request_id, output.ids, output.text, output.logprobs, output.finish)
 
 
 def _make_learner(network: LanguageModel, shape: tuple[int, int]) -> LossProgram:

@@ -13,7 +13,7 @@ from mamba_rt.checkpoint import Dialect
 from mamba_rt.cli import plain_errors, predict, prompts
 from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.cli.session import Session, load_model
-from mamba_rt.engine.engine import BATCH_SIZE
+from mamba_rt.engine.inference import BATCH_SIZE
 from mamba_rt.engine.request import SamplingParams
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -49,6 +49,8 @@ def parser() -> Parser:
     flag("--top-p", default=1.0, metavar="P", help="draw from the likeliest tokens that add up to P")
     flag("--min-p", default=0.0, metavar="P", help="draw from tokens at least P times as likely as the best")
     flag("--repetition-penalty", default=1.0, metavar="R", help="above 1, lowers tokens that the text already has")
+    flag("--presence-penalty", default=0.0, metavar="P", help="lowers the logit of each token that the output has")
+    flag("--frequency-penalty", default=0.0, metavar="F", help="the same, once for each time that it has the token")
     flag("--seed", metavar="N", help="the same seed gives the same text (default: a random one)")
     flag("--stop", action="append", default=[], metavar="TEXT", help="end before this text; may be repeated")
     flag("--ignore-eos", action="store_true", help="go on past the model's end-of-text token")

@@ -20,7 +20,9 @@ from mamba_rt.engine.request import SamplingParams
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-SETTINGS = {"max_tokens": "max_new_tokens"} | {name: name for name in KINDS}  # a record's key -> the setting
+ENGINE_ONLY = "top_logprobs", "prompt_logprobs"  # results have no place for these
+SETTINGS = {"max_tokens": "max_new_tokens"} | {name: name for name in KINDS if name not in ENGINE_ONLY}  # by key
+NOT_SHORTENED = "presence_penalty", "frequency_penalty", "logit_bias"  # their first words are usual names of fields
 KEYS = ["prompt", "messages", "tools", "id", *SETTINGS]
 NEAR_MISS = 0.8  # a field this similar to a setting is taken for a typing error
 MAX_DEPTH = 64  # of the lists and objects in a record
@@ -184,7 +186,8 @@ def _is_deeper(value: Any, depth: int) -> bool:
 
 def _near_miss(key: str) -> str | None:
     """The setting that a key misspells or shortens, such as `temperature` for `Temprature` or `temp`."""
-    shortened = [name for name in SETTINGS if len(key) >= 4 and name.startswith(key.lower())]
+    names = [name for name in SETTINGS if name not in NOT_SHORTENED]
+    shortened = [name for name in names if len(key) >= 4 and name.startswith(key.lower())]
     return next(iter(difflib.get_close_matches(key.lower(), SETTINGS, 1, NEAR_MISS) + shortened), None)
 
 

@@ -17,7 +17,7 @@ from mamba_rt.cli.terminal import say, write
 from mamba_rt.data.listing import some_of
 from mamba_rt.data.sources import TextChunk
 from mamba_rt.engine.meter import Meter
-from mamba_rt.engine.output import NOT_FINITE, Piece
+from mamba_rt.engine.output import Output
 from mamba_rt.engine.request import Request, SamplingParams
 from mamba_rt.engine.runner import PrefillSequence
 from mamba_rt.engine.state import SequenceState, State
@@ -41,20 +41,22 @@ class Session:
         state = None if options.state is None else State.load(options.state)
         self.options, self.meter = options, Meter()
         self.model = load_model(options)
-        self.engine, self.tokenizer = self.model._engine, self.model._engine.tokenizer
+        self.inference, self.tokenizer = self.model._inference, self.model._inference.tokenizer
         self.system = [] if options.system is None else [{"role": "system", "content": options.system}]
         if options.chat:
             self.tokenizer.files.chat_template().source()  # refuses a model that has none
-        self.memory: SequenceState | None = self.engine.memories(state, 1)[0]
+        self.memory: SequenceState | None = self.inference.memories(state, 1)[0]
         stop_ids = () if options.ignore_eos else tuple(self.model.stop_ids)
         seed = secrets.randbits(32) if sampling.seed is None else sampling.seed
         # Lines of a file that bring no seed each draw their own, so that equal prompts get different texts.
         shared = options.prompts is None and options.score is None and sampling.temperature
         self.sampling = dataclasses.replace(sampling, stop_ids=stop_ids, seed=seed if shared else sampling.seed)
-        self.about = f"{self.engine.ops.description}, {self.engine.ops.dtype}" + (f", seed {seed}" if shared else "")
+        self.about = f"{self.inference.ops.description}, {self.inference.ops.dtype}" + (
+            f", seed {seed}" if shared else ""
+        )
 
     def continue_text(self, text: str) -> None:
-        request = self.engine.request(self._prompt_of({"prompt": text}), "the prompt", self.sampling, self.memory)
+        request = self.inference.request(self._prompt_of({"prompt": text}), "the prompt", self.sampling, self.memory)
         echo = self.options.prompt is not None and not self.options.no_echo and not self.options.chat
         ids = self._reply(request, text if echo else "")["ids"]
         if self.options.save_state is not None:
@@ -65,7 +67,7 @@ class Session:
         """A turn is a line as typed, without its line end; an empty one stands for a line end."""
         for line in _typed_lines("Type some text for the model to continue."):
             try:
-                request = self.engine.request(line or "\n", "the line", self.sampling, self.memory)
+                request = self.inference.request(line or "\n", "the line", self.sampling, self.memory)
             except MambaError as error:
                 say(f"error: {error}")
                 continue
@@ -77,7 +79,7 @@ class Session:
         messages = list(self.system)
         for line in filter(str.strip, _typed_lines("Type a message.")):
             messages.append({"role": "user", "content": line})
-            request = self.engine.request(self._prompt_of({"messages": messages}), "the chat", self.sampling, None)
+            request = self.inference.request(self._prompt_of({"messages": messages}), "the chat", self.sampling, None)
             reply = self._reply(request, "", interruptible=sys.stdin.isatty())
             messages.append({"role": "assistant", "content": reply["text"]})
         self._report()
@@ -107,7 +109,7 @@ class Session:
                 result |= {key: record[key] for key in ("id", "prompt", "messages") if key in record}
                 sampling = prompts.sampling_of(record, self.sampling)
                 ignored |= dict.fromkeys(key for key in record if key not in prompts.KEYS)
-                requests.append(self.engine.request(self._prompt_of(record), "the prompt", sampling, self.memory))
+                requests.append(self.inference.request(self._prompt_of(record), "the prompt", sampling, self.memory))
                 result |= _empty_result(requests[-1])
                 open_results.append(result)
             except MambaError as error:
@@ -116,30 +118,16 @@ class Session:
             say(f"note: ignored fields that are not settings: {some_of(list(ignored))}")
 
         written = _write_finished(results, 0, as_json)
-        for result, piece in self._stream_what_fits(list(zip(requests, open_results, strict=True))):
-            _extend(result, piece)
+        for piece in self._stream(requests):
+            if piece.error:
+                _fail(open_results[piece.request_id], piece.error)
+            else:
+                _extend(open_results[piece.request_id], piece)
             written = _write_finished(results, written, as_json)
         _write_finished(results, written, as_json)
         self._report()
         if failed := sum("error" in result for result in results):
             raise MambaError(f"{failed} of {sum(not line.is_blank for line in lines)} prompts failed")
-
-    def _stream_what_fits(self, jobs: list[tuple[Request, Result]]) -> Iterator[tuple[Result, Piece]]:
-        """Attention's memory is reserved before the first token. If that fails, the longest requests fail alone."""
-        while True:
-            try:
-                for piece in self._stream([request for request, _ in jobs]):
-                    yield jobs[piece.index][1], piece
-                return
-            except (MambaError, MemoryError) as error:
-                ends = [request.end for request, _ in jobs]
-                has_begun = any(result["ids"] for _, result in jobs)
-                if has_begun or str(error) == NOT_FINITE or max(ends) <= 2 * min(ends):
-                    raise
-                for request, result in jobs:
-                    if request.end == max(ends):
-                        _fail(result, f"there is no memory for its {request.end:,} tokens")
-                jobs = [(request, result) for request, result in jobs if "error" not in result]
 
     def score(self, documents: list[list[TextChunk]]) -> None:
         windows, masks, size = [], [], 0
@@ -155,7 +143,7 @@ class Session:
         total = sum(map(len, masks))
         with progress_bar(total, total >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            scores = self.engine.score(windows, [self.memory] * len(windows), self.meter)
+            scores = self.inference.score(windows, [self.memory] * len(windows), self.meter)
         nats = -sum(
             float(each.logprobs.sum(dtype=np.float64, where=mask)) for each, mask in zip(scores, masks, strict=True)
         )
@@ -173,7 +161,7 @@ class Session:
 
         The first token is scored after a BOS or else an end-of-text. If the model has neither, it is only read.
         """
-        parts = [self.engine.ids(chunk.text, repr(self.options.score)) for chunk in document]
+        parts = [self.inference.ids(chunk.text, repr(self.options.score)) for chunk in document]
         scored = np.repeat([chunk.scored for chunk in document], [len(part) for part in parts])
         size = sum(len(chunk.text.encode()) for chunk in document if chunk.scored)
         if opening := [] if self.memory else self._opening(int(parts[0][0])):
@@ -183,7 +171,7 @@ class Session:
         return np.concatenate(parts), scored, size
 
     def _opening(self, first: int) -> list[int]:
-        if (bos := self.engine.bos) is None:
+        if (bos := self.inference.bos) is None:
             return self.model.stop_ids[:1]
         return [] if first == bos else [bos]
 
@@ -192,6 +180,8 @@ class Session:
         result = _empty_result(request)
         try:
             for piece in self._stream([request]):
+                if piece.error:
+                    raise MambaError(piece.error)
                 _extend(result, piece)
                 if not self.options.json:
                     write(opening + (piece.text or ""))
@@ -204,11 +194,11 @@ class Session:
                 write(_json_line(result) if self.options.json else "\n")
         return result
 
-    def _stream(self, requests: list[Request]) -> Iterator[Piece]:
+    def _stream(self, requests: list[Request]) -> Iterator[Output]:
         lengths = [len(request.prompt) - 1 for request in requests if request.sampling.max_new_tokens]
         with progress_bar(sum(lengths), max(lengths, default=0) >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            for piece in self.engine.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
+            for piece in self.inference.stream(requests, [True] * len(requests), self.options.batch_size, self.meter):
                 if bar.n == bar.total:
                     bar.close()
                 yield piece
@@ -218,8 +208,8 @@ class Session:
         turn = PrefillSequence(np.concatenate([request.prompt, np.array(ids, np.int32)]), self.memory)
         with progress_bar(len(turn.ids), len(turn.ids) >= LONG_READ) as bar:
             self.meter.on_read = bar.update
-            state = self.engine.read([turn], self.meter)
-        (self.memory,) = self.engine.memories(state, 1)
+            state = self.inference.read([turn], self.meter)
+        (self.memory,) = self.inference.memories(state, 1)
         if self.options.save_state is not None:
             state.save(self.options.save_state)
 
@@ -259,7 +249,7 @@ def _fail(result: Result, cause: object) -> None:
     say(f"error: line {result['line']}: {cause}")
 
 
-def _extend(result: Result, piece: Piece) -> None:
+def _extend(result: Result, piece: Output) -> None:
     result["text"] += piece.text
     result["ids"] += piece.ids
     result["finish"] = piece.finish

@@ -35,22 +35,23 @@ class Cache:
                 if isinstance(piece, PerToken):
                     pool = self._pools[block, name] = ops.zeros((pages * PAGE, piece.size), ops.dtype)
                     self.layers[block][name] = Carry(pool, pool)
-        self._free_slots, self._free_pages = (
-            list(range(slots)),
-            list(range(pages)),
-        )  # heaps, which keep neighbours together
+        # Heaps, which keep neighbours together.
+        self._free_slots, self._free_pages = list(range(slots)), list(range(pages))
         self._page_users = [0] * pages
 
     @property
-    def idle_slot(self) -> int:
-        """For a row of padding, whose kernels may write back what they read."""
-        return self._free_slots[0]
+    def free_pages(self) -> int:
+        return len(self._free_pages)
+
+    def pages_for(self, tokens: int) -> int:
+        return ceil_div(tokens, PAGE) if self._pools else 0
 
     def allocate(self, prefix: Slot | None = None, length: int = 0) -> Slot:
         """A slot that goes on from the `length` tokens of `prefix`, if given. Full pages are shared, and not copied."""
         slot = Slot(heapq.heappop(self._free_slots))
         if prefix:
-            self.ops.copy(self.states[slot.index], self.states[prefix.index])
+            if self.states.size:
+                self.ops.copy(self.states[slot.index], self.states[prefix.index])
             slot.pages = prefix.pages[: length // PAGE]
             for page in slot.pages:
                 self._page_users[page] += 1
@@ -62,7 +63,7 @@ class Cache:
 
     def grow(self, slot: Slot, tokens: int) -> None:
         """Makes room for so many tokens in all."""
-        while self._pools and len(slot.pages) < ceil_div(tokens, PAGE):
+        while len(slot.pages) < self.pages_for(tokens):
             slot.pages.append(heapq.heappop(self._free_pages))
             self._page_users[slot.pages[-1]] = 1
 

@@ -63,6 +63,10 @@ class WeightHasher:
         self._parameters.write_blocks(name, sampled())
         self._digests[name] = digest.hexdigest()
 
+    def forget(self) -> None:
+        """The weights have changed since they were loaded."""
+        self._digests.clear()
+
     def fingerprints(self, config: ModelConfig) -> Fingerprints:
         """Weights that it did not see are read back."""
         weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in self.entries}

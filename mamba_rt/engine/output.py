@@ -1,14 +1,15 @@
 """Turns one request's tokens into pieces of output, and decides where it ends."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.engine.request import Request
-from mamba_rt.utils.errors import MambaError
 
 Finish = Literal["length", "stop"]
+Alternatives = dict[int, float]  # the likeliest ids at one position, best first, and their log-probabilities
 NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow in this dtype"
 
 
@@ -23,28 +24,60 @@ class Piece:
     finish: Finish | None  # set in the prompt's last piece
 
 
+@dataclass(slots=True)
+class Output:
+    """What one step of an engine found for one request. docs/engine.md describes each field."""
+
+    request_id: int
+    ids: list[int]
+    text: str | None
+    logprobs: list[float] | None
+    top_logprobs: list[Alternatives] | None
+    finish: Finish | Literal["error"] | None
+    prompt_tokens: int
+    cached_tokens: int
+    error: str | None = None
+    prompt_logprobs: list[float] | None = None
+    prompt_top_logprobs: list[Alternatives] | None = None
+
+
 class OutputStream:
     """A stop id is left out of the ids. A stop string is left out of the text, and its tokens stay in the ids."""
 
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer | None) -> None:
-        self.index, self.request, self.room = index, request, request.sampling.max_new_tokens
+    def __init__(self, request_id: int, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.request_id, self.request = request_id, request
         self.text = _Text(tokenizer, request) if tokenizer else None
 
-    def take(self, ids: list[int], logprobs: list[float]) -> Piece:
-        how, count, stopped = self.request.sampling, 0, False
-        for token, logprob in zip(ids, logprobs, strict=True):
+    def take(self, ids: list[int], logprobs: list[float], top: Sequence[Alternatives] = ()) -> Output:
+        """Adds ids to the request's output, up to where it ends."""
+        request, how = self.request, self.request.sampling
+        room = how.max_new_tokens - len(request.output)
+        count, stopped = 0, False
+        for token, logprob in zip(ids[:room], logprobs, strict=False):
             if not math.isfinite(logprob):
-                raise MambaError(NOT_FINITE)
+                return self.failure(NOT_FINITE)
             if stopped := token in how.stop_ids:
                 break
             count += 1
             if stopped := self.text is not None and self.text.add(token):
                 break
-        self.room -= count
-        self.request.finished = stopped or not self.room
-        text = self.text.release(last=self.request.finished) if self.text else None
-        finish: Finish | None = "stop" if stopped else None if self.room else "length"
-        return Piece(self.index, ids[:count], text, logprobs[:count] if how.logprobs else None, finish)
+        request.output += ids[:count]
+        finish: Finish | None = "stop" if stopped else "length" if count == room else None
+        return Output(
+            self.request_id,
+            ids[:count],
+            self.text.release(last=finish is not None) if self.text else None,
+            logprobs[:count] if how.logprobs else None,
+            list(top[:count]) if how.top_logprobs else None,
+            finish,
+            len(request.prompt),
+            request.cached_tokens or 0,
+        )
+
+    def failure(self, message: str) -> Output:
+        output = self.take([], [])
+        output.finish, output.error = "error", message
+        return output
 
 
 class _Text:

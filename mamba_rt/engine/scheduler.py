@@ -1,68 +1,142 @@
-"""Continuous batching: any number of requests share a fixed number of rows. It sees no text and no tensors."""
+"""Decides which requests run: continuous batching over a fixed memory. It sees no text and no tensors."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
-from mamba_rt.engine.cache import Slot
-from mamba_rt.engine.decoder import Decoder, Drawn
-from mamba_rt.engine.meter import Meter
+from mamba_rt.backends.interface.runtime import PAGE
+from mamba_rt.engine.passes import Reading
+from mamba_rt.engine.prefixes import Keys, PrefixCache, Snapshot, page_keys
 from mamba_rt.engine.request import Request
-from mamba_rt.engine.runner import PrefillSequence, Room, Runner
-from mamba_rt.nn.lm import LanguageModel
+
+
+@dataclass(eq=False, kw_only=True)
+class Running(Reading):
+    """A request while it has a slot. It is read, then decoded; `position` counts launches that are still under way."""
+
+    request: Request
+    keys: Keys  # of the pages that it reads
+    scores: list[Callable[[], Any]] = field(default_factory=list)  # of its prompt's pieces
+    void: bool = False  # whether to throw away what is still under way
+
+    @property
+    def decodes(self) -> bool:
+        return self.unread <= 0
+
+    @property
+    def ahead(self) -> int:
+        """The tokens that were launched and have not yet reached the host."""
+        return self.position + 1 - self.start - len(self.request.prompt) - len(self.request.output)
 
 
 class Scheduler:
-    def __init__(self, model: LanguageModel, room: Room) -> None:
-        self.room, self.runner = room, Runner(model, room)
-        self.decoder = Decoder(self.runner)
-        self._slots: dict[int, Slot] = {}  # by row
+    """First come, first served. If pages run out, the newest request gives up its own, and is read again later."""
 
-    def run(
-        self, requests: Sequence[Request], meter: Meter | None = None
-    ) -> Iterator[tuple[int, list[int], list[float]]]:
-        """Yields a request's index, its next few ids and their log-probabilities, until all have finished.
+    def __init__(self, prefixes: PrefixCache, sequences: int, shares_prompts: bool) -> None:
+        self.prefixes, self.cache, self.sequences = prefixes, prefixes.cache, sequences
+        self.shares_prompts = shares_prompts and prefixes.limit > 0
+        self.waiting: OrderedDict[Request, Keys | None] = OrderedDict()  # with its keys, once it has been looked at
+        self.running: dict[Request, Running] = {}  # the oldest first
+        self.preemptions = 0
 
-        A GPU is always one launch ahead of what is yielded, so it does not wait for the host.
-        """
-        for row in list(self._slots):  # of a run that was left early
-            self._release(row)
-        rows, positions = self.room.sequences, self.decoder.positions
-        launches_ahead = 1 if self.runner.ops.traits.asynchronous else 0
-        waiting = deque(index for index, request in enumerate(requests) if request.sampling.max_new_tokens)
-        running: dict[int, int] = {}  # row -> request
-        in_flight: deque[tuple[Callable[[], Drawn], dict[int, int]]] = deque()
-        ends = np.zeros(rows, np.int64)
-        while waiting or running or in_flight:
-            if waiting and len(running) < rows:
-                free = [row for row in range(rows) if row not in running][: len(waiting)]
-                newcomers = sorted((waiting.popleft() for _ in free), key=lambda index: -len(requests[index].prompt))
-                self._admit(free, [requests[index] for index in newcomers], meter)
-                running |= dict(zip(free, newcomers, strict=True))
-                ends[free] = [requests[index].end for index in newcomers]
-            if running:
-                in_flight.append((self.decoder.start((ends - positions)[positions >= 0].min(), meter), dict(running)))
-            if len(in_flight) > launches_ahead or not running:
-                wait, owners = in_flight.popleft()
-                tokens, logprobs = wait()
-                for row, index in owners.items():
-                    if not requests[index].finished:
-                        yield index, tokens[row], logprobs[row]
-            over = (positions == ends).tolist()
-            for row in [row for row, index in running.items() if over[row] or requests[index].finished]:
-                del running[row]
-                self._release(row)
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
 
-    def _admit(self, rows: list[int], requests: list[Request], meter: Meter | None) -> None:
-        """Reads all but the last token of each prompt. The longest comes first."""
-        slots = [self.runner.open(request.memory, request.end) for request in requests]
-        self._slots.update(zip(rows, slots, strict=True))
-        prompts = [PrefillSequence(request.prompt[:-1], request.memory) for request in requests]
-        for group in self.runner.groups(prompts):
-            self.runner.read(prompts[group], slots[group], meter)
-        self.decoder.admit(rows, requests, slots)
+    def admit(self) -> list[Running]:
+        """Gives slots to as many waiting requests as fit."""
+        admitted = []
+        for request in list(itertools.islice(self.waiting, self.sequences - len(self.running))):
+            keys = self._keys_of(request)
+            found = None if request.wants_scores else self.prefixes.find(keys)
+            if not request.wants_scores and self._follows(keys, found.length if found else 0):
+                continue
+            if not self._fits(request, found):
+                break
+            del self.waiting[request]
+            admitted.append(self._start(request, keys, found))
+        return admitted
 
-    def _release(self, row: int) -> None:
-        self.runner.cache.free(self._slots.pop(row))
-        self.decoder.release(row)
+    def reading(self) -> list[Running]:
+        return [each for each in self.running.values() if not each.decodes]
+
+    def decoding(self) -> list[Running]:
+        return [each for each in self.running.values() if each.decodes]
+
+    def note_read(self, running: Running) -> None:
+        """After each piece of a prompt."""
+        if running.position in running.stops:
+            running.stops.remove(running.position)
+            self.prefixes.keep(running.keys[: running.position // PAGE], running.slot, running.position)
+
+    def grow(self, batch: list[Running], tokens: int) -> list[Running]:
+        """Finds pages for so many more tokens of each, and returns those that were not preempted for it."""
+        if not self.cache.layout.grows:
+            return batch
+        for each in batch:
+            while not each.void and not self.prefixes.grow(each.slot, min(each.position + tokens, each.request.end)):
+                self.preempt(next(reversed(self.running.values())))
+        return [each for each in batch if not each.void]
+
+    def preempt(self, running: Running) -> None:
+        """Tokens that are still under way will be drawn again, and come out the same."""
+        running.void = True
+        self.release(running.request)
+        self.add(running.request)
+        self.waiting.move_to_end(running.request, last=False)
+        self.preemptions += 1
+
+    def release(self, request: Request) -> None:
+        """Launches run in order, so a slot may pass to another request while one of them still uses it."""
+        self.waiting.pop(request, None)
+        if running := self.running.pop(request, None):
+            self.cache.free(running.slot)
+
+    def _keys_of(self, request: Request) -> Keys:
+        if (keys := self.waiting[request]) is None:
+            is_shared = self.shares_prompts and not request.memory
+            keys = self.waiting[request] = page_keys(request.ids()[:-1]) if is_shared else ()
+        return keys
+
+    def _follows(self, keys: Keys, cached: int) -> bool:
+        """Whether to wait for a running request that begins alike. That one then leaves a snapshot where they part."""
+        first = cached // PAGE
+        if first == len(keys):
+            return False
+        for leader in self.running.values():
+            if len(leader.keys) > first and leader.keys[first] == keys[first]:
+                shared = PAGE * sum(own == its for own, its in zip(keys, leader.keys, strict=False))
+                if leader.position < shared:
+                    leader.stops.add(shared)
+                    return True
+        return False
+
+    def _fits(self, request: Request, found: Snapshot | None) -> bool:
+        """Whether there are pages for its prompt, and still one for each running request that has yet to grow."""
+        cache = self.cache
+        shared = found.slot.pages[: found.length // PAGE] if found else []
+        needed = cache.pages_for(_first_tokens(request)) - len(shared)
+        if needed + len(self.running) <= cache.free_pages or not cache.layout.grows:
+            return True
+        growing = sum(len(each.slot.pages) < cache.pages_for(each.request.end) for each in self.running.values())
+        held = set(shared).union(*(each.slot.pages for each in self.running.values()))
+        return needed + growing <= cache.pages - len(held)
+
+    def _start(self, request: Request, keys: Keys, found: Snapshot | None) -> Running:
+        cached = found.length if found else 0
+        # A snapshot at the end serves the next turn. One where it parts from a known prompt serves all that do so.
+        stops = {PAGE * pages for pages in (len(keys), self.prefixes.known_pages(keys)) if PAGE * pages > cached}
+        slot = self.prefixes.restore(request.memory) if request.memory else self.cache.allocate(*found or ())
+        self.prefixes.grow(slot, _first_tokens(request))
+        if request.cached_tokens is None:
+            request.cached_tokens = cached
+        scoring = request.wants_scores, request.sampling.top_logprobs
+        place = request.ids(), request.start, slot, request.start + cached
+        self.running[request] = Running(*place, *scoring, stops, request=request, keys=keys)
+        return self.running[request]
+
+
+def _first_tokens(request: Request) -> int:
+    """That a request's slot holds after its first step."""
+    return min(request.start + len(request.prompt) + len(request.output), request.end)

@@ -55,6 +55,14 @@ class StateLayout:
     def width(self, capacity: int = 0, compact: bool = False) -> int:
         return sum(self.widths(capacity, compact))
 
+    def slot_width(self) -> int:
+        """The columns of a slot of the cache."""
+        return self.width()
+
+    def token_width(self) -> int:
+        """What each token adds to the pages."""
+        return sum(piece.size for spec in self.specs for piece in spec.values() if isinstance(piece, PerToken))
+
     def split(self, rows: Carry, capacity: int = 0, compact: bool = False) -> list[dict[str, Carry]]:
         """Views of each block's pieces."""
         blocks = zip(self.specs, rows.split(*self.widths(capacity, compact)), strict=True)

@@ -68,6 +68,10 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         if len(items) != len(kinds):
             raise _wrong(name, f"a list of {len(kinds)} values", value)
         return tuple(convert(each, item, name) for each, item in zip(kinds, items, strict=True))
+    if origin is Mapping:
+        if not isinstance(value, Mapping):
+            raise _wrong(name, "a mapping of keys to values", value)
+        return {convert(arguments[0], key, name): convert(arguments[1], each, name) for key, each in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return build(kind, {} if value is None else value, name)
     if kind in (int, float):

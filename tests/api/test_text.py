@@ -112,7 +112,7 @@ def test_each_training_document_gets_one_bos(model, tmp_path, monkeypatch):
     Path("a.jsonl").write_text('{"text": "a"}\n{"text": "<s>b"}\n{"prompt": "c", "completion": "d"}\n')
     expected = {True: "<s>a</s><s>b</s><s>cd</s>", False: "a</s><s>b</s>cd</s>"}
     for bos, text in expected.items():
-        corpus = Corpus(find(["a.jsonl"]), model._engine.tokenizer, 259, bos=bos)
+        corpus = Corpus(find(["a.jsonl"]), model._inference.tokenizer, 259, bos=bos)
         assert model.decode(corpus.codes(np.arange(corpus.length)) >> FLAG_BITS) == text
 
 

@@ -18,7 +18,7 @@ import mamba_rt
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.cli import infer, session
-from mamba_rt.engine.engine import Engine
+from mamba_rt.engine.inference import Inference
 from specimens import network
 
 SCRIPT = [sys.executable, str(Path(__file__).parents[2] / "infer.py")]
@@ -283,13 +283,13 @@ def test_the_examples_run(folder, tmp_path, monkeypatch, capsys):
 
 
 def test_a_line_that_does_not_fit_in_memory_fails_alone(run, monkeypatch):
-    def take_scheduler(engine, room, take=Engine._take_scheduler):
+    def new_loop(inference, room, make=Inference._new_loop):
         if room.capacity > 1000:
             raise MemoryError
-        return take(engine, room)
+        return make(inference, room)
 
     Model(network("attention", "cpu-f32", vocab_size=256), ByteTokenizer()).save("attends")
-    monkeypatch.setattr(Engine, "_take_scheduler", take_scheduler)
+    monkeypatch.setattr(Inference, "_new_loop", new_loop)
     lines = b'{"prompt": "a"}\n{"prompt": "b", "max_tokens": 1000000}\n{"prompt": "c"}'
     out, _, failure = run("--prompts", "-", stdin=lines, source="attends")
     first, second, third = records(out)

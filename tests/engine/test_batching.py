@@ -99,7 +99,7 @@ def test_the_device_stays_ahead_and_a_second_call_compiles_nothing(name, monkeyp
         monkeypatch.setattr(net.ops, method, lambda *given, m=method, real=real: calls.update([m]) or real(*given))
     stream = specimen.stream(prompts, 16)
     assert len(next(stream).ids) == 8
-    assert calls == {"write": 3, "copy": 1, "fetch": 2}
+    assert calls == {"write": 3, "fetch": 2}
 
 
 def test_streams_can_be_open_side_by_side_or_dropped():

@@ -3,8 +3,8 @@
 import pytest
 
 from mamba_rt.backends import planning_backend
+from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import layouts_for
@@ -42,7 +42,7 @@ def decode_kernels(family, sequences, format=None):
     ops.reserve = lambda advice: None
     config = schema.build(ModelConfig, {"d_model": 768, "n_layer": LAYERS, "vocab_size": 50277, **KEYS[family]})
     net = LanguageModel(ops, config, choose_layouts=lambda shapes: layouts_for(shapes, format) if format else {})
-    return [launch.name for launch in Scheduler(net, Room.full(sequences, 1024)).decoder.step.launches]
+    return [launch.name for launch in Loop(net, Room.full(sequences, 1024)).decoder.step().launches]
 
 
 def step_of(layer, head):

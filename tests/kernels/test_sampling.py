@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from backends import backend, tensor
+from mamba_rt.backends.interface.sampling import DRAWN, SEEN, Settings, Steering
 
 pytestmark = pytest.mark.parametrize("name", ["cpu-f32", "emulator-f32", "cuda-f32"])
 SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
@@ -12,7 +13,7 @@ SHARES = np.array([0.05, 0.4, 0.1, 0.25, 0.2])
 def sample(name, logits, seen=None, position=3, temperature=1, top_k=0, top_p=1, min_p=0, penalty=1):
     """Row i has the seed i. Returns the tokens, their log-probabilities, the positions and the marks."""
     ops, rows = backend(name), len(logits)
-    settings = np.tile(np.float32([temperature, top_k, top_p, min_p, penalty, 1]), (rows, 1))
+    settings = np.tile(np.float32(Settings(temperature, top_k, top_p, min_p, penalty, logprobs=1)), (rows, 1))
     seen = np.zeros(logits.shape, np.uint8) if seen is None else np.uint8(seen)
     results = np.full(rows, -7, np.int32), np.zeros(rows, np.float32)
     given = *results, np.full(rows, position, np.int32), seen, np.float32(logits), settings
@@ -61,7 +62,7 @@ def test_a_seed_gives_the_same_tokens_as_on_the_cpu(name):
 def test_the_penalty_lowers_seen_logits_of_either_sign(name):
     logits, seen = np.array([[2, 1.5, -9], [-1, -1.5, -9]]), [[1, 0, 0], [1, 0, 0]]
     tokens, _, positions, marks = sample(name, logits, seen, temperature=0, penalty=2)
-    assert (tokens.tolist(), positions.tolist(), marks.tolist()) == ([1, 1], [4, 4], [[1, 1, 0]] * 2)
+    assert (tokens.tolist(), positions.tolist(), marks.tolist()) == ([1, 1], [4, 4], [[1, DRAWN, 0]] * 2)
 
 
 def test_an_idle_row_is_left_alone(name):
@@ -80,3 +81,32 @@ def test_log_probabilities_ignore_the_settings_and_padding_is_never_drawn(name):
 def test_a_row_of_nan_gives_a_valid_id_and_says_so(name, settings):
     tokens, logprobs, _, _ = sample(name, np.full((1, 5), np.nan), **settings)
     assert 0 <= tokens[0] < 5 and np.isnan(logprobs[0])
+
+
+@pytest.mark.parametrize("temperature", [0, 0.01])
+def test_offsets_and_masks_steer_the_rows_that_have_them(name, temperature):
+    """Row i is in slot 2 - i. Its token is then 0, 1 and 33: as given, by its offsets, and by its mask."""
+    ops, logits = backend(name), np.tile(-np.arange(40, dtype=np.float32), (3, 1))
+    flags = [{}, {"has_offsets": 1, "presence_penalty": 0.5, "frequency_penalty": 0.125}, {"has_mask": 1}]
+    settings = np.float32([Settings(temperature, top_p=0.9, **own) for own in flags])
+    offsets, masks = np.tile(np.float32([0, 3] + [0] * 38), (3, 1)), np.tile(np.int32([0, 0b110]), (3, 1))
+    steering = Steering(*(tensor(ops, each) for each in (np.int32([2, 1, 0]), offsets, masks)))
+    given = *np.zeros((3, 3), np.int32), np.full((3, 40), SEEN, np.uint8), logits, settings, np.zeros(3, np.uint64)
+    tokens, logprobs, *rest = (tensor(ops, values) for values in given)
+    program = ops.compile(lambda: ops.sample(tokens, logprobs.view(np.float32), *rest, steering))
+    program(), program()
+    assert ops.read(tokens).tolist() == [0, 1, 33]
+    assert ops.read(steering.offsets)[:, 1].tolist() == [3, 2.25, 3]
+
+
+def test_the_likeliest_ids_come_in_order_until_there_are_no_more(name):
+    ops, logits = backend(name), np.random.default_rng(0).integers(-9, 9, (3, 150)).astype(np.float32)
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    for vocabulary in (140, 3):
+        given = np.full((3, 20), -7, np.int32), np.zeros((3, 20), np.float32), logits, np.int32([20, 0, 5])
+        tensors = [tensor(ops, values) for values in given]
+        ops.compile(lambda: ops.top_logprobs(*tensors, vocabulary))()  # noqa: B023
+        ids, logprobs = map(ops.read, tensors[:2])
+        order = [[*np.argsort(-row[:vocabulary], kind="stable"), *[-1] * 20] for row in logits]
+        assert [ids[0].tolist(), ids[1, 0], ids[2, :5].tolist()] == [order[0][:20], -7, order[2][:5]]
+        np.testing.assert_allclose(logprobs[0, :vocabulary], expected[0, ids[0, :vocabulary]], atol=1e-5)

@@ -13,8 +13,8 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends import planning_backend
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter
+from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import layouts_for, quantize
 from specimens import tokens, weights_of
@@ -115,7 +115,7 @@ def test_a_lone_token_is_fused_and_has_the_bits_of_a_batch(name):
     assert_same_bits(model.forward(ids[:1])[0], together[:1])
     prompts = tokens(2, 1, seed=1)
     assert model.generate(prompts[:1], 6, seed=0)[0] == model.generate(prompts, 6, seed=0)[0]
-    names = [launch.name for launch in Scheduler(made, Room.full(1, 64)).decoder.step.launches]
+    names = [launch.name for launch in Loop(made, Room.full(1, 64)).decoder.step().launches]
     if made.ops.dtype.itemsize == 2:
         assert names.count("quantized_gemv_fused") == 2 * made.config.n_layer and "conv_step" not in names
 

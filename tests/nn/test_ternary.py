@@ -13,8 +13,8 @@ from formulas import coded
 from mamba_rt import MambaError, Model
 from mamba_rt.backends import planning_backend
 from mamba_rt.backends.interface.extras import projections
+from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import LossProgram
@@ -89,8 +89,10 @@ def test_the_codes_follow_each_update(case, name):
 def test_decoding_codes_only_the_activations(case):
     ops = planning_backend()
     ops.reserve = lambda advice: None
-    engine = Scheduler(LanguageModel(ops, config_of(case, ternary=True)), Room.full(1, 0))
-    assert {launch.name for launch in engine.decoder.step.launches} & {"token_codes", "tensor_codes"} == {"token_codes"}
+    engine = Loop(LanguageModel(ops, config_of(case, ternary=True)), Room.full(1, 0))
+    assert {launch.name for launch in engine.decoder.step().launches} & {"token_codes", "tensor_codes"} == {
+        "token_codes"
+    }
 
 
 def test_both_directions_of_a_backbone_share_the_codes():

@@ -63,7 +63,7 @@ def test_a_saved_folder_gives_transformers_our_bos_and_our_chats(tmp_path):
     model.save(tmp_path / "out", "transformers")
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert theirs.encode("Hello") == model.encode("Hello", bos=True) != model.encode("Hello")
-    template = model._engine.tokenizer.files.chat_template()
+    template = model._inference.tokenizer.files.chat_template()
     for messages, tools in (HELLO, None), (CONVERSATIONS[1], [{"name": "<é>", "about": "'&'"}]):
         expected = theirs.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False, thinking=1)
         assert template.render(messages, tools, {"thinking": 1}) == expected

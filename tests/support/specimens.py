@@ -10,6 +10,7 @@ from backends import assert_close, backend, tensor
 from families import config_of
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import Carry
+from mamba_rt.engine.output import OutputStream
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.parameters import Role
 from mamba_rt.training.passes import Carried, LossProgram
@@ -43,6 +44,16 @@ def model(case, name, **options):
 
 def tokens(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 61, shape)
+
+
+def logprobs_from(loop, requests):
+    """Runs the requests to their ends. Their log-probabilities, request after request."""
+    for index, request in enumerate(requests):
+        loop.add(OutputStream(index, request, None))
+    outputs = []
+    while loop.busy:
+        outputs += loop.step()
+    return [each for output in sorted(outputs, key=lambda output: output.request_id) for each in output.logprobs]
 
 
 def positions(*rows, length):

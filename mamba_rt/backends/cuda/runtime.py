@@ -94,6 +94,9 @@ class CudaRuntime:
     def reserve(self, advice: str) -> None:
         self.memory.reserve(advice)
 
+    def free_bytes(self) -> int | None:
+        return self.device.free_bytes()
+
     def launch(self, path: str, blocks: int, *arguments: Argument, **constants: Constant) -> None:
         """Records a launch of `kernels/{path}.cu`, whose element type T is the backend's unless given."""
         kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))

@@ -76,9 +76,6 @@ class Batch:
     slots: Tensor = None  # (sequences,) in int32: each sequence's row of the states. None: the sequence's own number
     page_table: Tensor = None  # (sequences, pages) in int32: where each PAGE tokens of a sequence lie in the KV cache
     aligned: bool = False  # a promise that saves work: every row starts at a multiple of PAGE
-    # (i, n): decode step i of n in one program. Nothing else reads the state until the last step, so a kernel may delay
-    # writing it.
-    decode_steps: tuple[int, int] = (0, 1)
 
     @property
     def sequences(self) -> int:
@@ -135,6 +132,9 @@ class Runtime(Protocol):
 
     def reserve(self, advice: str) -> None:
         """Claims memory for all tensors and programs so far, or raises an error that ends with `advice`."""
+
+    def free_bytes(self) -> int | None:
+        """What is left of the device's memory. None where the operating system hands it out as it is touched."""
 
     def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
         """Two programs. What the first leaves for the second has memory of its own, so others may run between them."""

@@ -78,6 +78,9 @@ class CpuRuntime:
     def reserve(self, advice: str) -> None:
         """The operating system hands out memory as it is touched."""
 
+    def free_bytes(self) -> int | None:
+        return None
+
     def compile_halves(self, first: Callable[[], Result], second: Callable[[], Any]) -> tuple[Callable, Callable]:
         return self.compile(first), self.compile(second)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mamba_rt.backends.interface.runtime import Tensor
-from mamba_rt.backends.interface.sampling import Settings, groups_of
+from mamba_rt.backends.interface.sampling import DRAWN, UNSTEERED, Settings, Steering, groups_of
 from mamba_rt.backends.reference.random import random_bits
 from mamba_rt.backends.reference.runtime import CpuRuntime
 
@@ -18,23 +18,41 @@ class Sampling(CpuRuntime):
         logits: Tensor,
         settings: Tensor,
         seeds: Tensor,
+        steering: Steering = UNSTEERED,
     ) -> None:
         for row in np.flatnonzero(positions >= 0):
             how, scores = Settings(*settings[row].tolist()), logits[row, : seen.shape[1]].astype(np.float64)
+            slot = row if steering.slots is None else steering.slots[row]
             if (penalty := how.repetition_penalty) != 1:
-                scores = np.where(seen[row], np.where(scores > 0, scores / penalty, scores * penalty), scores)
+                scores = np.where(seen[slot], np.where(scores > 0, scores / penalty, scores * penalty), scores)
+            if how.has_offsets:
+                scores += steering.offsets[slot]
+            if how.has_mask:
+                allowed = np.unpackbits(steering.masks[row].view(np.uint8), count=len(scores), bitorder="little")
+                scores[allowed == 0] = -np.inf
             if how.temperature:
                 key = random_bits(seeds[row], positions[row])
                 token = tokens[row] = _draw(scores, how, key, groups_of(logits.shape[1]))
             else:
                 token = tokens[row] = scores.argmax()
             logprobs[row] = logits[row, token] - (_log_sum_exp(logits[row]) if how.logprobs else 0)
-            seen[row, token] = 1
+            if how.has_offsets:
+                steering.offsets[slot, token] -= 0 if seen[slot, token] == DRAWN else how.presence_penalty
+                steering.offsets[slot, token] -= how.frequency_penalty
+            seen[slot, token] = DRAWN
             positions[row] += 1
 
     def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
         likeliest[...] = logits.argmax(axis=1)
         logprobs[...] = logits[np.arange(len(targets)), targets] - _log_sum_exp(logits)
+
+    def top_logprobs(self, ids: Tensor, logprobs: Tensor, logits: Tensor, counts: Tensor, vocabulary: int) -> None:
+        for row in np.flatnonzero(counts):
+            scores, count = logits[row, :vocabulary], min(counts[row], vocabulary)
+            contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+            best = contenders[np.argsort(-scores[contenders], kind="stable")][:count]
+            ids[row] = -1
+            ids[row, : len(best)], logprobs[row, : len(best)] = best, scores[best] - _log_sum_exp(logits[row])
 
 
 def _draw(scores: np.ndarray, how: Settings, key: np.ndarray, groups: int) -> np.intp:

@@ -2,8 +2,9 @@ import numpy as np
 
 from families import SMALL, WIDE, config_of
 from mamba_rt.backends.interface.runtime import Carry
+from mamba_rt.engine.loop import Loop
+from mamba_rt.engine.passes import Shape
 from mamba_rt.engine.runner import Room, Runner
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training.passes import Carried, LossProgram
@@ -17,6 +18,6 @@ def record(backend):
             LossProgram(net, (16, 2048), loss_scale, dropout=True)
             carry = Carry(*(net.ops.zeros((1, net.stack.layout.width(64)), np.float32) for _ in range(2)))
             LossProgram(net, (1, 8192), loss_scale, carried=Carried(carry, carry, 64))
-            Runner(net, Room.full(1, 64))._compile(1, 64, aligned=False, wanted="scores")
+            Runner(net, Room.full(1, 64)).program(Shape(1, 64, aligned=False, scored=True))
             for slots in (1, 2):
-                Scheduler(net, Room.full(slots, 64))
+                Loop(net, Room.full(slots, 64)).decoder.all_programs()

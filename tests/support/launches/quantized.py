@@ -2,8 +2,8 @@ import numpy as np
 
 from families import config_of
 from mamba_rt.backends.interface.quantized import Layout
+from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
-from mamba_rt.engine.scheduler import Scheduler
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import layouts_for
 
@@ -14,12 +14,12 @@ def record(backend):
         config_of("mamba2", d_model=2560, n_layer=1),
         choose_layouts=lambda shapes: layouts_for(shapes, "int4"),
     )
-    Scheduler(net, Room.full(1, 64))
+    Loop(net, Room.full(1, 64)).decoder.step()
 
     experts = LanguageModel(
         backend("bf16"), config_of("moe-wide"), choose_layouts=lambda shapes: layouts_for(shapes, "int4")
     )
-    Scheduler(experts, Room.full(2, 64))
+    Loop(experts, Room.full(2, 64)).decoder.step()
 
     ops = net.ops
     for format, rows in ("fp8", 1), ("int8", 2048):

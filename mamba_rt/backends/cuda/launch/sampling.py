@@ -2,7 +2,7 @@
 
 from mamba_rt.backends.cuda.runtime import CudaRuntime
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
-from mamba_rt.backends.interface.sampling import groups_of
+from mamba_rt.backends.interface.sampling import UNSTEERED, Steering, groups_of
 
 
 def log_softmax_shape(logits: Tensor) -> dict[str, int]:
@@ -20,12 +20,18 @@ class Sampling(CudaRuntime):
         logits: Tensor,
         settings: Tensor,
         seeds: Tensor,
+        steering: Steering = UNSTEERED,
     ) -> None:
-        self._each_row(logits, tokens, logprobs, None, positions, seen, settings, seeds, seen.shape[1])
+        self._each_row(
+            "sample", logits, tokens, logprobs, None, positions, seen, settings, seeds, *steering, seen.shape[1]
+        )
 
     def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
-        self._each_row(logits, likeliest, logprobs, targets, None, None, None, None, logits.shape[1])
+        self._each_row("sample", logits, likeliest, logprobs, targets, *[None] * 4, *UNSTEERED, logits.shape[1])
 
-    def _each_row(self, logits: Tensor, *arguments: Tensor | int | None) -> None:
+    def top_logprobs(self, ids: Tensor, logprobs: Tensor, logits: Tensor, counts: Tensor, vocabulary: int) -> None:
+        self._each_row("top_logprobs", logits, ids, logprobs, counts, vocabulary)
+
+    def _each_row(self, kernel: str, logits: Tensor, *arguments: Tensor | int | None) -> None:
         rows, width = logits.shape
-        self.launch("layers/sample", rows, logits, *arguments, width, T=self.wide, **log_softmax_shape(logits))
+        self.launch(f"layers/{kernel}", rows, logits, *arguments, width, T=self.wide, **log_softmax_shape(logits))
