@@ -9,6 +9,7 @@ import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Kernel
 from mamba_rt.backends.cuda.device import Launch, Work
+from mamba_rt.backends.cuda.sums import gather_sums
 from mamba_rt.backends.cuda.tensor import Tensor
 
 WIDEST = 8192  # of a token that a block can hold in registers
@@ -19,6 +20,7 @@ JOINED = {
 
 
 def fuse(launches: list[Work]) -> list[Work]:
+    launches = list(gather_sums(launches))
     fused: list[Work] = []
     index = 0
     while index < len(launches):

@@ -43,6 +43,12 @@ class Tensor:
             self.size if self.contiguous else (self.shape[0] - 1) * self.stride + self.shape[1]
         ) * self.dtype.itemsize
 
+    def overlaps(self, other: "Tensor") -> bool:
+        """Whether their spans share a byte."""
+        if self.buffer is not other.buffer:
+            return False
+        return self.offset < other.offset + other.span and other.offset < self.offset + self.span
+
     def aligned(self, boundary: int = 16) -> bool:
         """Whether every row starts on so many bytes."""
         return self.offset % boundary == 0 and self.stride * self.dtype.itemsize % boundary == 0

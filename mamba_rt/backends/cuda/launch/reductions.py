@@ -1,6 +1,8 @@
 """Reductions across blocks. Kernels leave rows of partial sums, and these are added in a fixed order: no atomics."""
 
+from mamba_rt.backends.cuda.compiler import Kernel
 from mamba_rt.backends.cuda.launch.copies import Copies
+from mamba_rt.backends.cuda.sums import SUMS, Sum, sums_launch
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Parameter, split
 from mamba_rt.utils.sizes import ceil_div
@@ -27,4 +29,5 @@ class Reductions(Copies):
         (rows, width), vector = parts.shape, vector_width(4, parts.shape[1], total, parts)
         lanes = 1 if width >= 32768 else 64
         blocks = ceil_div(width // vector, 256 // lanes) * ceil_div(rows, share)
-        self.launch("layers/add_rows", blocks, total, parts, rows, width, share, T=parts.dtype, VEC=vector, LANES=lanes)
+        kernel = Kernel("layers/add_rows", (("T", parts.dtype), ("VEC", vector), ("SUMS", SUMS)))
+        self.record(sums_launch(kernel, [Sum(total, parts, rows, width, share, lanes)], [blocks]))
