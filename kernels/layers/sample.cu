@@ -178,7 +178,7 @@ sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vec
                settings.has_mask == 0.f ? nullptr : masks[sequence],
                settings.repetition_penalty};
     int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
-    LogSoftmax logprob = settings.logprobs == 0.f ? LogSoftmax{} : log_softmax(logits, width, [](int, auto) {});
+    LogSoftmax logprob = settings.logprobs == 0.f ? LogSoftmax{} : log_softmax<THREADS, (VEC > 1)>(logits, width);
     if (threadIdx.x > 0) return;
     tokens[sequence] = token;
     logprobs[sequence] = logprob.of(logits[targets ? targets[sequence] : token]);

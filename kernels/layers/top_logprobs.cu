@@ -10,7 +10,7 @@ top_logprobs(Matrix<float> all_logits, Matrix<int> ids, Matrix<float> logprobs, 
     if (count == 0) return;
 
     const float* logits = all_logits[row];
-    LogSoftmax logprob = log_softmax(logits, width, [](int, auto) {});
+    LogSoftmax logprob = log_softmax<THREADS, (VEC > 1)>(logits, width);
     // A thread offers the best id of its share that has not yet won, so only the winner's thread must look again.
     auto best_after = [&](Contest last) {
         Contest next;

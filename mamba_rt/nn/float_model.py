@@ -75,9 +75,15 @@ class FloatModel:
         last = self.last
         return self.ops.linear(features, last.weight, last.bias, wide=True) if last else features
 
-    def read_out_backward(self, features: Tensor, d_outputs: Tensor, d_features: Tensor = None) -> Tensor:
+    def read_out_backward(self, features: Tensor, d_outputs: Tensor) -> Tensor:
         last = self.last
-        return self.ops.linear_backward(d_outputs, features, last.weight, last.bias, d_features) if last else d_outputs
+        return self.ops.linear_backward(d_outputs, features, last.weight, last.bias) if last else d_outputs
+
+    def cross_entropy(
+        self, features: Tensor, targets: Tensor, weights: Tensor, loss_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        assert self.last
+        return self.ops.cross_entropy(features, self.last.weight, self.last.bias, targets, weights, loss_scale)
 
     def _copy(self, x: Tensor, dtype: np.dtype) -> Tensor:
         made = self.ops.empty(x.shape, dtype)

@@ -57,9 +57,15 @@ class LanguageModel:
         """The logits, in the wide type, over the padded vocabulary."""
         return self.ops.linear(times(self.ops, self.config.logits_multiplier, features), self.head, wide=True)
 
-    def read_out_backward(self, features: Tensor, d_outputs: Tensor, d_features: Tensor = None) -> Tensor:
+    def read_out_backward(self, features: Tensor, d_outputs: Tensor) -> Tensor:
+        scaled = times(self.ops, self.config.logits_multiplier, features)
+        return times(self.ops, self.config.logits_multiplier, self.ops.linear_backward(d_outputs, scaled, self.head))
+
+    def cross_entropy(
+        self, features: Tensor, targets: Tensor, weights: Tensor, loss_scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
         ops, multiplier = self.ops, self.config.logits_multiplier
-        d_features = ops.linear_backward(d_outputs, times(ops, multiplier, features), self.head, dx=d_features)
-        if multiplier != 1:
-            ops.scale_columns(d_features, ops.constant(np.full(features.shape[1], multiplier, ops.wide)))
-        return d_features
+        losses, d_scaled = ops.cross_entropy(
+            times(ops, multiplier, features), self.head, None, targets, weights, loss_scale
+        )
+        return losses, None if d_scaled is None else times(ops, multiplier, d_scaled)

@@ -10,8 +10,6 @@ from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.nn.lm import LanguageModel
 
 Network = LanguageModel | FloatModel
-LOGITS_BLOCK = 4096  # tokens whose wide logits exist at one time
-GRADIENT_BLOCK = 2 * LOGITS_BLOCK  # and their gradients, which have half the bits
 
 
 class Objective(Protocol):
@@ -32,17 +30,7 @@ class CrossEntropy:
     def losses(
         self, network: Network, features: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        ops, learning = network.ops, loss_scale is not None
-        losses, d_features = ops.empty(targets.shape, ops.wide), ops.empty(features.shape, ops.dtype)
-        for block in _blocks(features, GRADIENT_BLOCK):
-            own = features[block]
-            d_logits = ops.empty((own.shape[0], network.outputs), ops.dtype)
-            for part in _blocks(own, LOGITS_BLOCK):
-                d_part, logits = d_logits[part] if learning else None, network.read_out(own[part])
-                ops.cross_entropy(losses[block][part], d_part, logits, targets[block][part], weight, loss_scale)
-            if learning:
-                network.read_out_backward(own, d_logits, d_features[block])
-        return losses, d_features
+        return network.cross_entropy(features, targets, weight, loss_scale)
 
 
 class SquaredError:
@@ -60,7 +48,3 @@ class SquaredError:
             losses, network.read_out(features), targets, weight if learning else None, loss_scale
         )
         return losses, network.read_out_backward(features, d_outputs) if learning else None
-
-
-def _blocks(rows: Tensor, size: int) -> list[slice]:
-    return [slice(first, first + size) for first in range(0, rows.shape[0], size)]

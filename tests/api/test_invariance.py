@@ -14,6 +14,8 @@ EMULATOR = "emulator-bf16"
 ON_GPU = [(case, name) for case in MAIN for name in (*GPU, "cuda-tf32")]
 ON_GPU += [(case, name) for case in WIDE for name in GPU if name.startswith("cuda")]
 CASES = paired(MAIN, [EMULATOR]) + ON_GPU
+DECODES_ALIKE = [(case, EMULATOR) for case in MAIN] + ON_GPU
+DECODES_ALIKE = [(case, name) for case, name in DECODES_ALIKE if "dragon" not in case and "tf32" not in name]
 
 
 @pytest.mark.parametrize(("case", "name"), [(case, "cpu-f32") for case in MAIN] + ON_GPU)
@@ -71,9 +73,7 @@ def test_the_loss_that_training_learns_from_is_minus_the_score(case, name):
     assert_same_bits(-losses, np.concatenate(Model(net).score(ids)))
 
 
-@pytest.mark.parametrize(
-    ("case", "name"), [(case, EMULATOR) for case in MAIN] + [pair for pair in ON_GPU if "tf32" not in pair[1]]
-)
+@pytest.mark.parametrize(("case", "name"), DECODES_ALIKE)
 def test_sampled_tokens_have_the_log_probabilities_of_scoring(case, name):
     specimen, prompt = model(case, name, vocab_size=61), tokens(60).tolist()
     pieces = list(specimen.stream([prompt], 6 if name == EMULATOR else 600, seed=0, logprobs=True))

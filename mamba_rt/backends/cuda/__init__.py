@@ -11,6 +11,7 @@ from mamba_rt.backends.cuda.launch.extras.rho import Rho
 from mamba_rt.backends.cuda.launch.extras.scans import Scans
 from mamba_rt.backends.cuda.launch.extras.scores import Scores
 from mamba_rt.backends.cuda.launch.layers import Layers
+from mamba_rt.backends.cuda.launch.losses import Losses
 from mamba_rt.backends.cuda.launch.mamba1 import Mamba1
 from mamba_rt.backends.cuda.launch.mamba2 import Mamba2
 from mamba_rt.backends.cuda.launch.mamba3 import Mamba3
@@ -23,5 +24,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Moe, Mamba2, Optim, Sampling):
+class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Losses, Moe, Mamba2, Optim, Sampling):
     pass

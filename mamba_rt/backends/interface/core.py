@@ -100,11 +100,18 @@ class CoreOps(Protocol):
         """May overwrite `x`. The mask depends on the uint64 `seed` and on `site`, so this is its own backward."""
 
     def cross_entropy(
-        self, losses: Tensor, d_logits: Tensor, logits: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
-    ) -> None:
-        """Fills `losses` from wide logits: minus what `score` gives, bit for bit, and 0 where the target is -1.
+        self,
+        features: Tensor,
+        head: Parameter,
+        bias: Parameter | None,
+        targets: Tensor,
+        weights: Tensor,
+        loss_scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The losses of a linear head: minus what `score` gives for its wide logits, bit for bit. A target of -1 has 0.
 
-        Also fills `d_logits`, unless it is None, with the gradient of sum(losses) * weight * loss_scale.
+        Given a `loss_scale`, also the features' gradient for sum(losses * weights) * loss_scale, and it adds to the
+        head's. `weights` has one value for each token, or one for all.
         """
 
     def squared_error(

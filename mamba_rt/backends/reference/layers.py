@@ -8,6 +8,8 @@ from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.random import random_bits
 from mamba_rt.backends.reference.runtime import CpuRuntime, through_slots
 
+LOSS_BLOCK = 2048  # tokens whose logits exist at one time
+
 
 class Layers(CpuRuntime):
     def embed(self, tokens: Tensor, table: Parameter) -> Tensor:
@@ -138,16 +140,35 @@ class Layers(CpuRuntime):
         return np.where(bits < int(rate * 2**32), 0, x * (1 / (1 - rate)))
 
     def cross_entropy(
-        self, losses: Tensor, d_logits: Tensor, logits: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
-    ) -> None:
-        counted, chosen = targets >= 0, (np.arange(len(targets)), targets)
+        self,
+        features: Tensor,
+        head: Parameter,
+        bias: Parameter | None,
+        targets: Tensor,
+        weights: Tensor,
+        loss_scale: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        losses, learning = self.empty(targets.shape, self.wide), loss_scale is not None
+        d_features = self.empty(features.shape, self.dtype) if learning else None
+        scales = np.where(targets >= 0, weights * loss_scale, 0) if learning else None
+        for rows in (slice(first, first + LOSS_BLOCK) for first in range(0, len(targets), LOSS_BLOCK)):
+            logits = self.linear(features[rows], head, bias, wide=True)
+            d_logits = self.softmax_loss(losses[rows], logits, targets[rows], None if scales is None else scales[rows])
+            if d_features is not None:
+                self.linear_backward(d_logits, features[rows], head, bias, d_features[rows])
+        return losses, d_features
+
+    def softmax_loss(self, losses: Tensor, logits: Tensor, targets: Tensor, scales: Tensor) -> Tensor:
+        """Fills `losses`. Given each row's scale, it returns the logits' gradient."""
+        chosen = np.arange(len(targets)), targets
         shifted = logits - logits.max(axis=1, keepdims=True)
         shares = maths.decay(shifted)
         totals = shares.sum(axis=1)
-        losses[...] = np.where(counted, np.log(totals) - shifted[chosen], 0)
-        if d_logits is not None:
-            shares[chosen] -= totals
-            np.multiply(shares, (counted * weight * loss_scale / totals)[:, None], out=d_logits)
+        losses[...] = np.where(targets >= 0, np.log(totals) - shifted[chosen], 0)
+        if scales is None:
+            return None
+        shares[chosen] -= totals
+        return np.multiply(shares, (scales / totals)[:, None], out=shares)
 
     def squared_error(
         self, losses: Tensor, outputs: Tensor, targets: Tensor, weight: Tensor = None, loss_scale: Tensor = None

@@ -149,18 +149,9 @@ class Gemm(Reductions):
             "COL_TILES": tiling.cols,
         }
         if hopper:
-            blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
+            blocks, ring = self.ring_shape(tiling, m, n, k)
             maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
-            self.launch(
-                "gemm/gemm_wgmma",
-                blocks,
-                *maps,
-                target,
-                *rest,
-                **constants,
-                CLUSTER=tiling.cluster,
-                BOXES=tiling.boxes(k),
-            )
+            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants | ring)
         elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
             self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
         else:
@@ -169,6 +160,12 @@ class Gemm(Reductions):
         self.declare(writes=[target])
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
+
+    def ring_shape(self, tiling: Tiling, m: int, n: int, k: int) -> tuple[int, dict[str, Constant]]:
+        """The blocks of a persistent GEMM, and the sizes that kernels/gemm/ring.cuh needs."""
+        blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
+        sizes = {"ROW_TILES": tiling.rows, "COL_TILES": tiling.cols, "CLUSTER": tiling.cluster}
+        return blocks, {**sizes, "BOXES": tiling.boxes(k)}
 
     def _small_m_hopper(self, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         (m, n), k = out.shape, x.shape[1]

@@ -2,11 +2,10 @@
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.launch.gemm import Gemm
-from mamba_rt.backends.cuda.launch.sampling import log_softmax_shape
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
-from mamba_rt.utils.sizes import ceil_div, round_up
+from mamba_rt.utils.sizes import ceil_div
 
 CONV_THREADS = 128
 
@@ -142,33 +141,6 @@ class Layers(Gemm):
     def dropout(self, x: Tensor, rate: float, seed: Tensor, site: int) -> Tensor:
         self.elementwise("layers/dropout", x.shape, x, seed, site, int(rate * 2**32), 1 / (1 - rate), T=x.dtype)
         return x
-
-    def cross_entropy(
-        self,
-        losses: Tensor,
-        d_logits: Tensor | None,
-        logits: Tensor,
-        targets: Tensor,
-        weight: Tensor,
-        loss_scale: Tensor,
-    ) -> None:
-        (rows, vocab), room = logits.shape, self.device.target.shared_limit - 1024
-        kept = min(round_up(vocab, 4), room // 16 * 4) if d_logits else 0
-        arguments = losses, d_logits, logits, targets, weight, loss_scale, vocab
-        self.launch("layers/cross_entropy", rows, *arguments, **log_softmax_shape(logits), KEPT=kept)
-
-    def squared_error(
-        self,
-        losses: Tensor,
-        outputs: Tensor,
-        targets: Tensor,
-        weight: Tensor | None = None,
-        loss_scale: Tensor | None = None,
-    ) -> Tensor | None:
-        d_outputs = self.empty(outputs.shape, self.dtype) if weight else None
-        arguments = losses, d_outputs, outputs, targets, weight, loss_scale
-        self.elementwise("layers/squared_error", outputs.shape, *arguments, most=1)
-        return d_outputs
 
     def row_shares(self, rows: int) -> tuple[int, int]:
         """Blocks, and rows for each, for a kernel whose blocks each leave a row of partial sums."""

@@ -5,11 +5,6 @@ from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.sampling import UNSTEERED, Steering, groups_of
 
 
-def log_softmax_shape(logits: Tensor) -> dict[str, int]:
-    """The constants of kernels/layers/log_softmax.cuh, which order its sums."""
-    return {"THREADS": groups_of(logits.shape[1]), "VEC": vector_width(4, logits.shape[1], logits)}
-
-
 class Sampling(CudaRuntime):
     def sample(
         self,
@@ -34,4 +29,5 @@ class Sampling(CudaRuntime):
 
     def _each_row(self, kernel: str, logits: Tensor, *arguments: Tensor | int | None) -> None:
         rows, width = logits.shape
-        self.launch(f"layers/{kernel}", rows, logits, *arguments, width, T=self.wide, **log_softmax_shape(logits))
+        shape = {"THREADS": groups_of(width), "VEC": vector_width(4, width, logits)}
+        self.launch(f"layers/{kernel}", rows, logits, *arguments, width, T=self.wide, **shape)
