@@ -1,0 +1,186 @@
+#include "ssd.h"
+
+// A task takes one head of one sequence.
+struct SsdScan : Ssd {
+  Floats y;
+  Carry state;
+
+  void run(Int task) const {
+    Int sequence = task / heads, head = task % heads, slot = batch.slot(sequence), tokens = batch.tokens(sequence);
+    float* own = state.final[slot] + head * head_dim * size;
+    copy(own, state.initial.at(slot, head * head_dim * size), head_dim * size);
+    for (Int t = 0; t < tokens; t++) {
+      if (!batch.positions[sequence][t]) clear(own, head_dim * size);
+      if (checkpoints && t % chunk() == 0) copy(checkpoint(sequence, head, t), own, head_dim * size);
+      step(own, head, sequence * batch.length + t);
+    }
+    for (Int t = tokens; t < batch.length; t++) {
+      clear(y[sequence * batch.length + t] + head * rank * head_dim, rank * head_dim);
+    }
+  }
+
+  void step(float* own, Int head, Int row) const {
+    Int column = head * rank * head_dim;
+    const float *values = v[row] + column, *keys = k[row] + keys_of(head), *queries = q[row] + keys_of(head);
+    float kept = decay[row][head], share = weight[row][head], *out = y[row] + column;
+    const Int size = this->size, head_dim = this->head_dim, rank = this->rank;
+
+    // Four channels at a time. Past the last channel, it is worked out again.
+    for (Int channel = 0; channel < head_dim; channel += 4) {
+      Int own_channel[4];
+      UNROLL for (int j = 0; j < 4; j++) own_channel[j] = min(channel + j, head_dim - 1);
+
+      // Each rank writes in turn. The last one also reads for rank 0, which is all there is to do for rank 1.
+      Vec products[4];
+      for (Int r = 0; r < rank; r++) {
+        float written[4], factor = r ? 1 : kept;
+        UNROLL for (int j = 0; j < 4; j++) {
+          written[j] = share * values[r * head_dim + own_channel[j]];
+          products[j] = 0;
+        }
+        EACH_VECTOR(i, n, size) {
+          Vec key = load(keys + r * size + i, n), query = load(queries + i, n), s[4];
+          UNROLL for (int j = 0; j < 4; j++) s[j] = factor * load(own + own_channel[j] * size + i, n) + written[j] * key;
+          UNROLL for (int j = 0; j < 4; j++) {
+            store(own + own_channel[j] * size + i, s[j], n);
+            products[j] += s[j] * query;
+          }
+        }
+      }
+      store(out + channel, sums(products), head_dim - channel);
+      for (Int r = 1; r < rank; r++) {
+        Vec products[4] = {};
+        EACH_VECTOR(i, n, size) {
+          Vec query = load(queries + r * size + i, n);
+          UNROLL for (int j = 0; j < 4; j++) products[j] += load(own + own_channel[j] * size + i, n) * query;
+        }
+        store(out + r * head_dim + channel, sums(products), head_dim - channel);
+      }
+    }
+    if (skip) EACH_VECTOR(i, n, rank * head_dim) add_to(out + i, skip.data[head] * load(values + i, n), n);
+  }
+};
+KERNEL(ssd_scan, SsdScan)
+
+// Rows of dk and dq are (heads, rank, size), and the other gradients but dv have a column for each head. All must start
+// as zeros. A tile of the state, four channels by one vector, stays in registers through a chunk.
+struct SsdScanBackward : Ssd {
+  static constexpr Int BLOCK = 64;  // channels
+
+  Floats dv, dk, dq, d_log_decay, d_weight, d_skip, dy;
+  Carry d_state;
+
+  // A chunk's values side by side, which the L1 cache holds better than rows that lie far apart.
+  struct Staged {
+    Quad written[BLOCK / 4][STEPS], d_read[BLOCK / 4][STEPS], d_written[BLOCK / 4][STEPS];
+    Vec k[STEPS], q[STEPS], dk[STEPS], dq[STEPS], d_log_decay[STEPS];
+    float decay[STEPS];
+  };
+
+  void run(Int task) const {
+    Int sequence = task / heads, head = task % heads, tokens = batch.tokens(sequence);
+    float* d_own = d_state.initial[sequence] + head * head_dim * size;
+    copy(d_own, d_state.final.at(sequence, head * head_dim * size), head_dim * size);
+    for (Int start = (ceil_div(tokens, chunk()) - 1) * chunk(); start >= 0; start -= chunk()) {
+      for (Int left = 0; left < head_dim; left += BLOCK) {
+        scan_block(d_own, sequence, head, start, min(chunk(), tokens - start), left);
+      }
+    }
+  }
+
+  void scan_block(float* d_own, Int sequence, Int head, Int start, Int count, Int left) const {
+    Int row = sequence * batch.length + start, width = min(BLOCK, head_dim - left), quads = ceil_div(width, 4);
+    auto each_step = [&](auto use) {
+      for (Int t = 0; t < count; t++) {
+        for (Int r = 0; r < rank; r++) use(t * rank + r, row + t, r, (head * rank + r) * head_dim + left);
+      }
+    };
+
+    Staged staged;
+    for (Int t = 0; t < count; t++) {
+      staged.decay[t] = batch.positions[sequence][start + t] ? decay[row + t][head] : 0;
+      staged.d_log_decay[t] = 0;
+    }
+    each_step([&](Int step, Int row, Int, Int column) {
+      for (Int quad = 0; quad < quads; quad++) {
+        staged.written[quad][step] = weight[row][head] * load_quad(v[row] + column + 4 * quad, width - 4 * quad);
+        staged.d_read[quad][step] = load_quad(dy[row] + column + 4 * quad, width - 4 * quad);
+        staged.d_written[quad][step] = 0;
+      }
+    });
+
+    EACH_VECTOR(i, n, size) {
+      each_step([&](Int step, Int row, Int r, Int) {
+        staged.k[step] = load(k[row] + keys_of(head) + r * size + i, n);
+        staged.q[step] = load(q[row] + keys_of(head) + r * size + i, n);
+        staged.dk[step] = staged.dq[step] = 0;
+      });
+      for (Int quad = 0; quad < quads; quad++) {
+        Int offset = (left + 4 * quad) * size + i, channels = width - 4 * quad;
+        const float* before = checkpoint(sequence, head, start) + offset;
+        if (rank == 1) scan_tile(staged, d_own + offset, before, quad, channels, n, count, 1);
+        else scan_tile(staged, d_own + offset, before, quad, channels, n, count, rank);
+      }
+      each_step([&](Int step, Int row, Int r, Int) {
+        add_to(dk[row] + (head * rank + r) * size + i, staged.dk[step], n);
+        add_to(dq[row] + (head * rank + r) * size + i, staged.dq[step], n);
+      });
+    }
+
+    for (Int t = 0; t < count; t++) d_log_decay[row + t][head] += sum(staged.d_log_decay[t]);
+    each_step([&](Int step, Int row, Int, Int column) {
+      Quad by_weight = 0;
+      for (Int quad = 0; quad < quads; quad++) {
+        Quad d_written = staged.d_written[quad][step], d = weight[row][head] * d_written;
+        if (skip) d += skip.data[head] * staged.d_read[quad][step];
+        store(dv[row] + column + 4 * quad, d, width - 4 * quad);
+        by_weight += d_written * load_quad(v[row] + column + 4 * quad, width - 4 * quad);
+      }
+      d_weight[row][head] += (by_weight.x + by_weight.y) + (by_weight.z + by_weight.w);
+      if (skip) d_skip[row][head] += dot(dy[row] + column, v[row] + column, width);
+    });
+  }
+
+  INLINE void scan_tile(
+      Staged& staged, float* d_own, const float* before, Int quad, Int channels, Int n, Int count, Int rank) const {
+    auto written = reinterpret_cast<const float(*)[4]>(staged.written[quad]);
+    auto d_read = reinterpret_cast<const float(*)[4]>(staged.d_read[quad]);
+
+    // Walk the chunk forward again.
+    Vec s[4], kept[STEPS][4];
+    UNROLL for (int j = 0; j < 4; j++) s[j] = j < channels ? load(before + j * size, n) : Vec(0);
+    for (Int t = 0; t < count; t++) {
+      UNROLL for (int j = 0; j < 4; j++) kept[t][j] = s[j] *= staged.decay[t];
+      for (Int step = t * rank; step < (t + 1) * rank; step++) {
+        UNROLL for (int j = 0; j < 4; j++) s[j] += written[step][j] * staged.k[step];
+      }
+      for (Int step = t * rank; step < (t + 1) * rank; step++) {
+        UNROLL for (int j = 0; j < 4; j++) staged.dq[step] += d_read[step][j] * s[j];
+      }
+    }
+
+    // Then backward.
+    Vec ds[4], products[4];
+    UNROLL for (int j = 0; j < 4; j++) ds[j] = j < channels ? load(d_own + j * size, n) : Vec(0);
+    for (Int t = count - 1; t >= 0; t--) {
+      for (Int step = t * rank; step < (t + 1) * rank; step++) {
+        UNROLL for (int j = 0; j < 4; j++) ds[j] += d_read[step][j] * staged.q[step];
+      }
+      for (Int step = t * rank; step < (t + 1) * rank; step++) {
+        UNROLL for (int j = 0; j < 4; j++) {
+          staged.dk[step] += written[step][j] * ds[j];
+          products[j] = ds[j] * staged.k[step];
+        }
+        staged.d_written[quad][step] += sums(products);
+      }
+      UNROLL for (int j = 0; j < 4; j++) {
+        staged.d_log_decay[t] += ds[j] * kept[t][j];
+        ds[j] *= staged.decay[t];
+      }
+    }
+    UNROLL for (int j = 0; j < 4; j++) {
+      if (j < channels) store(d_own + j * size, ds[j], n);
+    }
+  }
+};
+KERNEL(ssd_scan_backward, SsdScanBackward)

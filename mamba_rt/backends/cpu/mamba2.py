@@ -1,0 +1,36 @@
+"""Mamba-2's scan."""
+
+from typing import Any
+
+from mamba_rt.backends.cpu.ssd import Recurrence, Ssd
+from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+
+
+class Mamba2(Ssd):
+    def mamba2_scan(
+        self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry, pending: Tensor = None
+    ) -> tuple[Tensor, Any]:
+        if not self._knows(batch):
+            return super().mamba2_scan(scan, inputs, batch, state, pending)
+        sizes = scan.shape.heads, scan.shape.head_dim, scan.shape.groups, scan.shape.state
+        if pending is not None:
+            tokens, tags, _ = split(pending, *scan.pending_widths)
+            places = state.final, tokens, tags, scan.a_log, tokens.shape[1] // PENDING_TOKENS, tags.shape[1]
+            self._launch("mamba2_add_pending", batch.sequences, batch, *sizes, PENDING_TOKENS, *places)
+        dt, decay = self.empty(inputs.raw_dt.shape), self.empty(inputs.raw_dt.shape)
+        steps = inputs.raw_dt, scan.dt_bias, scan.a_log, *map(float, scan.dt_limit)
+        self._by_rows("mamba2_steps", dt.shape, dt, decay, *steps)
+        y, scanned = self._recur(Recurrence(batch, *sizes, 1, *inputs[:3], decay, dt, scan.skip), state)
+        return y, (dt, steps, scanned)
+
+    def mamba2_scan_backward(
+        self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
+    ) -> None:
+        (dt, steps, scanned), shape = saved, scan.shape
+        d = self._recur_backward(d_inputs.x, dy, scanned, d_state)
+        for total, by_head in (d_inputs.b, d.k), (d_inputs.c, d.q):
+            self._by_rows("add_parts", total.shape, total, by_head, shape.heads // shape.groups, shape.state)
+        self._by_rows("mamba2_steps_backward", dt.shape, d_inputs.raw_dt, d.log_decay, d.weight, dt, *steps)
+        for parameter, shares in (scan.dt_bias, d_inputs.raw_dt), (scan.a_log, d.log_decay), (scan.skip, d.skip):
+            self._add_rows(parameter.grad, shares)
