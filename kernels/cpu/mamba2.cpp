@@ -34,34 +34,3 @@ struct Mamba2StepsBackward {
   }
 };
 KERNEL(mamba2_steps_backward, Mamba2StepsBackward)
-
-// Moves the tokens that a GPU left pending into S. A task takes one sequence.
-struct Mamba2AddPending {
-  Batch batch;
-  Int heads, head_dim, groups, size, capacity;
-  Floats state, tokens, tags, a_log;
-  Int token_width, tags_width;
-
-  void run(Int sequence) const {
-    Int position = batch.positions[sequence][0], slot = batch.slot(sequence);
-    if (position < 0) return;
-    for (Int t = 0; t < capacity; t++) {
-      float *x = tokens[slot] + t * token_width, *b = x + heads * head_dim, *dt = b + groups * size;
-      for (Int head = 0; head < heads; head++) {
-        if (dt[head] == 0) continue;
-        if (t < position % capacity) add(state[slot], x, b + head / (heads / groups) * size, dt[head], head);
-        dt[head] = 0;
-      }
-    }
-    clear(tags[slot], tags_width);
-  }
-
-  void add(float* s, const float* x, const float* b, float dt, Int head) const {
-    Vec decay = exp(-dt * exp(Vec(a_log.data[head])));
-    for (Int channel = head * head_dim; channel < (head + 1) * head_dim; channel++) {
-      float* own = s + channel * size;
-      EACH_VECTOR(i, n, size) store(own + i, decay * load(own + i, n) + dt * x[channel] * load(b + i, n), n);
-    }
-  }
-};
-KERNEL(mamba2_add_pending, Mamba2AddPending)

@@ -7,8 +7,6 @@
 #pragma once
 #include "kernel.h"
 
-constexpr Int MAX_RANK = 8;
-
 struct Ssd {
   static constexpr Int STEPS = 64;  // tokens times the rank, in a chunk
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 
+from mamba_rt.backends.cpu import CompiledBackend, compiler
 from mamba_rt.backends.cuda import CudaBackend, cublas, dlpack
 from mamba_rt.backends.cuda.array import GpuArray
 from mamba_rt.backends.cuda.collectives import CudaCollectives
@@ -22,11 +23,15 @@ from mamba_rt.backends.reference.collectives import MpiCollectives
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
-DEVICE_NAMES = re.compile("auto|cpu|cuda(:[0-9]{1,9})?")
-Device = Annotated[str, schema.Rule("one of auto, cpu, cuda, cuda:N", lambda name: bool(DEVICE_NAMES.fullmatch(name)))]
+DEVICE_NAMES = re.compile("auto|cpu|numpy|cuda(:[0-9]{1,9})?")
+Device = Annotated[
+    str, schema.Rule("one of auto, cpu, numpy, cuda, cuda:N", lambda name: bool(DEVICE_NAMES.fullmatch(name)))
+]
 Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
 GemmMode = Literal["deterministic", "cublas", "cublas-pedantic"]
-SUPPORTED = {"cpu": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}  # the first is what `auto` means
+ON_HOST = "cpu", "numpy"
+# The first of each is what `auto` means.
+SUPPORTED = {"cpu": ("f32", "bf16", "f64"), "numpy": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}
 
 
 def open_backend(
@@ -36,14 +41,24 @@ def open_backend(
     schema.convert(Device, device, "device")
     schema.convert(Dtype, dtype, "dtype")
     schema.convert(GemmMode, gemm, "gemm")
-    if device == "cpu" or (device == "auto" and (dtype == "f64" or why_no_gpu())):
+    if device in ON_HOST or (device == "auto" and (dtype == "f64" or why_no_gpu())):
         if gemm != "deterministic":
             raise MambaError(f"gemm mode {gemm!r} needs a GPU")
-        return CpuBackend(_checked_dtype("cpu", dtype))
+        return CpuBackend(_checked_dtype("numpy", dtype)) if device == "numpy" else _open_cpu(dtype)
     gpu = open_gpu(device)
     if gemm != "deterministic":
         cublas.library()
     return CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
+
+
+def _open_cpu(dtype: str) -> Backend:
+    """The compiled backend, if its compiler is installed. Only the reference has f64."""
+    chosen = _checked_dtype("cpu", dtype)
+    if compiler.is_installed() and dtype != "f64":
+        return CompiledBackend(chosen)
+    if dtype == "bf16":
+        raise MambaError("dtype 'bf16' does not run on 'cpu' without its compiled kernels: pip install 'mamba-rt[cpu]'")
+    return CpuBackend(chosen)
 
 
 def open_gpu(device: str = "cuda") -> Any:

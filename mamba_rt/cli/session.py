@@ -51,7 +51,7 @@ class Session:
         # Lines of a file that bring no seed each draw their own, so that equal prompts get different texts.
         shared = options.prompts is None and options.score is None and sampling.temperature
         self.sampling = dataclasses.replace(sampling, stop_ids=stop_ids, seed=seed if shared else sampling.seed)
-        self.about = f"{self.inference.ops.description}, {self.inference.ops.dtype}" + (
+        self.about = f"{self.inference.ops.description}, {self.inference.ops.matrix_dtype}" + (
             f", seed {seed}" if shared else ""
         )
 

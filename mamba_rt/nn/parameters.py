@@ -114,14 +114,14 @@ class Parameters:
                 self.size += round_up(math.prod(entry.shape), ALIGNMENT)
             self.spans[role] = slice(start, self.size)
 
-        narrow, self._matrices = ops.dtype != ops.wide, self.spans[Role.MATRIX].start
+        narrow, self._matrices = ops.matrix_dtype != ops.wide, self.spans[Role.MATRIX].start
         self.master = ops.zeros((self._matrices if narrow and not training else self.size,), ops.wide)
-        self.copy = ops.zeros((self.size - self._matrices,), ops.dtype) if narrow else None
+        self.copy = ops.zeros((self.size - self._matrices,), ops.matrix_dtype) if narrow else None
         self.grads: Tensor = None
         for entry in self.learned.values():
             entry.parameter.value = self.homes(entry)[-1]
         for entry in (entry for entry in plain.values() if entry.frozen):
-            dtype = ops.dtype if entry.role is Role.MATRIX else ops.wide
+            dtype = ops.matrix_dtype if entry.role is Role.MATRIX else ops.wide
             entry.parameter.value = entry.view(ops.zeros((math.prod(entry.shape),), dtype))
         for name, layout in self.layouts.items():
             entries[name].parameter.value = ops.quantized(layout)

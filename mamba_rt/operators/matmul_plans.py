@@ -154,7 +154,8 @@ def _placeholder(given: Any) -> Any:
     )
     if len(strides) != len(shape) or not all(abs(each) < 2**56 for each in strides):
         raise MambaError(f"'strides' must have {len(shape)} values below 2**56, not {strides}")
-    gpu = None if schema.convert(backends.Device, given.device, "device") == "cpu" else backends.open_gpu(given.device)
+    on_host = schema.convert(backends.Device, given.device, "device") in backends.ON_HOST
+    gpu = None if on_host else backends.open_gpu(given.device)
     return backends.eager_backend(gpu, F32).placeholder(shape, strides, as_dtype(given.dtype, "dtype"))
 
 

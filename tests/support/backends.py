@@ -15,12 +15,13 @@ from mamba_rt.backends.interface.runtime import DTYPES
 from rounding import BITS, RoundingBackend
 from tolerances import assert_close as assert_close
 
+# `cpu` is the compiled backend, but in f64, which only the reference has. `numpy` is the reference.
 # `portable` is a real GPU running the kernels that sm_80 gets. `emulator` is an emulated sm_80, `hopper` an sm_90a.
 EMULATORS = {"emulator": emulator.Emulator, "hopper": emulator.Hopper}
 GPU = ["cuda-f32", "cuda-bf16", "cuda-f16", "portable-bf16"]
 EMULATED = ["emulator-f32", "emulator-bf16"]
 KERNELS = EMULATED + GPU
-ALL = ["cpu-f32", *KERNELS]
+ALL = ["cpu-f32", "numpy-f32", *KERNELS]
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def portable_gpu():
 def backend(name, graphs=True, isolate=False):
     """Skips the test if this machine cannot run it. `cublas` and `pedantic` are a GPU in those modes."""
     device, dtype = name.split("-")
-    if device == "cpu":
+    if device in ("cpu", "numpy"):
         return open_backend(device, dtype)
     if device.startswith("rounding"):
         return RoundingBackend(BITS[dtype], grid=int(device.removeprefix("rounding")))

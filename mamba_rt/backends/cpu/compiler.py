@@ -63,7 +63,21 @@ def build(folder: Path, target: tuple[str, ...]) -> Path:
     """Leaves the library in `folder`."""
     kernels, whole, built = shipped("kernels") / "cpu", folder / "kernels.cpp", folder / "kernels.so"
     whole.write_text("".join(f'#include "{path.name}"\n' for path in sorted(kernels.glob("*.cpp"))))
-    command = [sys.executable, "-P", "-m", "ziglang", "cc", *OPTIONS, *LINKING, *target, "-I", kernels, whole, "-o", built]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "ziglang",
+        "cc",
+        *OPTIONS,
+        *LINKING,
+        *target,
+        "-I",
+        kernels,
+        whole,
+        "-o",
+        built,
+    ]
     caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
     result = subprocess.run(list(map(str, command)), env=os.environ | caches, capture_output=True, text=True)
     if result.returncode:

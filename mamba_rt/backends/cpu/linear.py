@@ -71,4 +71,6 @@ class Linear(CompiledRuntime):
     def _matmul(self, c: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> None:
         tasks = ceil_div(c.shape[0], BACKWARD_TILE[0]) * ceil_div(c.shape[1], BACKWARD_TILE[1])
         steps = (stride // a.itemsize for stride in a.strides)
-        self._launch(f"matmul_{b.dtype.name}", tasks, c, a[:, :1], *steps, b, *c.shape, len(b), accumulate, *BACKWARD_TILE)
+        self._launch(
+            f"matmul_{b.dtype.name}", tasks, c, a[:, :1], *steps, b, *c.shape, len(b), accumulate, *BACKWARD_TILE
+        )

@@ -20,7 +20,9 @@ class Mamba1(CompiledRuntime):
         parts = split(self.linear(x, scan.x_proj), *scan.widths)
         if scan.eps:
             gains = scan.gains or [Parameter(np.ones(width, self.wide)) for width in scan.widths]
-            parts = [self.add_norm(part, None, gain, None, scan.eps)[0] for part, gain in zip(parts, gains, strict=True)]
+            parts = [
+                self.add_norm(part, None, gain, None, scan.eps)[0] for part, gain in zip(parts, gains, strict=True)
+            ]
         r, b, c = parts
         return self.bare_scan(scan.bare, BareInputs(x, z, self.linear(r, scan.dt_proj), b, c), batch, state)
 

@@ -1,10 +1,13 @@
 """Mamba-2's scan."""
 
+import functools
 from typing import Any
 
 from mamba_rt.backends.cpu.ssd import Recurrence, Ssd
 from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.reference.mamba2 import _add_pending
+from mamba_rt.backends.reference.runtime import through_slots
 
 
 class Mamba2(Ssd):
@@ -13,11 +16,14 @@ class Mamba2(Ssd):
     ) -> tuple[Tensor, Any]:
         if not self._knows(batch):
             return super().mamba2_scan(scan, inputs, batch, state, pending)
-        sizes = scan.shape.heads, scan.shape.head_dim, scan.shape.groups, scan.shape.state
+        shape = scan.shape
+        sizes = shape.heads, shape.head_dim, shape.groups, shape.state
         if pending is not None:
             tokens, tags, _ = split(pending, *scan.pending_widths)
-            places = state.final, tokens, tags, scan.a_log, tokens.shape[1] // PENDING_TOKENS, tags.shape[1]
-            self._launch("mamba2_add_pending", batch.sequences, batch, *sizes, PENDING_TOKENS, *places)
+            pending_dt = tokens.reshape(len(tokens), PENDING_TOKENS, -1)[..., shape.channels + shape.keys :]
+            add_pending = functools.partial(through_slots(_add_pending), scan, batch, state.final, pending)
+            for marks in pending_dt[..., : shape.heads], tags[:, None]:
+                self._if_marked(batch, marks, add_pending)
         dt, decay = self.empty(inputs.raw_dt.shape), self.empty(inputs.raw_dt.shape)
         steps = inputs.raw_dt, scan.dt_bias, scan.a_log, *map(float, scan.dt_limit)
         self._by_rows("mamba2_steps", dt.shape, dt, decay, *steps)

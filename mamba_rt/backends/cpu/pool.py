@@ -77,6 +77,8 @@ def _words(arguments: tuple[Any, ...]) -> list[int]:
             words += _words((each.positions, each.slots, each.length))
         elif isinstance(each, Carry):
             words += _words((each.initial, each.final))
+        elif callable(each):
+            words.append(ctypes.cast(each, ctypes.c_void_p).value or 0)
         else:
             words.append(each)
     return words

@@ -1,5 +1,7 @@
 """The recurrence under Mamba-2 and Mamba-3, which kernels/cpu/ssd.h defines."""
 
+import ctypes
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mamba_rt.backends.cpu.runtime import CompiledRuntime
@@ -39,6 +41,19 @@ class Gradients(NamedTuple):
 
 
 class Ssd(CompiledRuntime):
+    def _if_marked(self, batch: Batch, marks: Tensor, function: Callable[[], None]) -> None:
+        """Calls the function, also in a replay, if a sequence's `marks` (slots, runs, width) are not all zeros."""
+
+        @ctypes.CFUNCTYPE(None)
+        def callback() -> None:
+            recording, self._recording = self._recording, None
+            function()
+            self._recording = recording
+
+        _, runs, width = marks.shape
+        step = marks.strides[1] // marks.itemsize
+        self._launch("if_marked", 1, batch, batch.sequences, marks, runs, step, width, callback)
+
     def _recur(self, scan: Recurrence, state: Carry) -> tuple[Tensor, Any]:
         """y, and what the backward pass needs."""
         batch, y = scan.batch, self.empty(scan.v.shape)

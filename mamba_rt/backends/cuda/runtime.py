@@ -45,6 +45,10 @@ class CudaRuntime:
         self._recordings: list[list[Work]] = []
         self._constants: WeakValueDictionary[tuple, Tensor] = WeakValueDictionary()
 
+    @property
+    def matrix_dtype(self) -> np.dtype:
+        return self.dtype
+
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         size, dtype = math.prod(shape), np.dtype(dtype)
         return Tensor(self.memory.new(size * dtype.itemsize), (size,), dtype, 0).reshape(*shape)

@@ -98,9 +98,13 @@ class Traits:
 
 class Runtime(Protocol):
     description: str  # the device, for people
-    dtype: np.dtype  # of activations and weight matrices
+    dtype: np.dtype  # of activations
     wide: np.dtype  # of the residual stream, states, gradients and small parameters: f32, or f64 if `dtype` is
     traits: Traits
+
+    @property
+    def matrix_dtype(self) -> np.dtype:
+        """Of weight matrices. It is `dtype`, but for bf16 on the CPU, where the activations stay in f32."""
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         """A contiguous tensor that outlives programs. It takes memory from its first use."""

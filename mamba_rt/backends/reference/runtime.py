@@ -42,12 +42,16 @@ def through_slots(op: Op) -> Op:
 
 
 class CpuRuntime:
-    description = "cpu"
+    description = "cpu (NumPy)"
     traits = Traits(is_gpu=False, asynchronous=False, prefill_tokens=1024, cheap_tokens=0)
 
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         self.dtype: np.dtype = np.dtype(dtype)
         self.wide: np.dtype = self.dtype
+
+    @property
+    def matrix_dtype(self) -> np.dtype:
+        return self.dtype
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.zeros(shape, dtype)
