@@ -137,7 +137,7 @@ def test_packed_documents_never_meet(case, name):
     net, where, ids = network(case, name), positions([30, 40], length=70), tokens(1, 71)
     edited = np.where(np.arange(71) < 30, (ids + 1) % 61, ids)
     later = [train_pass(net, each, where).losses[:, 30:] for each in (edited, ids)]
-    if (case, name) == ("moe", "cpu-f32"):  # BLAS rounds an expert's rows by their number
+    if (case, name) == ("moe", "numpy-f32"):  # BLAS rounds an expert's rows by their number
         assert_close(*later, name)
     else:
         assert_same_bits(*later)

@@ -82,16 +82,16 @@ def test_a_weight_that_is_not_finite_stays_so(format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("name", ["cpu-f32", "emulator-bf16", "emulator-f16", *GPU])
+@pytest.mark.parametrize("name", ["cpu-f32", "numpy-f32", "emulator-bf16", "emulator-f16", *GPU])
 def test_a_product(name, format):
-    assert_product(name, format, 70, np.arange(256) // 128, [3] if name == "cpu-f32" else [1, 3])
+    assert_product(name, format, 70, np.arange(256) // 128, [3] if name == "numpy-f32" else [1, 3])
 
 
 @pytest.mark.parametrize("size", [20, 64, 300])
-@pytest.mark.parametrize("name", ["cpu-f32", "emulator-bf16", *GPU])
+@pytest.mark.parametrize("name", ["cpu-f32", "numpy-f32", "emulator-bf16", *GPU])
 def test_columns_in_any_order_and_groups_of_any_size(name, size):
     labels = np.random.default_rng(0).permutation(380) // size
-    assert_product(name, "int4", 33, labels, [3] if name == "cpu-f32" else [1, 70])
+    assert_product(name, "int4", 33, labels, [3] if name == "numpy-f32" else [1, 70])
 
 
 @pytest.mark.parametrize("name", ["emulator-bf16", "emulator-f32"])

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from mamba_rt.backends.cpu.compiler import library
+from mamba_rt.utils.resources import cache_folder
 from mamba_rt.cli.train import main
 
 SCRIPT = Path(__file__).parents[2] / "train.py"
@@ -27,7 +29,15 @@ def move_in(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("mamba_rt.data.corpus.cache_folder", lambda: tmp_path / "cache")
     Path("tiny.yaml").write_text(CONFIG)
+    share_kernels(tmp_path / "cache")
     Path("book.txt").write_text(TEXT)
+
+
+def share_kernels(cache):
+    """So that a process with this cache does not compile the CPU's kernels again."""
+    library()
+    cache.mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(cache_folder().resolve() / "kernels")
 
 
 def train(arguments, config="tiny.yaml"):

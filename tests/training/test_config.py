@@ -98,7 +98,7 @@ def test_bad_files_are_refused(text, message):
         ("train.steps", "must have the form key=value"),
         ("model=3", "'model' must be a mapping"),
         ("device=tpu", "not 'tpu'"),
-        ("dtype=bf16", "'bf16' does not run on 'cpu'"),
+        ("dtype=f16", "'f16' does not run on 'cpu'"),
         ("train.segment_len=5", "must divide"),
         ("model.layers=attention train.carry_state=true", "'train.carry_state' needs a state of fixed size"),
         ("data.path=absent.txt", "'absent.txt'"),

@@ -6,7 +6,7 @@ from mamba_rt.backends.cpu.runtime import CompiledRuntime, row_tasks
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
 from mamba_rt.utils.sizes import ceil_div
 
-CONV_BLOCK, MAX_TAPS = 256, 8  # as in conv.cpp
+CONV_BLOCK = 256  # as in conv.cpp
 
 
 class Layers(CompiledRuntime):
@@ -82,7 +82,7 @@ class Layers(CompiledRuntime):
         self, x: Tensor, weight: Parameter, bias: Parameter | None, batch: Batch, state: Carry, silu: bool = True
     ) -> Tensor:
         (channels, taps), out = weight.value.shape, self.empty(x.shape)
-        if not self._knows(batch) or taps > MAX_TAPS:
+        if not self._knows(batch):
             return super().conv(x, weight, bias, batch, state, silu)
         tasks = batch.sequences * ceil_div(channels, CONV_BLOCK)
         self._launch("conv", tasks, batch, channels, taps, silu, x, weight, bias, state, out)
@@ -101,8 +101,6 @@ class Layers(CompiledRuntime):
         silu: bool = True,
     ) -> None:
         channels, taps = weight.value.shape
-        if taps > MAX_TAPS:
-            return super().conv_backward(dx, d_out, x, weight, bias, batch, state, d_state, silu)
         d_weights, d_biases = self.empty((batch.sequences, channels * taps)), self.empty((batch.sequences, channels))
         tasks = batch.sequences * ceil_div(channels, CONV_BLOCK)
         forward = batch, channels, taps, silu, x, weight, bias, state

@@ -1,0 +1,144 @@
+"""What is particular to the compiled CPU backend. The model tests run on it as `cpu-f32`."""
+
+import ctypes
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import mamba_rt
+from backends import assert_close, assert_same_bits, backend
+from checkpoints import GOLDEN
+from families import MAIN, SMALL, STACKED
+from mamba_rt import MambaError
+from mamba_rt.api.model import Model
+from mamba_rt.backends import open_backend
+from mamba_rt.backends.cpu import compiler, pool
+from mamba_rt.backends.interface.runtime import DTYPES, Parameter
+from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.training.passes import LossProgram
+from specimens import logits_in_pieces, model, network, tokens, train_pass
+
+NOT_DRAGON = [case for case in SMALL if not case.startswith("dragon")]
+
+
+def test_the_device_and_the_dtype_choose_the_backend(monkeypatch):
+    assert "compiled" in open_backend("cpu").description
+    assert "NumPy" in open_backend("numpy").description and "NumPy" in open_backend("cpu", "f64").description
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    assert "NumPy" in open_backend("cpu").description
+    with pytest.raises(MambaError, match=r"mamba-rt\[cpu\]"):
+        open_backend("cpu", "bf16")
+
+
+@pytest.mark.parametrize(("wanted", "expected"), [("2", 2), ("64", 4), ("0", 4), ("many", 4)])
+def test_omp_num_threads_only_lowers_the_threads(wanted, expected, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(4), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", wanted)
+    assert pool.allowed_threads() == expected
+
+
+def test_the_library_is_built_once_and_again_if_damaged(tmp_path, monkeypatch, capsys):
+    def build(folder, target):
+        (folder / "built").write_bytes(b"library")
+        return folder / "built"
+
+    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setattr(ctypes, "CDLL", str)
+    monkeypatch.setenv("MAMBA_RT_CACHE", str(tmp_path))
+
+    def compiles():
+        compiler.library.__wrapped__()
+        return "compiling" in capsys.readouterr().err
+
+    assert compiles() and not compiles()
+    (entry,) = tmp_path.glob("kernels/*")
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert compiles() and not compiles()
+    monkeypatch.setenv("MAMBA_RT_CACHE", str(entry))  # not a folder
+    assert compiles()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", "aarch64-macos", "x86_64-linux-gnu", "x86_64-windows-gnu"])
+def test_the_kernels_build_for_other_machines(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "LINKING", ("-shared", "-nostdlib") if "linux" in target else ("-shared",))
+    cpu = "x86_64_v4" if target.startswith("x86") else "baseline"
+    assert compiler.build(tmp_path, ("-target", target, f"-mcpu={cpu}")).stat().st_size
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (7, 13, 5), (100, 70, 1601), (300, 131, 40)])
+def test_products_of_any_shape_are_right_and_alike_in_any_batch(rows, outputs, inputs, dtype):
+    ops, random = backend("cpu-f32"), np.random.default_rng(0)
+    shapes = (rows, inputs), (rows, outputs), (outputs, inputs), (outputs,)
+    x, dy, values, shifts = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+    weight, bias = Parameter(values.astype(DTYPES[dtype]), np.ones_like(values)), Parameter(shifts, 0 * shifts)
+    exact, y = weight.value.astype(np.float64), ops.linear(x, weight, bias)
+    assert_close(y, x @ exact.T + shifts, "cpu-f32")
+    for count in 1, 2, 3, 4:
+        assert_same_bits(ops.linear(x[-count:], weight, bias), y[-count:])
+    assert_close(ops.linear_backward(dy, x, weight, bias), dy @ exact, "cpu-f32")
+    assert_close(weight.grad, 1 + dy.T.astype(np.float64) @ x, "cpu-f32")
+    assert_close(bias.grad, dy.sum(axis=0, dtype=np.float64), "cpu-f32")
+
+
+@pytest.mark.parametrize("case", MAIN)
+def test_results_do_not_depend_on_the_threads(case):
+    def results(threads):
+        net = network(case, "cpu-f32", training=True)
+        net.ops.threads = threads
+        grads = train_pass(net, tokens(5, 70), np.tile(np.arange(70), (5, 1))).grads
+        return [*grads.values(), Model(net).forward(tokens(3, 70))[0]]
+
+    for found, expected in zip(results(3), results(1), strict=True):
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("case", NOT_DRAGON)
+def test_logits_depend_on_neither_the_batch_nor_the_cuts(case):
+    specimen, ids = model(case, "cpu-f32"), tokens(5, 75)
+    whole = specimen.forward(ids)[0][3:4]
+    assert_same_bits(logits_in_pieces(specimen, ids[3:4], [1, 2, 3, 4, 30, 31, 32, 33, 70]), whole)
+
+
+@pytest.mark.parametrize("case", [case for case in STACKED if case != "moe"])
+def test_later_decode_steps_are_replayed_without_python(case, monkeypatch):
+    specimen = model(case, "cpu-f32")
+    first = specimen.generate([[1]], 9, temperature=0)
+    monkeypatch.setattr(specimen._network, "features", None)
+    assert specimen.generate([[1]], 9, temperature=0) == first
+
+
+@pytest.mark.parametrize("case", MAIN)
+def test_bf16_weights_act_as_their_values_in_f32(case):
+    narrow, wide = (network(case, name, training=True) for name in ("cpu-bf16", "cpu-f32"))
+    optimizer, ids = AdamW(narrow.parameters, OptimConfig()), tokens(2, 20)
+    optimizer.reset()
+    LossProgram(narrow, (2, 19), optimizer.loss_scale)(ids[:, :-1], ids[:, 1:])
+    optimizer.step(1e-2)
+    for name, entry in narrow.parameters.entries.items():
+        assert_same_bits(entry.parameter.value.ravel(), narrow.parameters.read(name).astype(entry.parameter.value.dtype).ravel())
+        wide.parameters.write(name, entry.parameter.value)
+    assert narrow.head.value.dtype == DTYPES["bf16"]
+    assert_close(Model(narrow).forward(ids)[0], Model(wide).forward(ids)[0], "cpu-f32")
+
+
+def logits_on_three_threads(_=None):
+    specimen = mamba_rt.load(GOLDEN / "mamba2-hf", "cpu")
+    specimen._ops.threads = 3
+    return specimen.forward(tokens(4, 40))[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_threads_and_forked_children_share_the_pool():
+    expected = logits_on_three_threads()
+    with ThreadPoolExecutor(3) as threads:
+        found = list(threads.map(logits_on_three_threads, range(6)))
+    if "fork" in multiprocessing.get_all_start_methods():
+        with multiprocessing.get_context("fork").Pool(1) as children:
+            found.append(children.apply_async(logits_on_three_threads).get(60))
+    for each in found:
+        assert_same_bits(each, expected)
