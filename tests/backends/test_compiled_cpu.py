@@ -90,7 +90,7 @@ def test_results_do_not_depend_on_the_threads(case):
     def results(threads):
         net = network(case, "cpu-f32", training=True)
         net.ops.threads = threads
-        grads = train_pass(net, tokens(5, 70), np.tile(np.arange(70), (5, 1))).grads
+        grads = train_pass(net, tokens(5, 71), np.tile(np.arange(70), (5, 1))).grads
         return [*grads.values(), Model(net).forward(tokens(3, 70))[0]]
 
     for found, expected in zip(results(3), results(1), strict=True):
@@ -120,7 +120,9 @@ def test_bf16_weights_act_as_their_values_in_f32(case):
     LossProgram(narrow, (2, 19), optimizer.loss_scale)(ids[:, :-1], ids[:, 1:])
     optimizer.step(1e-2)
     for name, entry in narrow.parameters.entries.items():
-        assert_same_bits(entry.parameter.value.ravel(), narrow.parameters.read(name).astype(entry.parameter.value.dtype).ravel())
+        assert_same_bits(
+            entry.parameter.value.ravel(), narrow.parameters.read(name).astype(entry.parameter.value.dtype).ravel()
+        )
         wide.parameters.write(name, entry.parameter.value)
     assert narrow.head.value.dtype == DTYPES["bf16"]
     assert_close(Model(narrow).forward(ids)[0], Model(wide).forward(ids)[0], "cpu-f32")

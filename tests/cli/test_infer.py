@@ -248,7 +248,7 @@ def test_scoring_a_file(run, model):
         (["--prompt", "a", "--stop", ""], "--stop"),
         (["--prompt", "a", "--batch-size", "0"], "--batch-size"),
         (["--prompt", "a", "--device", "tpu"], "'tpu'"),
-        (["--prompt", "a", "--dtype", "bf16"], "'bf16'"),
+        (["--prompt", "a", "--dtype", "f16"], "'f16'"),
         (["--prompt", "a", "--gemm", "cublas"], "needs a GPU"),
         (["--prompt", "a", "--state", "absent"], "'absent'"),
         (["--prompt", "a", "--save-state", "absent/state"], "'absent/state'"),

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from mamba_rt.backends.cpu.compiler import library
-from mamba_rt.utils.resources import cache_folder
 from mamba_rt.cli.train import main
+from mamba_rt.utils.resources import cache_folder
 
 SCRIPT = Path(__file__).parents[2] / "train.py"
 TEXT = "".join(f"{n} and {n % 7} make {n + n % 7}.\n" for n in range(300))

@@ -15,7 +15,7 @@ import pytest
 
 from backends import backend
 from mamba_rt import backends
-from mamba_rt.backends.reference import CpuBackend
+from mamba_rt.backends.cpu import CompiledBackend
 from mamba_rt.training.step import TrainStep
 from runs import assert_same_run, metrics, move_in, refusal, start, train, train_apart
 
@@ -198,14 +198,14 @@ def test_an_output_that_overflows_is_named_and_not_saved(name, monkeypatch):
 
 
 def test_a_gradient_that_is_not_finite_is_named_and_never_applied(monkeypatch):
-    backward, seen = CpuBackend.conv_backward, []
+    backward, seen = CompiledBackend.conv_backward, []
 
     def broken(ops, dx, d_out, x, weight, *rest):
         backward(ops, dx, d_out, x, weight, *rest)
         weight.grad[0, 0] = np.nan
 
     def spoil(learner):
-        monkeypatch.setattr(CpuBackend, "conv_backward", broken)
+        monkeypatch.setattr(CompiledBackend, "conv_backward", broken)
         seen.extend([learner.network.parameters.master, learner.network.parameters.master.copy()])
 
     before_step(monkeypatch, 3, spoil)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from numpy._core._multiarray_umath import __cpu_features__ as FEATURES  # type: ignore[attr-defined]
+from numpy._core._multiarray_umath import __cpu_features__ as FEATURES  # type: ignore[import-not-found]
 
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.resources import cache_folder, shipped

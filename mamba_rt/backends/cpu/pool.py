@@ -21,6 +21,10 @@ def allowed_threads() -> int:
 
 
 class Pool:
+    _helpers: int
+    _asleep: bool  # whether any helper is
+    _alarm: threading.Condition
+
     def __init__(self) -> None:
         self._library = library()
         self._run = self._library.run

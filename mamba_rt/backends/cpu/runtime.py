@@ -37,15 +37,15 @@ class Recorder(CpuBackend):
     _recording: Recording | None = None
 
 
-def _heard(op: Callable[..., Any]) -> Callable[..., Any]:
+def _heard(name: str) -> Callable[..., Any]:
     """An op that only fills its arguments can be called again. One that returns new arrays ends the recording."""
 
-    @functools.wraps(op)
     def call(self: Recorder, *arguments: Any, **options: Any) -> Any:
         recording, self._recording = self._recording, None
-        result = op(self, *arguments, **options)
+        op = functools.partial(getattr(super(Recorder, self), name), *arguments, **options)
+        result = op()
         if recording and result is None:
-            recording.steps.append(functools.partial(op, self, *arguments, **options))
+            recording.steps.append(op)
             self._recording = recording
         return result
 
@@ -53,8 +53,8 @@ def _heard(op: Callable[..., Any]) -> Callable[..., Any]:
 
 
 for _name in {*dir(CpuBackend)} - {*dir(CpuRuntime)} | {"write", "copy", "clear", "convert", "reverse"}:
-    if not _name.startswith("_") and callable(_op := getattr(CpuBackend, _name)):
-        setattr(Recorder, _name, _heard(_op))
+    if not _name.startswith("_") and callable(getattr(CpuBackend, _name)):
+        setattr(Recorder, _name, _heard(_name))
 
 
 class CompiledRuntime(Recorder):
