@@ -15,32 +15,27 @@ struct LogSoftmax {
   float of(float logit) const { return (logit - highest) - log(total); }
 };
 
-struct CrossEntropy {
+// Given `scales`, it replaces the logits by their gradient.
+struct SoftmaxLoss {
   Rows rows;
-  Floats losses, d_logits, logits;
+  Floats losses, logits;
   Ints targets;
-  Floats weight, loss_scale;
+  Floats scales;
 
   void run(Int task) const {
     EACH_ROW(row) {
       Int target = targets.data[row];
-      if (target < 0) {
-        losses.data[row] = 0;
-        if (d_logits) clear(d_logits[row], rows.width);
-        continue;
-      }
-      LogSoftmax softmax(logits[row], rows.width);
-      losses.data[row] = -softmax.of(logits[row][target]);
-      if (!d_logits) continue;
-      float factor = *weight.data * *loss_scale.data;
-      EACH_VECTOR(i, n, rows.width) {
-        store(d_logits[row] + i, exp(load(logits[row] + i, n) - softmax.highest) * (factor / softmax.total), n);
-      }
-      d_logits[row][target] -= factor;
+      float* own = logits[row];
+      LogSoftmax softmax(own, rows.width);
+      losses.data[row] = target < 0 ? 0 : -softmax.of(own[target]);
+      if (!scales) continue;
+      float scale = scales.data[row];
+      EACH_VECTOR(i, n, rows.width) store(own + i, exp(load(own + i, n) - softmax.highest) * (scale / softmax.total), n);
+      if (target >= 0) own[target] -= scale;
     }
   }
 };
-KERNEL(cross_entropy, CrossEntropy)
+KERNEL(softmax_loss, SoftmaxLoss)
 
 struct Score {
   Rows rows;

@@ -54,8 +54,9 @@ class Pass(NamedTuple):
 class Planner:
     """Chooses passes of up to `tokens` tokens and `rows` rows. Each costs as much as `overhead` more tokens."""
 
-    def __init__(self, tokens: int, rows: int, scored_rows: int, overhead: int) -> None:
+    def __init__(self, tokens: int, rows: int, scored_rows: int, overhead: int, shortest: int = PAGE) -> None:
         self.tokens, self.rows, self.scored_rows, self.overhead = tokens, rows, scored_rows, overhead
+        self.shortest = shortest  # a pass whose pieces are all shorter than a page may shrink to this length
 
     def shapes(self, aligned: bool, scored: bool) -> Iterator[Shape]:
         most_rows = min(power_of_two(self.scored_rows if scored else self.rows), MAX_ROWS)
@@ -92,6 +93,9 @@ class Planner:
             each.left_out += 1
         for each in chosen:
             each.left_out = 0
+        needed = max(self.shortest, power_of_two(max(wanted[each] for each in chosen)))
+        if needed < PAGE:
+            best = best._replace(length=needed)
         return Pass(best, [(each, min(wanted[each], best.length)) for each in chosen])
 
 

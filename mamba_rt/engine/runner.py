@@ -85,7 +85,9 @@ class Runner:
         self.prefixes = PrefixCache(self.cache, room.prefixes)
         self.padding_slot = room.slots - 1  # lower ones are handed out first, so this one never is
         overhead, scored_rows = max(PAGE, traits.cheap_tokens // 2), 1 if pass_tokens else room.sequences
-        self.planner = Planner(pass_tokens or traits.prefill_tokens, room.sequences, scored_rows, overhead)
+        self.planner = Planner(
+            pass_tokens or traits.prefill_tokens, room.sequences, scored_rows, overhead, traits.shortest_pass
+        )
         self.meter: Meter | None = None
         self.programs: dict[Any, tuple[Inputs, Callable[[], Tensor]]] = {}
 

@@ -144,3 +144,11 @@ def test_threads_and_forked_children_share_the_pool():
             found.append(children.apply_async(logits_on_three_threads).get(60))
     for each in found:
         assert_same_bits(each, expected)
+
+
+def test_short_prompts_are_not_padded_to_a_page(monkeypatch):
+    specimen, rows = model("mamba2", "cpu-f32"), []
+    embed = specimen._ops.embed
+    monkeypatch.setattr(specimen._ops, "embed", lambda ids, table: rows.append(len(ids)) or embed(ids, table))
+    specimen.generate(tokens(8, 4), 1, temperature=0)
+    assert max(rows) == 8 * 4

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,8 @@ for _name in {*dir(CpuBackend)} - {*dir(CpuRuntime)} | {"write", "copy", "clear"
 
 
 class CompiledRuntime(Recorder):
+    traits = replace(CpuRuntime.traits, shortest_pass=2)
+
     def __init__(self, matrix_dtype: DTypeLike = np.float32, threads: int | None = None) -> None:
         """Only weight matrices take `matrix_dtype`. All else is f32."""
         super().__init__(np.float32)

@@ -7,10 +7,10 @@ from mamba_rt.utils.sizes import ceil_div
 
 
 class Training(CompiledRuntime):
-    def cross_entropy(
-        self, losses: Tensor, d_logits: Tensor, logits: Tensor, targets: Tensor, weight: Tensor, loss_scale: Tensor
-    ) -> None:
-        self._by_rows("cross_entropy", logits.shape, losses, d_logits, logits, targets, weight, loss_scale)
+    def softmax_loss(self, losses: Tensor, logits: Tensor, targets: Tensor, scales: Tensor) -> Tensor:
+        scales = None if scales is None else scales.astype(self.wide)
+        self._by_rows("softmax_loss", logits.shape, losses, logits, targets, scales)
+        return None if scales is None else logits
 
     def score(self, likeliest: Tensor, logprobs: Tensor, logits: Tensor, targets: Tensor) -> None:
         self._by_rows("score", logits.shape, likeliest, logprobs, logits, targets)

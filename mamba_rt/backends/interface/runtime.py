@@ -94,6 +94,7 @@ class Traits:
     asynchronous: bool  # whether the host runs ahead of the device
     prefill_tokens: int  # the most that one pass should read
     cheap_tokens: int  # a pass of so many costs little more than a pass of one
+    shortest_pass: int = PAGE  # tokens in a row of prefill. A device that pays for every token of padding has fewer
 
 
 class Runtime(Protocol):
