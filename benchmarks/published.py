@@ -72,5 +72,14 @@ PUBLISHED: dict[str, dict] = {
 }
 
 
+def keys_of(name: str) -> dict:
+    """A Granite's name may end in how many layers to keep, as in granite-4-h-tiny/10."""
+    name, _, layers = name.partition("/")
+    keys = PUBLISHED[name]
+    if not layers:
+        return keys
+    return keys | {"num_hidden_layers": int(layers), "layer_types": keys["layer_types"][: int(layers)]}
+
+
 def config_of(name: str) -> ModelConfig:
-    return configs.read(PUBLISHED[name])
+    return configs.read(keys_of(name))

@@ -9,6 +9,7 @@ import numpy as np
 from mamba_rt.backends.interface import Backend
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.utils import schema
+from published import config_of
 
 SIZES = {"tiny": (128, 3), "130m": (768, 24), "370m": (1024, 48), "1.4b": (2048, 48), "2.8b": (2560, 64)}
 FAMILIES = {
@@ -16,12 +17,17 @@ FAMILIES = {
     "mamba2": {"layers": "mamba2"},
     "mamba3": {"layers": "mamba3"},
     "mimo": {"layers": "mamba3", "mamba3": {"is_mimo": True}},
-    "hybrid": {"layers": ["mamba2", "mamba2", "attention"]},
+    "hybrid": {  # at 130m, configs/hybrid.yaml
+        "layers": ["mamba2"] * 4 + ["attention"] + ["mamba2"] * 3,
+        "attention": {"num_heads": 12, "num_heads_kv": 4, "rotary_emb_dim": 32},
+    },
 }
 
 
 def model_config(family: str, size: str) -> ModelConfig:
-    """`size` is a name, or width x layers, such as 768x2."""
+    """`size` is a name, or width x layers, such as 768x2. Of the family `published`, it is a name in published.py."""
+    if family == "published":
+        return config_of(size)
     d_model, n_layer = SIZES.get(size) or size.split("x")
     sizes = {"d_model": d_model, "n_layer": n_layer, "vocab_size": 256 if size == "tiny" else 50277}
     return schema.build(ModelConfig, {**sizes, **FAMILIES[family]})

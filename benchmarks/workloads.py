@@ -2,6 +2,7 @@
 
     python benchmarks/workloads.py                                       # the standard rows
     python benchmarks/workloads.py train:mamba2:130m:16:2048 prefill:mamba1:130m:8:2048 decode:mamba2:2.8b:64
+    python benchmarks/workloads.py decode:published:nemotron-nano-9b-v2:1:2048 decode:hybrid:130m:32:3800
 
 A decode row may also give the prompts' length.
 Any row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
