@@ -24,7 +24,8 @@ from mamba_rt.cli import plain_errors
 from mamba_rt.cli.profiling import table
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from timing import model_config, seconds
 

@@ -16,6 +16,7 @@ train:
   batch_size: 16
   seq_len: 2048
   accumulate: 16
+  recompute: auto
   log_every: 1
   eval_every: 250
   save_every: 250

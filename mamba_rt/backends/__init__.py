@@ -153,6 +153,7 @@ def planning_backend(dtype: str = "auto") -> CudaBackend:
     """Records and plans as for an H100, so that `memory.planned_bytes` is known without a GPU. It runs nothing."""
     h100 = SimpleNamespace(name="planned for an H100", target=Target("sm_90a", 227 << 10), multiprocessors=132)
     h100.allocate = h100.free = h100.fill = h100.upload = lambda *_: 0  # some ops fill a table as they record
+    h100.free_bytes = lambda: 78 << 30
     return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from mamba_rt.checkpoint import safetensors_file
 from mamba_rt.checkpoint.table_spec import TableSpec
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.optim.adamw import OptimConfig
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import parse_json, path_text

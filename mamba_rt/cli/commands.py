@@ -1,22 +1,27 @@
 """What `train.py` can do. Every check comes before the run's folder is made."""
 
 import dataclasses
+import functools
 import math
+import typing
+from collections.abc import Callable
 
 import numpy as np
 
 from mamba_rt import backends
 from mamba_rt.api.model import Model
+from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import DTYPES
 from mamba_rt.checkpoint.tokenizer import with_bos
 from mamba_rt.cli import profiling, terminal
 from mamba_rt.data.arrays import Examples
 from mamba_rt.distributed.group import ALONE, ProcessGroup
+from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.training import snapshot
-from mamba_rt.training.config import DataConfig
+from mamba_rt.training.config import DataConfig, RunConfig
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
@@ -83,10 +88,10 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
 
 def dry_run(settings: Settings) -> None:
     recipe = recipe_for(settings)
-    ops = backends.planning_backend(recipe.config.dtype)
-    train_step = TrainStep(ops, recipe.config)
+    train_step = _planned(lambda: backends.planning_backend(recipe.config.dtype), recipe.config)
     _describe(recipe, train_step)
-    total, temporary = ops.memory.planned_bytes, ops.memory.arena_wanted
+    memory = typing.cast(typing.Any, train_step.ops).memory
+    total, temporary = memory.planned_bytes, memory.arena_wanted
     print(f"planned GPU memory: {total:,} bytes ({total / 2**30:.2f} GiB)")
     print(f"  weights, gradients, moments and states: {(total - temporary) / 2**30:.2f} GiB")
     print(f"  activations: {temporary / 2**30:.2f} GiB")
@@ -118,10 +123,17 @@ def recipe_for(settings: Settings) -> Recipe:
 
 def _reserve(recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
     config = recipe.config
-    train_step = TrainStep(
-        backends.open_backend(config.device, config.dtype, config.graphs, config.gemm), config, group
-    )
+    opening = functools.partial(backends.open_backend, config.device, config.dtype, config.graphs, config.gemm)
+    train_step = _planned(opening, config, group)
     train_step.ops.reserve(ADVICE)
+    return train_step
+
+
+def _planned(opening: Callable[[], Backend], config: RunConfig, group: ProcessGroup = ALONE) -> TrainStep:
+    for recompute in typing.get_args(Recompute):  # from the fastest to the leanest
+        train_step = TrainStep(opening(), config, group, recompute)
+        if config.train.recompute != "auto" or all(group.all_gather(train_step.ops.fits())):
+            break
     return train_step
 
 
@@ -173,6 +185,8 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
     print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")
+    if train.recompute == "auto":
+        print(f"recompute: {train_step.recompute}")
 
 
 def _prompt(recipe: Recipe, data: Data) -> list[int]:

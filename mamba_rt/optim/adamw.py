@@ -1,38 +1,19 @@
-"""AdamW over the flat parameter buffers, with clipping, loss scaling and the learning-rate schedule."""
+"""AdamW, and perhaps Muon, over the flat parameter buffers, with clipping and loss scaling."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 
-from mamba_rt.backends.interface.core import Status
+from mamba_rt.backends.interface.core import Matrices, Status
 from mamba_rt.backends.interface.runtime import Tensor, split
 from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.parameters import ALIGNMENT, Entry, Parameters, Role
-from mamba_rt.utils.schema import Fraction, Natural, NotNegative, Positive, Rule
+from mamba_rt.optim import muon
+from mamba_rt.optim.config import OptimConfig
+from mamba_rt.utils.sizes import round_up
 
 FIRST_LOSS_SCALE = 2.0**16  # in f16; other types have the range to do without
 GROWTH_INTERVAL = 1000  # clean updates before the loss scale doubles
-
-
-@dataclass(frozen=True)
-class OptimConfig:
-    lr: Positive = 1e-3
-    warmup_steps: Natural = 0
-    final_lr_fraction: Annotated[float, Rule("from 0 to 1", lambda value: 0 <= value <= 1)] = 0.1
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: NotNegative = 0.1
-    vector_decay: NotNegative = 0.0  # of biases, norm weights, A_log and D
-    clip: NotNegative = 1.0  # 0 is off
-
-    def learning_rate(self, step: int, steps: int) -> float:
-        """For `step`, counted from 1: a linear warm-up, then a cosine down to its final fraction at `steps`."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        progress = (step - self.warmup_steps - 1) / max(1, steps - self.warmup_steps - 1)
-        return self.lr * (1 - (1 - self.final_lr_fraction) * (1 - math.cos(math.pi * progress)) / 2)
 
 
 class AdamW:
@@ -46,6 +27,10 @@ class AdamW:
         self.scales_loss = self.ops.dtype == np.float16
         self.collectives = group.connect(self.ops)
         self._shards = {role: group.shards(span, ALIGNMENT) for role, span in parameters.spans.items()}
+        self._hidden = [entry for entry in parameters.learned.values() if entry.projection and config.method == "muon"]
+        self._shards[Role.MATRIX] = [
+            slice(*map(self._edge, (each.start, each.stop))) for each in self._shards[Role.MATRIX]
+        ]
         own = {role: shards[group.rank] for role, shards in self._shards.items()}
         sizes = [shard.stop - shard.start for shard in own.values()]
         self.moments = self.ops.zeros((2, sum(sizes)), self.ops.wide)
@@ -88,11 +73,14 @@ class AdamW:
         )
         copies: dict[Role, Tensor] = {} if flat.copy is None else {Role.MATRIX: flat.copy}
         for role, (shard, moments) in self._own.items():
-            if shard.stop > shard.start:
-                decay = config.vector_decay if role is Role.VECTOR else config.weight_decay
-                copy = copies[role][shard.start - matrices : shard.stop - matrices] if role in copies else None
-                buffers = flat.master[shard], copy, flat.grads[shard], moments
+            decay = config.vector_decay if role is Role.VECTOR else config.weight_decay
+            for span in self._between_hidden(shard):
+                copy = copies[role][_moved(span, matrices)] if role in copies else None
+                buffers = flat.master[span], copy, flat.grads[span], moments[:, _moved(span, shard.start)]
                 self.ops.adamw(*buffers, self.status, self._learning_rate, config.betas, config.eps, decay)
+        for group in muon.groups(map(self._matrices, self._hidden_in(self._own[Role.MATRIX][0]))):
+            scale = muon.update_scale(group[0].shape)
+            self.ops.muon(group, self.status, self._learning_rate, config.momentum, scale, config.weight_decay)
         if self.collectives:
             self.collectives.clear(flat.grads)
             for role in self._shards:
@@ -105,6 +93,32 @@ class AdamW:
 
     def _share(self, flat: Tensor, role: Role, start: int = 0) -> None:
         if self.collectives:
-            self.collectives.all_gather(
-                [flat[shard.start - start : shard.stop - start] for shard in self._shards[role]]
-            )
+            self.collectives.all_gather([flat[_moved(shard, start)] for shard in self._shards[role]])
+
+    def _edge(self, offset: int) -> int:
+        """Moves an edge between shards out of any matrix of Muon's, which one rank must have whole."""
+        cut = (_span(entry) for entry in self._hidden if entry.offset < offset < _span(entry).stop)
+        return next((min(span.start, span.stop, key=lambda edge: abs(edge - offset)) for span in cut), offset)
+
+    def _hidden_in(self, shard: slice) -> list[Entry]:
+        return [entry for entry in self._hidden if shard.start <= entry.offset < shard.stop]
+
+    def _between_hidden(self, shard: slice) -> list[slice]:
+        """The parts of a shard that AdamW updates."""
+        holes = [_span(entry) for entry in self._hidden_in(shard)]
+        starts, stops = [shard.start, *(hole.stop for hole in holes)], [*(hole.start for hole in holes), shard.stop]
+        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
+    def _matrices(self, entry: Entry) -> Matrices:
+        """Muon's momentum takes the place of AdamW's first moment."""
+        (shard, moments), (master, *copy) = self._own[Role.MATRIX], self.parameters.homes(entry)
+        momentum = entry.view(moments[0], shard.start)
+        return Matrices(master, copy[0] if copy else None, entry.parameter.grad, momentum, entry.experts or 1)
+
+
+def _span(entry: Entry) -> slice:
+    return slice(entry.offset, entry.offset + round_up(math.prod(entry.shape), ALIGNMENT))
+
+
+def _moved(span: slice, origin: int) -> slice:
+    return slice(span.start - origin, span.stop - origin)

@@ -9,7 +9,7 @@ from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.nn.float_model import HeadConfig
-from mamba_rt.optim.adamw import OptimConfig
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
 
@@ -44,7 +44,7 @@ class TrainConfig:
     batch_size: Count = 16
     seq_len: Count = 256
     accumulate: Count = 1  # batches in a step
-    recompute: Recompute = "none"
+    recompute: Literal["auto", Recompute] = "none"
     carry_state: bool = False
     segment_len: Count | None = None  # None: seq_len
     balance_loss: NotNegative = 0.0  # the weight of the experts' load-balancing loss

@@ -24,8 +24,11 @@ def check_extras(train: TrainConfig) -> None:
 
 
 class Reports:
-    def __init__(self, folder: RunFolder, train: TrainConfig, done: int, is_main: bool) -> None:
-        """Only the main rank reports anything."""
+    def __init__(
+        self, folder: RunFolder, train: TrainConfig, done: int, is_main: bool, peak_speed: float | None
+    ) -> None:
+        """Only the main rank reports anything. `peak_speed` is the tokens/s at the GPUs' peak, if that is known."""
+        self.peak_speed = peak_speed
         self.folder, self.plots, self.plotted = folder, train.plot and is_main, time.monotonic()
         self.events: Any = None
         if train.tensorboard and is_main:
@@ -40,7 +43,10 @@ class Reports:
 
     def log(self, record: dict[str, Any]) -> None:
         self.folder.log(record)
-        self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {record['tokens_per_second']:,} tokens/s", refresh=False)
+        speed = f"{record['tokens_per_second']:,} tokens/s"
+        if self.peak_speed:
+            speed += f", {record['tokens_per_second'] / self.peak_speed:.0%} of peak"
+        self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         if "val_loss" in record:
             line = f"step {record['step']}: loss {record['loss']:.4f}, validation loss {record['val_loss']:.4f}"
             tqdm.write(line + (f", accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""))

@@ -32,7 +32,7 @@ FIXED: tuple[str, ...] = (
     "train.accumulate",
     "train.carry",
 )
-FIXED += ("finetune.", "head.")
+FIXED += ("finetune.", "head.", "optim.method")
 NOTES = {"train.batch_size": ", for all ranks together"}
 
 

@@ -12,6 +12,7 @@ from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Carry, Tensor
 from mamba_rt.data.batches import DataBatch
 from mamba_rt.distributed.group import ALONE, ProcessGroup
+from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW
@@ -47,8 +48,12 @@ def _network(ops: Backend, config: RunConfig) -> tuple[Network, Objective]:
 class TrainStep:
     """Building one only plans its memory. It is given only its own `rows` of each of the group's batches."""
 
-    def __init__(self, ops: Backend, config: RunConfig, group: ProcessGroup = ALONE) -> None:
+    def __init__(
+        self, ops: Backend, config: RunConfig, group: ProcessGroup = ALONE, automatic: Recompute = "none"
+    ) -> None:
+        """`automatic` is what train.recompute=auto stands for."""
         self.ops, self.config, self.group, train = ops, config, group, config.train
+        self.recompute = automatic if train.recompute == "auto" else train.recompute
         self.network, objective = _network(ops, config)
         self.optimizer = AdamW(self.network.parameters, config.optim, group)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
@@ -72,7 +77,7 @@ class TrainStep:
             LossProgram, self.network, self.shape, objective=objective, balance_loss=balance_loss
         )
         learn = functools.partial(
-            program, self.optimizer.loss_scale, True, train.recompute, Carried(self.state, self.d_state, compact=True)
+            program, self.optimizer.loss_scale, True, self.recompute, Carried(self.state, self.d_state, compact=True)
         )
         self._backward = self._last_backward = learn()
         if self.optimizer.collectives:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.data import batches
 from mamba_rt.data.batches import DataBatch
+from mamba_rt.training import flops
 from mamba_rt.training.diagnosis import first_fault
 from mamba_rt.training.folder import RunFolder
 from mamba_rt.training.recipe import Data, Recipe
@@ -45,7 +46,8 @@ class Trainer:
     ) -> None:
         self.recipe, self.train_step, self.data, self.folder, self.progress = recipe, train_step, data, folder, progress
         self.ops, self.train = train_step.ops, train_step.config.train
-        self.reports = Reports(folder, self.train, progress.step, train_step.group.is_main)
+        peak = flops.peak_speed(train_step.network, self.train.seq_len, train_step.group.size)
+        self.reports = Reports(folder, self.train, progress.step, train_step.group.is_main, peak)
         self.stopped_by = self._signal = 0  # the signal that any rank received, and that this rank did
         self.timed_steps, self.timed_seconds = 0, 0.0  # without the first step, validation and saving
         self._watched: deque[Watched] = deque()

@@ -6,7 +6,8 @@ import pytest
 from backends import GPU, assert_same_bits, tensor
 from families import MAIN, WIDE, paired
 from mamba_rt.api.model import Model
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import logits_in_pieces, model, network, tokens
 

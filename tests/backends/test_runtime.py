@@ -17,7 +17,8 @@ from mamba_rt.backends.cuda.planner import plan
 from mamba_rt.backends.cuda.tensor import Buffer
 from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import model, network, tokens
 

@@ -12,7 +12,8 @@ from checkpoints import CASES, GOLDEN, HYBRIDS, opened
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from tolerances import assert_loss_close, assert_within_rounding, failing
 

@@ -98,8 +98,9 @@ def test_two_ranks_match_one_with_twice_the_batch():
     assert_alike("two", "one", "cpu-f64")
 
 
-def test_a_checkpoint_resumes_on_any_number_of_ranks():
-    options = "dtype=f64 train.carry_state=true optim.final_lr_fraction=1 data.val_fraction=0"
+@pytest.mark.parametrize("method", ["adamw", "muon"])
+def test_a_checkpoint_resumes_on_any_number_of_ranks(method):
+    options = f"dtype=f64 train.carry_state=true optim.final_lr_fraction=1 data.val_fraction=0 optim.method={method}"
     train(f"out=whole train.batch_size=6 {options}")
     train(f"out=run train.batch_size=6 train.steps=2 {options}")
     done = mpirun(f"out=run --resume train.batch_size=2 train.steps=4 {options}", ranks=3)

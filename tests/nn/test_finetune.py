@@ -14,7 +14,8 @@ from families import STACKED, config_of
 from mamba_rt.backends import planning_backend
 from mamba_rt.nn.finetune import FinetuneConfig
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import network, positions, tokens, train_pass, weights_of
 from tolerances import assert_within_rounding

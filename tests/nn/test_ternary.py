@@ -16,7 +16,8 @@ from mamba_rt.backends.interface.extras import projections
 from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from runs import metrics, move_in, refusal, train
 from specimens import logits_in_pieces, model, network, positions, share_projections, tokens, train_pass, weights_of

@@ -6,7 +6,8 @@ import pytest
 from backends import ALL, assert_same_bits
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.optim import adamw
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from specimens import network
 
 
@@ -54,3 +55,9 @@ def test_warm_up_then_cosine():
     config = OptimConfig(lr=2, warmup_steps=4, final_lr_fraction=0.1)
     rates = [config.learning_rate(step, 15) for step in (1, 4, 5, 10, 15)]
     assert rates == pytest.approx([0.5, 2, 2, 1.1, 0.2])
+
+
+def test_warm_up_then_constant_then_a_straight_decay():
+    config = OptimConfig(lr=2, warmup_steps=4, decay_steps=5, final_lr_fraction=0)
+    assert [config.learning_rate(step, 15) for step in (1, 5, 10, 11, 15)] == pytest.approx([0.5, 2, 2, 1.6, 0])
+    assert OptimConfig(lr=2, decay_steps=0).learning_rate(15, 15) == 2

@@ -11,7 +11,8 @@ from checkpoints import GOLDEN, HYBRIDS, assert_same_weights, copy_of, opened, w
 from mamba_rt import checkpoint, load
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
 from specimens import network, tokens
 

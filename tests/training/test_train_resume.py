@@ -92,6 +92,17 @@ def test_twenty_kills_change_nothing():
     assert checkpoints("killed") == ["79", "80"] and not list(Path("killed").rglob("*.partial"))
 
 
+@pytest.mark.parametrize("name", ["cpu-f32", "cuda-bf16"])
+def test_a_run_at_a_constant_rate_is_lengthened_to_the_bytes_of_one_planned_so(name):
+    backend(name)
+    settings = "optim.method=muon train.eval_every=3 device={} dtype={}".format(*name.split("-"))
+    train(f"out=whole {settings} optim.decay_steps=3")
+    train(f"out=run {settings} optim.decay_steps=0 train.steps=3")
+    assert "'optim.method' was muon" in refusal(f"out=run {settings} optim.method=adamw --resume")
+    train(f"out=run {settings} optim.decay_steps=3 --resume")
+    assert_same_run("run", "whole")
+
+
 @posix
 def test_two_runs_cannot_share_a_folder():
     with start("out=run train.steps=1e9 --resume") as process:

@@ -16,6 +16,7 @@ from mamba_rt.backends.cuda.launch.mamba1 import Mamba1
 from mamba_rt.backends.cuda.launch.mamba2 import Mamba2
 from mamba_rt.backends.cuda.launch.mamba3 import Mamba3
 from mamba_rt.backends.cuda.launch.moe import Moe
+from mamba_rt.backends.cuda.launch.muon import Muon
 from mamba_rt.backends.cuda.launch.optim import Optim
 from mamba_rt.backends.cuda.launch.sampling import Sampling
 
@@ -24,5 +25,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CudaBackend(_Extras, Mamba3, Mamba1, Attention, Layers, Losses, Moe, Mamba2, Optim, Sampling):
+class CudaBackend(Muon, _Extras, Mamba3, Mamba1, Attention, Layers, Losses, Moe, Mamba2, Optim, Sampling):
     pass

@@ -21,6 +21,12 @@ class Allocator:
     def planned_bytes(self) -> int:
         return sum(buffer.size for buffer in self.lasting if buffer is not self.arena) + self.arena_wanted
 
+    @property
+    def available_bytes(self) -> int:
+        """What is free, and what this allocator already holds."""
+        held = sum(buffer.size for buffer in self.lasting if buffer.address)
+        return max(0, self.device.free_bytes() - HEADROOM) + held
+
     def new(self, size: int) -> Buffer:
         buffer = Buffer(size, temporary=False)
         self.lasting.add(buffer)
@@ -34,8 +40,7 @@ class Allocator:
 
     def reserve(self, advice: str) -> None:
         """Provides everything that is planned, or nothing."""
-        held = sum(buffer.size for buffer in self.lasting if buffer.address)
-        needed, free = self.planned_bytes, max(0, self.device.free_bytes() - HEADROOM) + held
+        needed, free = self.planned_bytes, self.available_bytes
         if needed > free:
             self.arena_wanted = self.arena.size
             raise MambaError(f"this needs {_bytes(needed)} of GPU memory, and {_bytes(free)} are free: {advice}")

@@ -98,6 +98,9 @@ class CudaRuntime:
     def reserve(self, advice: str) -> None:
         self.memory.reserve(advice)
 
+    def fits(self) -> bool:
+        return self.memory.planned_bytes <= self.memory.available_bytes
+
     def free_bytes(self) -> int | None:
         return self.device.free_bytes()
 

@@ -4,6 +4,8 @@ Results are new temporaries unless the caller passes the place for them. `dx` is
 A backward op adds the parameters' gradients to their `grad`.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor
@@ -17,6 +19,24 @@ class Status(NamedTuple):
     clean_run: float  # updates since the loss scale last changed
     gradient_norm: float  # before clipping
     gradient_factor: float  # clips and unscales the gradient; 0 skips the update
+
+
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5  # a, b and c, from Keller Jordan's Muon
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """`count` matrices that lie one above the other, as the optimizer sees them."""
+
+    master: Tensor
+    copy: Tensor
+    grad: Tensor
+    momentum: Tensor
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.master.shape[0] // self.count, self.master.shape[1]
 
 
 class CoreOps(Protocol):
@@ -140,3 +160,18 @@ class CoreOps(Protocol):
         decay: float,
     ) -> None:
         """Updates the weights and their 16-bit `copy`, if any, and clears `grads`. `moments` has two rows."""
+
+    def muon(
+        self,
+        group: Sequence[Matrices],
+        status: Tensor,
+        learning_rate: Tensor,
+        momentum: float,
+        scale: float,
+        decay: float,
+    ) -> None:
+        """`adamw`'s counterpart for matrices of one shape, with Nesterov momentum.
+
+        The direction is divided by its norm, and goes through NEWTON_SCHULZ_STEPS of x = a x + (b G + c G G) x, with
+        G = x x^T. The weights move by `scale` times the rate times the result.
+        """

@@ -138,6 +138,9 @@ class Runtime(Protocol):
     def reserve(self, advice: str) -> None:
         """Claims memory for all tensors and programs so far, or raises an error that ends with `advice`."""
 
+    def fits(self) -> bool:
+        """Whether `reserve` would succeed."""
+
     def free_bytes(self) -> int | None:
         """What is left of the device's memory. None where the operating system hands it out as it is touched."""
 

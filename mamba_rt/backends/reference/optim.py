@@ -1,10 +1,11 @@
-"""Clipping and AdamW in NumPy."""
+"""Clipping, AdamW and Muon in NumPy."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from mamba_rt.backends.interface.core import Status
+from mamba_rt.backends.interface.core import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, Matrices, Status
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.backends.reference.runtime import CpuRuntime
 
@@ -45,3 +46,33 @@ class Optim(CpuRuntime):
             master *= 1 - rate * decay
             master -= rate / (1 - betas[0] ** now.updates) * mean / spread
         grads[...] = 0
+
+    def muon(
+        self,
+        group: Sequence[Matrices],
+        status: Tensor,
+        learning_rate: Tensor,
+        momentum: float,
+        scale: float,
+        decay: float,
+    ) -> None:
+        factor, rate = Status(*status.tolist()).gradient_factor, float(learning_rate[0])
+        for each in group:
+            if factor:
+                gradient = each.grad * factor
+                each.momentum[...] += (1 - momentum) * (gradient - each.momentum)
+                direction = gradient + momentum * (each.momentum - gradient)
+                update = _orthogonalized(direction.reshape(each.count, *each.shape))
+                each.master[...] *= 1 - rate * decay
+                each.master[...] -= rate * scale * update.reshape(each.master.shape)
+            each.grad[...] = 0
+
+
+def _orthogonalized(x: np.ndarray) -> np.ndarray:
+    if x.shape[1] > x.shape[2]:
+        return _orthogonalized(x.swapaxes(1, 2)).swapaxes(1, 2)
+    (a, b, c), x = NEWTON_SCHULZ, x / np.maximum(np.linalg.norm(x, axis=(1, 2), keepdims=True), 1e-7)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.swapaxes(1, 2)
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x

@@ -82,6 +82,9 @@ class CpuRuntime:
     def reserve(self, advice: str) -> None:
         """The operating system hands out memory as it is touched."""
 
+    def fits(self) -> bool:
+        return True
+
     def free_bytes(self) -> int | None:
         return None
 

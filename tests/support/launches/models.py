@@ -6,7 +6,8 @@ from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.passes import Shape
 from mamba_rt.engine.runner import Room, Runner
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import Carried, LossProgram
 
 

@@ -2,7 +2,8 @@ from families import config_of
 from mamba_rt.nn.finetune import FinetuneConfig
 from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.objectives import SquaredError
 from mamba_rt.training.passes import LossProgram
 
