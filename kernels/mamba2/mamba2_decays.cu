@@ -17,7 +17,7 @@ mamba2_decays(Vector<Decays> all_decays, Matrix<T> raw_dt, Vector<float> dt_bias
     bool stays_pending = serving && position_at(start + CHUNK - 1) < 0;
     float raw = t >= 0 && t < length ? widen(raw_dt[i64(sequence) * length + t][head]) : 0.f;
     float dt = position >= 0 ? step_size(raw + dt_bias[head], dt_min, dt_max) : 0.f;
-    if (t < 0) dt = all_pending[slot_of(slots, sequence)][threadIdx.x * PENDING_WIDTH + PENDING_DT + head];
+    if (t < 0) dt = pending_dt(all_pending[slot_of(slots, sequence)], head)[threadIdx.x];
 
     write_decays(decays, position == 0 ? 0.f : dt * -expf(a_log[head]), dt, position == 0 && t >= 0);
     if (stays_pending) decays.to_end[threadIdx.x] = 0.f;

@@ -1,4 +1,5 @@
-// out = Mamba-2's S with the pending tokens added, by the plain recurrence. A thread takes one element.
+// out = Mamba-2's S with the pending tokens added, by the plain recurrence. Both come as they are saved.
+// A thread takes one element.
 #include "mamba2/pending.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
@@ -11,9 +12,9 @@ mamba2_flush(Matrix<float> out, Matrix<float> states, Matrix<float> all_pending,
 
     float value = states[sequence][element], rate = -expf(a_log[head]);
     for (int t = 0, pending = pending_before(positions[sequence][0]); t < pending; t++) {
-        const float* token = all_pending[sequence] + t * PENDING_WIDTH;
-        float dt = token[PENDING_DT + head];
-        value = fmaf(value, expf(dt * rate), dt * token[channel] * token[PENDING_B + key]);
+        const float* token = all_pending[sequence] + t * SAVED_WIDTH;
+        float dt = token[SAVED_DT + head];
+        value = fmaf(value, expf(dt * rate), dt * token[channel] * token[SAVED_B + key]);
     }
     out[sequence][element] = value;
 }

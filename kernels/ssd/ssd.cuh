@@ -11,6 +11,7 @@
 #pragma once
 #include "lib/tile.cuh"
 #include "ssd/decays.cuh"
+#include "ssd/packed.cuh"
 
 static_assert(CHUNK == TILE);
 constexpr int HEAD_STRIPS = ceil_div(HEAD_DIM, TILE), STRIPS = HEADS * HEAD_STRIPS, GROUP_STRIPS = STRIPS / GROUPS;
@@ -24,6 +25,28 @@ inline int first_channel(int strip) { return strip / HEAD_STRIPS * HEAD_DIM + st
 // A tile of the state that passes hand on, or of its gradient.
 inline Window<float> carried(Matrix<float> state, int slot, int strip, int tile) {
     return {state[slot] + i64(first_channel(strip)) * STATE + tile * TILE, STATE, strip_width(strip), tile_width(tile)};
+}
+
+// Inference keeps the state packed instead, head after head. A warp has no band where a strip is too narrow for it.
+constexpr int HEAD_BANDS = ceil_div(HEAD_DIM, BAND);
+inline int own_band() { return first_row() / BAND; }
+inline int first_band(int strip) { return strip / HEAD_STRIPS * HEAD_BANDS + strip % HEAD_STRIPS * TILE_BANDS; }
+inline bool has_band(int strip) { return HEAD_DIM % TILE == 0 || first_row() < strip_width(strip); }
+
+inline PackedState packed(Matrix<float> state, int slot, int strip, int tile) {
+    return {state[slot] + ((first_band(strip) + own_band()) * STATE_TILES + tile) * PackedState::FLOATS};
+}
+
+template <bool IS_PACKED> inline Tile load_carried(Matrix<float> state, int slot, int strip, int tile) {
+    Tile values = {};
+    if (!IS_PACKED) add(values, carried(state, slot, strip, tile));
+    else if (has_band(strip)) values = packed(state, slot, strip, tile).read();
+    return values;
+}
+
+template <bool IS_PACKED> inline void store_carried(Matrix<float> state, int slot, int strip, int tile, const Tile& values) {
+    if (!IS_PACKED) store(carried(state, slot, strip, tile), values);
+    else if (has_band(strip)) packed(state, slot, strip, tile).write(values);
 }
 
 // What a chunk's inputs, with a column for each token, leave in the state at its end.

@@ -5,7 +5,7 @@
 //
 // A block's SHARE warpgroups take strips of one group, and load b and c once between them.
 // The first slice of the state adds the skip term; later slices add to y. `states` gets S at each
-// chunk's start. It may be absent, as may `initial` and `final`, which may be the same tensor.
+// chunk's start. It may be absent, as may `initial` and `final`, which may be the same tensor, and are PACKED or plain.
 // With few sequences, `parts` blocks share each walk. A block makes the outputs of its part of the chunks, and only
 // carries the state through those before, which is quick. `initial` and `final` must then differ.
 // mamba2/mamba2_step.cu repeats this arithmetic for one token, bit for bit: keep the two in step.
@@ -54,7 +54,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
 
     Tile state[SLICE] = {};
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (initial) add(state[n], carried(initial, slot_of(initial_slots, sequence), strip, first_tile + n));
+        if (initial) state[n] = load_carried<PACKED>(initial, slot_of(initial_slots, sequence), strip, first_tile + n);
     pipeline<STAGES>(
         end,
         [&](int i, int s) {
@@ -88,7 +88,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
             UNROLL for (int n = 0; n < SLICE; n++) advance(state[n], written, stage.b[n], decays);
         });
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (final && end == chunks) store(carried(final, memory.final_slot, strip, first_tile + n), state[n]);
+        if (final && end == chunks) store_carried<PACKED>(final, memory.final_slot, strip, first_tile + n, state[n]);
 }
 
 LAUNCH(THREADS, sizeof(SharedStorage))

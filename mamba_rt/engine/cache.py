@@ -1,8 +1,9 @@
 """What inference remembers on the device: slots for recurrent states, and pages for keys and values."""
 
+import functools
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import PAGE, Carry, Tensor
 from mamba_rt.engine.state import SequenceState
-from mamba_rt.nn.cache import Pending, PerToken, StateLayout
+from mamba_rt.nn.cache import LayerCache, PerToken, StateLayout
 from mamba_rt.utils.sizes import ceil_div
 
 
@@ -27,8 +28,8 @@ class Cache:
 
     def __init__(self, ops: Backend, layout: StateLayout, slots: int, pages: int) -> None:
         self.ops, self.layout, self.pages = ops, layout, pages
-        self.states = ops.zeros((slots, layout.width()), ops.wide)
-        self.layers = layout.split(Carry(self.states, self.states))
+        self.states = ops.zeros((slots, layout.slot_width()), ops.wide)
+        self.layers = layout.split_slots(self.states)
         self._pools: dict[tuple[int, str], Tensor] = {}  # by block and piece
         for block, spec in enumerate(layout.specs):
             for name, piece in spec.items():
@@ -38,6 +39,7 @@ class Cache:
         # Heaps, which keep neighbours together.
         self._free_slots, self._free_pages = list(range(slots)), list(range(pages))
         self._page_users = [0] * pages
+        self._conversions: dict[tuple[int, bool], Callable[[], None]] = {}
 
     @property
     def free_pages(self) -> int:
@@ -78,7 +80,7 @@ class Cache:
         slot = self.allocate()
         self.grow(slot, state.length)
         room = len(slot.pages) * PAGE
-        flat, own = state.row(self.layout.widths(room)), np.zeros(self.states.shape[1], self.ops.wide)
+        flat, own = state.row(self.layout.widths(room)), np.zeros(self.layout.width(), self.ops.wide)
         for key, saved, place in self._pairs(flat, room, own):
             if key not in self._pools:
                 place[...] = saved
@@ -86,12 +88,12 @@ class Cache:
             tokens = saved.reshape(room, self._pools[key].shape[1])
             for among_tokens, in_pool in _page_runs(slot):
                 self.ops.write(self._pools[key][in_pool], tokens[among_tokens])
-        self.ops.write(self.states[slot.index], own)
+        self.write_row(slot.index, own)
         return slot
 
     def export(self, slot: Slot, length: int) -> SequenceState:
         widths = self.layout.widths(length)
-        flat = own = self.ops.read(self.states[slot.index])
+        flat = own = self.read_row(slot.index)
         if self._pools:
             flat = np.zeros(sum(widths), self.ops.wide)
             for key, saved, place in self._pairs(flat, length, own):
@@ -101,20 +103,60 @@ class Cache:
                 saved[...] = place.reshape(saved.shape)
         return SequenceState.from_row(length, flat, widths)
 
+    def write_row(self, slot: int, row: np.ndarray) -> None:
+        """Fills a slot from a row as it is saved, but for its tokens' pieces."""
+        if not any(self.layout.packings):
+            return self.ops.write(self.states[slot], row)
+        self.ops.write(self.saved_row, row)
+        self._conversion(slot, packs=True)()
+
+    def read_row(self, slot: int) -> np.ndarray:
+        if not any(self.layout.packings):
+            return self.ops.read(self.states[slot])
+        self.ops.clear(self.saved_row)
+        self._conversion(slot, packs=False)()
+        return self.ops.read(self.saved_row[0])
+
+    @functools.cached_property
+    def saved_row(self) -> Tensor:
+        """Where a state stays on its way between the host and a packed slot."""
+        return self.ops.zeros((1, self.layout.width()), self.ops.wide)
+
     def to_rows(self, rows: Tensor, capacity: int, positions: Tensor) -> None:
         """An op that fills compact rows from all slots, each of which has an equal run of the pages."""
         targets = self.layout.split(Carry(rows, rows), capacity, compact=True)
-        for flat, cached in self._compact_pairs(rows, capacity):
+        for flat, cached in self._plain_pieces(targets, self.layers):
             self.ops.convert(flat, cached)
-        for spec, target, layer in zip(self.layout.specs, targets, self.layers, strict=True):
-            for piece in spec.values():
-                if isinstance(piece, Pending):
-                    piece.flush(target, layer, positions)
+        for pending, target, layer in zip(self.layout.pending, targets, self.layers, strict=True):
+            if pending:
+                pending.flush(target, layer, positions)
 
     def from_rows(self, rows: Tensor, capacity: int) -> None:
         """The other way. `states` must hold zeros."""
-        for flat, cached in self._compact_pairs(rows, capacity):
+        self._pack(self.layers, self.layout.split(Carry(rows, rows), capacity, compact=True))
+
+    def _conversion(self, slot: int, packs: bool) -> Callable[[], None]:
+        """The program from `saved_row` to a slot, or back."""
+        if (slot, packs) not in self._conversions:
+            saved = self.layout.split(Carry(self.saved_row, self.saved_row))
+            layers = self.layout.split_slots(self.states[slot : slot + 1])
+            function = functools.partial(self._pack if packs else self._unpack, layers, saved)
+            self._conversions[slot, packs] = self.ops.compile(function)
+        return self._conversions[slot, packs]
+
+    def _pack(self, layers: Sequence[LayerCache], saved: Sequence[LayerCache]) -> None:
+        for flat, cached in self._plain_pieces(saved, layers):
             self.ops.convert(cached, flat)
+        for packing, layer, source in zip(self.layout.packings, layers, saved, strict=True):
+            if packing:
+                packing.pack(layer, source)
+
+    def _unpack(self, layers: Sequence[LayerCache], saved: Sequence[LayerCache]) -> None:
+        for flat, cached in self._plain_pieces(saved, layers):
+            self.ops.convert(flat, cached)
+        for packing, layer, target in zip(self.layout.packings, layers, saved, strict=True):
+            if packing:
+                packing.unpack(target, layer)
 
     def _pairs(
         self, flat: np.ndarray, capacity: int, own: np.ndarray
@@ -125,15 +167,18 @@ class Cache:
             for name in saved:
                 yield (block, name), saved[name].initial, places[name].initial
 
-    def _compact_pairs(self, rows: Tensor, capacity: int) -> Iterator[tuple[Tensor, Tensor]]:
-        slots = rows.shape[0]
-        for block, pieces in enumerate(self.layout.split(Carry(rows), capacity, compact=True)):
+    def _plain_pieces(
+        self, saved: Sequence[LayerCache], layers: Sequence[LayerCache]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each piece that is saved and is not packed: its view in the rows, and in the cache."""
+        for block, (pieces, layer, packing) in enumerate(zip(saved, layers, self.layout.packings, strict=True)):
             for name, piece in pieces.items():
-                cached, width = self.layers[block][name].final, piece.initial.shape[1]
+                (slots, width), cached = piece.final.shape, layer[name].final
+                if not width or (packing and name in packing.sizes):
+                    continue
                 if (block, name) in self._pools:
                     cached = cached.reshape(slots, cached.size // slots)[:, :width]
-                if width:
-                    yield piece.initial, cached
+                yield piece.final, cached
 
 
 def _rows(page: int, count: int = 1) -> slice:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mamba_rt.backends.interface.runtime import Carry, Tensor
+from mamba_rt.backends.interface.runtime import PAGE, Carry, Tensor
 from mamba_rt.utils.sizes import round_up
 
 ALIGNMENT = 32  # elements; each block's part of a row starts on a cache line
@@ -18,6 +18,15 @@ class PerSequence:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """A backend's own form for some of a block's pieces, while they are in a slot of the cache."""
+
+    sizes: Mapping[str, int]  # by piece
+    pack: Callable[[LayerCache, LayerCache], None]  # the op (cache, saved), where `saved` may be compact
+    unpack: Callable[[LayerCache, LayerCache], None]  # the op (saved, cache)
+
+
+@dataclass(frozen=True)
 class Pending:
     """Room, in the wide type, for inputs that inference has not yet added to a recurrent state.
 
@@ -26,6 +35,8 @@ class Pending:
 
     size: int
     flush: Callable[[LayerCache, LayerCache, Tensor], None]
+    span: int = PAGE  # they are added at every multiple of so many tokens
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,8 @@ class StateLayout:
     def __init__(self, specs: Sequence[CacheSpec]) -> None:
         self.specs = specs
         self.grows = any(isinstance(piece, PerToken) for spec in specs for piece in spec.values())
+        self.pending = [next((each for each in spec.values() if isinstance(each, Pending)), None) for spec in specs]
+        self.packings = [pending and pending.packing for pending in self.pending]
 
     def widths(self, capacity: int = 0, compact: bool = False) -> list[int]:
         """Each block's columns."""
@@ -56,8 +69,26 @@ class StateLayout:
         return sum(self.widths(capacity, compact))
 
     def slot_width(self) -> int:
-        """The columns of a slot of the cache."""
-        return self.width()
+        """The columns of a slot of the cache. Without packings, a slot is a row with no room for tokens."""
+        return self._slot_columns()[1]
+
+    def split_slots(self, slots: Tensor) -> list[dict[str, Carry]]:
+        """Views of each block's pieces, for updating in place."""
+        views = [{name: slots[:, columns] for name, columns in block.items()} for block in self._slot_columns()[0]]
+        return [{name: Carry(view, view) for name, view in block.items()} for block in views]
+
+    def _slot_columns(self) -> tuple[list[dict[str, slice]], int]:
+        blocks: list[dict[str, slice]] = []
+        end = 0
+        for spec, packing in zip(self.specs, self.packings, strict=True):
+            blocks.append({})
+            for name, size in zip(spec, _sizes(spec, 0, compact=False), strict=True):
+                if packing and name in packing.sizes:
+                    end, size = round_up(end, ALIGNMENT), packing.sizes[name]
+                blocks[-1][name] = slice(end, end + size)
+                end += size
+            end = round_up(end, ALIGNMENT)
+        return blocks, end
 
     def token_width(self) -> int:
         """What each token adds to the pages."""

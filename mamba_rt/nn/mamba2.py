@@ -9,7 +9,7 @@ from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs, ScanShape
 from mamba_rt.backends.interface.runtime import Batch, Tensor, split
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import Projections
-from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Packing, Pending, PerSequence
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.layers import Conv
 from mamba_rt.nn.parameters import Role, Scope, Shape
@@ -43,10 +43,13 @@ class Mamba2:
         self.projections = Projections(sum(self.widths), channels, own.bias, own.bias, multipliers=multipliers)
 
     def cache_spec(self) -> CacheSpec:
+        packing = None
+        if widths := self.ops.mamba2_packed_widths(self.scan):
+            packing = Packing(dict(zip(("ssm", "pending"), widths, strict=True)), self._pack, self._unpack)
         return {
             "conv": PerSequence(self.conv.state_size),
             "ssm": PerSequence(self.scan.shape.state_size),
-            "pending": Pending(sum(self.scan.pending_widths), self._flush),
+            "pending": Pending(self.scan.saved_pending_width, self._flush, packing=packing),
         }
 
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
@@ -74,3 +77,11 @@ class Mamba2:
 
     def _flush(self, target: LayerCache, cache: LayerCache, positions: Tensor) -> None:
         self.ops.mamba2_flush(target["ssm"].final, self.scan, cache["ssm"].final, cache["pending"].final, positions)
+
+    def _pack(self, cache: LayerCache, saved: LayerCache) -> None:
+        tokens = saved["pending"].final if saved["pending"].final.shape[1] else None
+        self.ops.mamba2_pack(cache["ssm"].final, cache["pending"].final, self.scan, saved["ssm"].final, tokens)
+
+    def _unpack(self, saved: LayerCache, cache: LayerCache) -> None:
+        target = saved["ssm"].final, saved["pending"].final
+        self.ops.mamba2_unpack(*target, self.scan, cache["ssm"].final, cache["pending"].final)

@@ -49,7 +49,8 @@ class Mamba3:
 
     def cache_spec(self) -> CacheSpec:
         shape = self.scan.shape
-        return {"ssm": PerSequence(sum(shape.state_widths)), "pending": Pending(sum(shape.pending_widths), self._flush)}
+        pending = Pending(sum(shape.pending_widths), self._flush, shape.span)
+        return {"ssm": PerSequence(sum(shape.state_widths)), "pending": pending}
 
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         pending = None if batch.mode == "train" else cache["pending"].final

@@ -6,22 +6,26 @@ import pytest
 from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
 from families import mamba2, mamba3
 from mamba_rt.backends.interface.runtime import Batch, Carry
+from mamba_rt.engine.cache import Cache
 from mamba_rt.nn.blocks import ForwardContext
 from specimens import network, tokens
 
 CASES = [("mamba2", name) for name in EMULATED] + [("mamba2-odd", EMULATED[0]), ("mamba2-tiles", EMULATED[1])]
+CASES += [("mamba2-odd", "emulator-f16"), ("mamba2-tiles", "hopper-bf16")]
 CASES += [("mamba3", EMULATED[1]), ("mamba3-odd", EMULATED[0])]
 CASES += [(case, name) for family in (mamba2, mamba3) for case in family.SMALL | family.WIDE for name in GPU]
 
 
 def serve(net, ids, where, state=None):
     """The logits and the state after one pass. A fresh state is all NaN."""
-    ops = net.ops
-    state = tensor(ops, np.full((len(ids), net.stack.layout.width()), np.nan) if state is None else state, ops.wide)
+    ops, rows = net.ops, range(len(ids))
+    cache = Cache(ops, net.stack.layout, len(ids), 0)
+    for row in rows:
+        cache.write_row(row, np.full(net.stack.layout.width(), np.nan) if state is None else state[row])
     batch = Batch(tensor(ops, where, np.int32), "decode" if ids.shape[1] == 1 else "prefill")
-    flat, ctx = tensor(ops, ids.ravel(), np.int32), ForwardContext(batch, net.stack.layout.split(Carry(state, state)))
-    logits = ops.compile(lambda: net.read_out(net.features(flat, ctx)))()
-    return ops.read(logits).reshape(*ids.shape, -1), ops.read(state)
+    flat, ctx = tensor(ops, ids.ravel(), np.int32), ForwardContext(batch, cache.layers)
+    logits = ops.read(ops.compile(lambda: net.read_out(net.features(flat, ctx)))())
+    return logits.reshape(*ids.shape, -1), np.stack([cache.read_row(row) for row in rows])
 
 
 @pytest.mark.parametrize(("case", "name"), CASES)
@@ -65,3 +69,15 @@ def test_a_state_moves_between_the_backends(case, name):
     for turn, (start, end) in enumerate([(0, 9), (9, 20), (20, 21), (21, 22), (22, 70), (70, 80)]):
         logits, state = serve(nets[turn % 2], ids[:, start:end], where[:, start:end], state)
         assert_close(logits, whole[:, start:end], name, f"pass {turn}")
+
+
+@pytest.mark.parametrize("name", ["emulator-bf16", "emulator-f16", "cuda-bf16", "cuda-f16"])
+def test_a_slot_keeps_every_bit_of_the_state(name):
+    """Half of the values lie midway between two of bf16, where the low bits do not tell which way they were rounded."""
+    net, random = network("mamba2-odd", name, n_layer=1), np.random.default_rng(0)
+    cache, row = Cache(net.ops, net.stack.layout, 2, 0), np.zeros((1, net.stack.layout.width()), np.float32)
+    bits = net.stack.layout.split(Carry(row))[0]["ssm"].initial.view(np.uint32)
+    bits[...] = (random.normal(size=bits.shape) * 10.0 ** random.integers(-30, 30, bits.shape)).astype("f4").view("u4")
+    bits[:, ::2] = bits[:, ::2] & 0xFFFF0000 | 0x8000
+    cache.write_row(1, row)
+    assert_same_bits(cache.read_row(1), row[0])

@@ -40,7 +40,7 @@ class Mamba2Scan:
 
     For inference there is also room for 64 pending tokens, each a row of x, b and dt. A backend may leave the tokens
     since the last multiple of 64 there instead of adding them to S, and so give the same bits however a sequence is cut
-    into passes. After them come a GPU's tags and its 16-bit copy of S, which tags of 0 switch off: see pending.cuh.
+    into passes. That is how states are saved. In a slot of the cache, a backend may pack both in a form of its own.
     """
 
     shape: ScanShape
@@ -50,11 +50,14 @@ class Mamba2Scan:
     dt_limit: tuple[float, float]
 
     @property
-    def pending_widths(self) -> tuple[int, int, int]:
-        """The pending tokens, the tags and the 16-bit copy."""
-        shape = self.shape
-        strips, token = shape.heads * round_up(shape.head_dim, 64) // 64, shape.channels + shape.keys + shape.heads
-        return PENDING_TOKENS * round_up(token, 8), round_up(strips, 32), strips * 32 * round_up(shape.state, 64)
+    def saved_tokens_width(self) -> int:
+        return PENDING_TOKENS * round_up(self.shape.channels + self.shape.keys + self.shape.heads, 8)
+
+    @property
+    def saved_pending_width(self) -> int:
+        """State files have unused columns after the tokens."""
+        strips = self.shape.heads * round_up(self.shape.head_dim, 64) // 64
+        return self.saved_tokens_width + round_up(strips, 32) + strips * 32 * round_up(self.shape.state, 64)
 
 
 class ScanInputs(NamedTuple):
@@ -68,7 +71,7 @@ class Mamba2Ops(Protocol):
     def mamba2_scan(
         self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry, pending: Tensor = None
     ) -> tuple[Tensor, Any]:
-        """y, and what the backward pass needs. With `pending`, the state is updated in place."""
+        """y, and what the backward pass needs. With `pending`, the state is a slot's, and is updated in place."""
 
     def mamba2_scan_backward(
         self, d_inputs: ScanInputs, dy: Tensor, scan: Mamba2Scan, saved: Any, batch: Batch, d_state: Carry
@@ -77,3 +80,16 @@ class Mamba2Ops(Protocol):
 
     def mamba2_flush(self, target: Tensor, scan: Mamba2Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
         """Fills `target` with S, its pending tokens added. `positions` are the next tokens'."""
+
+    def mamba2_packed_widths(self, scan: Mamba2Scan) -> tuple[int, int] | None:
+        """Of S and of the pending tokens in a slot. None if slots hold them as saved."""
+
+    def mamba2_pack(
+        self, state: Tensor, pending: Tensor, scan: Mamba2Scan, saved_state: Tensor, saved_pending: Tensor | None
+    ) -> None:
+        """Fills slots from saved states. Without `saved_pending`, S has all their tokens."""
+
+    def mamba2_unpack(
+        self, saved_state: Tensor, saved_pending: Tensor, scan: Mamba2Scan, state: Tensor, pending: Tensor
+    ) -> None:
+        """The other way."""

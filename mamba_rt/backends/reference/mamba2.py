@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs, ScanShape
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.backends.reference import maths
 from mamba_rt.backends.reference.runtime import CpuRuntime, through_slots
 from mamba_rt.backends.reference.ssd import ChunkedScan
@@ -48,6 +48,19 @@ class Mamba2(CpuRuntime):
         """This backend leaves no token pending."""
         target[...] = state
 
+    def mamba2_packed_widths(self, scan: Mamba2Scan) -> tuple[int, int] | None:
+        return None
+
+    def mamba2_pack(
+        self, state: Tensor, pending: Tensor, scan: Mamba2Scan, saved_state: Tensor, saved_pending: Tensor | None
+    ) -> None:
+        state[...], pending[...] = saved_state, 0 if saved_pending is None else saved_pending
+
+    def mamba2_unpack(
+        self, saved_state: Tensor, saved_pending: Tensor, scan: Mamba2Scan, state: Tensor, pending: Tensor
+    ) -> None:
+        saved_state[...], saved_pending[...] = state, pending
+
 
 def _step(
     shape: ScanShape, inputs: ScanInputs, log_decay: np.ndarray, dt: np.ndarray, starts: np.ndarray, state: Carry
@@ -64,7 +77,7 @@ def _step(
 
 def _add_pending(scan: Mamba2Scan, batch: Batch, state: np.ndarray, pending: np.ndarray) -> None:
     """Moves the tokens that a GPU left pending into S. This backend leaves none."""
-    shape, (tokens, tags, _) = scan.shape, split(pending, *scan.pending_widths)
+    shape, tokens = scan.shape, pending[:, : scan.saved_tokens_width]
     edges = np.cumsum([shape.channels, shape.keys, shape.heads])
     *parts, _ = np.split(tokens.reshape(batch.sequences, PENDING_TOKENS, -1), edges, axis=2)
     counted = np.arange(PENDING_TOKENS) < np.maximum(batch.positions[:, :1], 0) % PENDING_TOKENS
@@ -74,5 +87,4 @@ def _add_pending(scan: Mamba2Scan, batch: Batch, state: np.ndarray, pending: np.
             shape, Batch(np.ones(counted.shape, np.int32), "train"), -dt * np.exp(scan.a_log.value), dt
         )
         chunks.forward(x, b, b, Carry(state.copy(), state))
-    active = batch.positions[:, 0] >= 0
-    parts[2][active] = tags[active] = 0
+    parts[2][batch.positions[:, 0] >= 0] = 0

@@ -31,7 +31,7 @@ class ChunkedScan:
         self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's decay gradients
         self.decays = ops.empty((self.chunks * shape.heads * DECAYS_BYTES,), np.uint8)
 
-    def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Carry) -> Tensor:
+    def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Carry, packed: bool = False) -> Tensor:
         self.inputs, self.skip = (x, b, c), skip
         self.states = self._states() if self.batch.backward else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
@@ -41,7 +41,7 @@ class ChunkedScan:
             initial, initial_slots = self.ops.copied_rows(initial, initial_slots), None
         arguments: tuple[Argument, ...] = y, self.states, state.final, initial, x, b, c, self.decays, skip
         arguments += self.batch.slots, initial_slots, self.length, parts
-        constants = {**self.constants(x, b, c), "SHARE": share}
+        constants = {**self.constants(x, b, c), "SHARE": share, "PACKED": packed}
         for tile in range(0, self.tiles, self.slice):
             self.ops.launch("ssd/ssd_forward", strips // share * parts, *arguments, tile, **constants)
         return y
