@@ -1,12 +1,8 @@
 // Picks each row's next token and advances its position; mamba_rt/backends/interface/sampling.py has the rules.
-// A block takes a row. Cuts are found by counting in integers and the draw is a race with
-// exponential times, so no result depends on the order of threads.
-#include "layers/contest.cuh"
+// A block takes a row. The draw is a race with exponential times, so no result depends on the order of threads.
+#include "layers/cuts.cuh"
 #include "layers/log_softmax.cuh"
 #include "lib/random.cuh"
-
-constexpr int BINS = 256, COPIES = THREADS / 64;  // most tokens meet in a few bins, so lanes count apart
-constexpr float WHOLE = 1 << 30;  // a probability of one, as an integer weight
 
 struct Settings {
     float temperature, top_k, top_p, min_p, repetition_penalty, logprobs;
@@ -16,147 +12,65 @@ struct Settings {
 constexpr u8 DRAWN = 2;  // in `seen`
 constexpr Settings SCORING = {0.f, 0.f, 1.f, 0.f, 1.f, 1.f};
 
-struct Row {
-    const float* logits;
-    int size;
-    const u8* seen;  // this and the next two are null if the row has no use for them
-    const float* offsets;
-    const u32* mask;
-    float penalty;
+constexpr int UNDECIDED = -1;
 
-    bool is_steered() const { return seen || offsets || mask; }
-
-    // Applies the penalty, the offsets and the mask to values[j], which is the logit of id(j).
-    template <int N, class Id> void steer(float (&values)[N], Id id) const {
-        if (seen) {
-            u8 was_seen[N];
-            UNROLL for (int j = 0; j < N; j++) was_seen[j] = seen[id(j)];
-            UNROLL for (int j = 0; j < N; j++)
-                if (was_seen[j]) values[j] *= values[j] > 0.f ? fast_reciprocal(penalty) : penalty;
-        }
-        if (offsets) {
-            UNROLL for (int j = 0; j < N; j++) values[j] += offsets[id(j)];
-        }
-        if (mask) {
-            UNROLL for (int j = 0; j < N; j++)
-                if (!(mask[id(j) / 32] >> id(j) % 32 & 1)) values[j] = -infinity();
-        }
-    }
-
-    float steered(int id) const {
-        float value[1] = {logits[id]};
-        steer(value, [&](int) { return id; });
-        return value[0];
-    }
-};
-
-// Calls visit(id, logit) for this thread's share of the row, once steered.
-template <class Visit> inline void each_logit(Row row, Visit visit) {
-    constexpr int AHEAD = 8;
-    for (int first = threadIdx.x; first < row.size; first += AHEAD * THREADS) {
-        auto id = [&](int j) { return smaller(first + j * THREADS, row.size - 1); };
-        float logits[AHEAD];
-        UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = row.logits[id(j)];
-        row.steer(logits, id);
-        UNROLL for (int j = 0; j < AHEAD; j++)
-            if (first + j * THREADS < row.size) visit(first + j * THREADS, logits[j]);
-    }
-}
-
-// The same in fewer loads, with no steering and with other shares.
-template <class Visit> inline void each_vector(Row row, Visit visit) {
-    constexpr int AHEAD = 8;
-    for (int first = VEC * threadIdx.x; first < row.size; first += AHEAD * VEC * THREADS) {
-        auto id = [&](int i) { return first + i / VEC * VEC * THREADS + i % VEC; };
-        Packed<float, VEC> logits[AHEAD];
-        UNROLL for (int j = 0; j < AHEAD; j++) logits[j] = load<VEC>(row.logits + id(j * VEC), id(j * VEC) < row.size);
-        UNROLL for (int i = 0; i < AHEAD * VEC; i++)
-            if (id(i) < row.size) visit(id(i), logits[i / VEC][i % VEC]);
-    }
-}
-
-inline float largest(Row row) {
-    float best = -infinity();
-    each_logit(row, [&](int, float logit) { best = fmaxf(best, logit); });
-    return block_max<THREADS>(best);
-}
-
-inline int likeliest(Row row) {
+inline int likeliest(const Row& row) {
     Contest contest;
-    if (row.is_steered()) each_logit(row, [&](int id, float logit) { contest.offer(id, logit); });
-    else each_vector(row, [&](int id, float logit) { contest.offer(id, logit); });
+    each_logit_quickly(row, [&](int id, float logit) { contest.offer(id, logit); });
     return contest.winner();
 }
 
-// The smallest limit such that the tokens whose gap is within it weigh at least `wanted`, or all
-// that there is. Gaps are not negative, so their bits sort as they do; each round fixes a byte.
-template <class Gap, class Weight> inline float cut(Row row, u32 wanted, Gap gap, Weight weight) {
-    __shared__ u32 copies[COPIES][BINS + 1], bins[BINS];
-    u32 limit = 0;
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        for (int i = threadIdx.x; i < COPIES * BINS; i += THREADS) copies[i / BINS][i % BINS] = 0;
-        __syncthreads();
-        each_logit(row, [&](int, float logit) {
-            u32 bits = __float_as_uint(gap(logit));
-            if ((bits ^ limit) >> shift >= BINS) return;
-            if (u32 amount = weight(gap(logit))) atomicAdd(&copies[threadIdx.x % COPIES][bits >> shift & BINS - 1], amount);
-        });
-        __syncthreads();
-        for (int bin = threadIdx.x; bin < BINS; bin += THREADS) {
-            u32 sum = 0;
-            UNROLL for (int copy = 0; copy < COPIES; copy++) sum += copies[copy][bin];
-            bins[bin] = sum;
-        }
-        __syncthreads();
+// A thread's share of the row is a group. Two races pick a group by its mass, then a token in it.
+struct Race {
+    u64 key;
+    float group_time;
 
-        // Every warp finds the bin in which the running weight reaches `wanted`.
-        const u32* own = bins + lane_id() * (BINS / 32);
-        u32 sum = 0, below = 0;
-        UNROLL for (int i = 0; i < BINS / 32; i++) sum += own[i];
-        u32 running = sum;
-        UNROLL for (int reach = 1; reach < 32; reach *= 2) {
-            u32 earlier = shuffle(running, larger(lane_id() - reach, 0));
-            if (lane_id() >= reach) running += earlier;
-        }
-        u32 total = shuffle(running, 31), short_bins = 0;
-        if (wanted > total) wanted = total;
-        running -= sum;
-        UNROLL for (int i = 0; i < BINS / 32; i++)
-            if ((running += own[i]) < wanted) short_bins++, below += own[i];
-        limit |= warp_reduce(short_bins, [](u32 a, u32 b) { return a + b; }) << shift;
-        wanted -= warp_reduce(below, [](u32 a, u32 b) { return a + b; });
-    }
-    return __uint_as_float(limit);
-}
+    Race() = default;
+    Race(u64 seed, int position) : key(random_bits(seed, position)), group_time(time(threadIdx.x)) {}
 
-inline int draw(Row row, Settings settings, u64 key) {
-    float best = largest(row), coldness = 1.f / settings.temperature;
-    auto gap = [&](float logit) { return logit == best ? 0.f : (best - logit) * coldness; };
-
-    float limit = infinity();
-    auto mass = [&](float distance) { return distance <= limit ? fast_exp(-distance) : 0.f; };
-    if (settings.top_k > 0.f && settings.top_k < row.size) limit = cut(row, settings.top_k, gap, [](float) { return 1u; });
-    if (settings.top_p < 1.f) {
-        float sum = 0.f;
-        each_logit(row, [&](int, float logit) { sum += mass(gap(logit)); });
-        float unit = WHOLE / block_sum<THREADS>(sum);
-        auto weight = [&](float distance) { return u32(fmaf(mass(distance), unit, 0.5f)); };
-        limit = cut(row, fmaxf(settings.top_p * WHOLE, 1.f), gap, weight);
-    }
-    if (settings.min_p > 0.f) limit = fminf(limit, -logf(settings.min_p));
-
-    // A thread's share of the row is a group. Two races pick a group by its mass, then a token in it.
-    auto speed = [&](float weight, int runner) {
+    float time(int runner) const {
         float uniform = fminf((u32(random_bits(key, runner) >> 32) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
-        return weight / -log1pf(-uniform);
-    };
-    float group_mass = 0.f;
-    each_logit(row, [&](int, float logit) { group_mass += mass(gap(logit)); });
-    Contest groups, members;
-    groups.offer(threadIdx.x, speed(group_mass, threadIdx.x));
-    for (int id = groups.winner() + threadIdx.x * THREADS; id < row.size; id += THREADS * THREADS)
-        members.offer(id, speed(mass(gap(row.steered(id))), THREADS + id));
-    return members.winner();
+        return -log1pf(-uniform);
+    }
+
+    // The token that wins under every limit within the bounds, or UNDECIDED.
+    int winner(const Row& row, Gap gap, Bounds limit) const {
+        float group_mass = 0.f, sure_mass = 0.f;
+        each_logit(row, [&](int, float logit) { group_mass += mass_within(limit.high, gap(logit)); });
+        Contest groups, members;
+        groups.offer(threadIdx.x, group_mass / group_time);
+        int group = groups.winner();
+        for (int id = group + threadIdx.x * THREADS; id < row.size; id += THREADS * THREADS) {
+            float distance = gap(row.steered(id));
+            members.offer(id, mass_within(limit.high, distance) / time(THREADS + id));
+            sure_mass += mass_within(limit.low, distance);
+        }
+        int token = members.winner();
+        if (limit.low == limit.high) return token;
+
+        // Both must still win if their group has its least mass, and every other its most. 0.999 allows for rounding.
+        sure_mass = 0.999f * quick_reduce(sure_mass, [](float a, float b) { return a + b; });
+        bool is_sure = gap(row.steered(token)) <= limit.low;
+        Contest again;
+        again.offer(threadIdx.x, threadIdx.x == group ? sure_mass / group_time : groups.best);
+        return again.winner() == group && is_sure ? token : UNDECIDED;
+    }
+};
+
+// Bounds on the cuts' limit nearly always settle the race, and are much quicker to find than the limit.
+inline int draw(const Row& row, const Settings& settings, Race race) {
+    float best = -infinity();
+    each_logit_quickly(row, [&](int, float logit) { best = fmaxf(best, logit); });
+    Gap gap{highest(best), 1.f / settings.temperature};
+    if (fabsf(gap.best) == infinity()) return likeliest(row);
+
+    float top_k = settings.top_k < row.size ? settings.top_k : 0.f, top_p = settings.top_p;
+    float widest = settings.min_p > 0.f ? -logf(settings.min_p) : infinity();
+    Bounds limit = top_k > 0.f || top_p < 1.f ? rough_limit(row, gap, top_k, top_p) : Bounds{widest, widest};
+    int token = race.winner(row, gap, {fminf(limit.low, widest), fminf(limit.high, widest)});
+    if (token != UNDECIDED) return token;
+    float exact = fminf(exact_limit(row, gap, top_k, top_p), widest);
+    return race.winner(row, gap, {exact, exact});
 }
 
 // Given targets, it only scores them. The columns from `vocab` to `width` are padding, which is never drawn.
@@ -166,18 +80,24 @@ sample(Matrix<float> all_logits, Vector<int> tokens, Vector<float> logprobs, Vec
        Matrix<u32> masks, int vocab, int width) {
     int sequence = blockIdx.x, slot = slot_of(slots, sequence);
     int position = targets ? 0 : __ldcg(positions + sequence);
-    Settings settings = targets ? SCORING : all_settings[sequence];
-    wait_for_inputs();
-    if (position < 0) return;
-
-    const float* logits = all_logits[sequence];
-    Row row = {logits,
+    __shared__ Settings settings;  // here, as a block of 1,024 threads has few registers
+    __shared__ Row row;
+    if (threadIdx.x == 0) {
+        settings = targets ? SCORING : all_settings[sequence];
+        row = {all_logits[sequence],
                vocab,
                settings.repetition_penalty == 1.f ? nullptr : seen[slot],
                settings.has_offsets == 0.f ? nullptr : offsets[slot],
                settings.has_mask == 0.f ? nullptr : masks[sequence],
                settings.repetition_penalty};
-    int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, random_bits(seeds[sequence], position));
+    }
+    __syncthreads();
+    Race race = settings.temperature == 0.f ? Race() : Race(seeds[sequence], position);
+    wait_for_inputs();
+    if (position < 0) return;
+
+    const float* logits = all_logits[sequence];
+    int token = settings.temperature == 0.f ? likeliest(row) : draw(row, settings, race);
     LogSoftmax logprob = settings.logprobs == 0.f ? LogSoftmax{} : log_softmax<THREADS, (VEC > 1)>(logits, width);
     if (threadIdx.x > 0) return;
     tokens[sequence] = token;

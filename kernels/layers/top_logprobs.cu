@@ -22,7 +22,7 @@ top_logprobs(Matrix<float> all_logits, Matrix<int> ids, Matrix<float> logprobs, 
     };
     Contest own = best_after({infinity(), -1});
     for (int rank = 0; rank < count; rank++) {
-        bool any_left = block_max<THREADS>(own.best) > -infinity();
+        bool any_left = highest(own.best) > -infinity();
         int id = own.winner();
         if (threadIdx.x == 0) ids[row][rank] = any_left ? id : -1, logprobs[row][rank] = logprob.of(logits[id]);
         if (any_left && id % THREADS == threadIdx.x) own = best_after(own);

@@ -24,7 +24,7 @@ struct SharedStorage {
     Stage stages[STAGES];
     Shared rounded[SHARE][SLICE];  // the state, as the right-hand side of a product
     Decays decays[STAGES][SHARE];
-    int final_slot;  // waits here, as the walk has no register to spare
+    int final_slot, first_strip;  // these wait here, as the walk has no register to spare
 };
 
 inline Tile outputs(Stage& stage, Shared& x, Shared* state, const Decays& decays, float skip) {
@@ -49,7 +49,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
     int sequence = walk / (STRIPS / SHARE), strip = walk % (STRIPS / SHARE) * SHARE + mine;
     int first_own = i64(chunks) * part / parts, end = i64(chunks) * (part + 1) / parts;
     float through = first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
-    if (threadIdx.x == 0) memory.final_slot = slot_of(final_slots, sequence);
+    if (threadIdx.x == 0) memory.final_slot = slot_of(final_slots, sequence), memory.first_strip = strip;
     wait_for_inputs();
 
     Tile state[SLICE] = {};
@@ -88,7 +88,7 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
             UNROLL for (int n = 0; n < SLICE; n++) advance(state[n], written, stage.b[n], decays);
         });
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (final && end == chunks) store_carried<PACKED>(final, memory.final_slot, strip, first_tile + n, state[n]);
+        if (final && end == chunks) store_carried<PACKED>(final, memory.final_slot, memory.first_strip + mine, first_tile + n, state[n]);
 }
 
 LAUNCH(THREADS, sizeof(SharedStorage))

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
@@ -10,13 +11,17 @@ from mamba_rt.api import arguments
 from mamba_rt.api.model import Model
 from mamba_rt.api.turns import in_turn
 from mamba_rt.engine import budget
+from mamba_rt.engine.drafts import NgramDrafter
 from mamba_rt.engine.inference import BATCH_SIZE, LONGEST
 from mamba_rt.engine.loop import Loop, Stats
 from mamba_rt.engine.output import Output, OutputStream
 from mamba_rt.engine.request import Constraint, Request, SamplingParams
+from mamba_rt.engine.speculation import MAX_DRAFTS
 from mamba_rt.engine.state import State
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
+
+Drafts = Annotated[int, schema.Rule(f"from 0 to {MAX_DRAFTS}", lambda value: 0 <= value <= MAX_DRAFTS)]
 
 
 class Engine:
@@ -31,6 +36,7 @@ class Engine:
         max_length: int | None = None,
         cached_prefixes: int = 16,
         prefill_tokens: int | None = None,
+        speculate: int = 0,
     ) -> None:
         if not isinstance(model, Model):
             raise MambaError(f"'model' must be a Model from mamba_rt.load, not {type(model).__name__}")
@@ -41,9 +47,14 @@ class Engine:
         gib = schema.convert(schema.Positive | None, memory, "memory")
         length = schema.convert(schema.Count | None, max_length, "max_length")
         tokens = schema.convert(budget.PassTokens | None, prefill_tokens, "prefill_tokens")
+        drafts = schema.convert(Drafts, speculate, "speculate")
+        if drafts and network.config.is_dragon:
+            raise MambaError("a Dragon cannot 'speculate': its decoding and its prefill round differently")
         with self._lock:
             room = budget.room_for(network, gib, sequences, length, prefixes)
             self._loop = Loop(network, room, tokens or budget.pass_tokens(network))
+            if drafts:
+                self._loop.speculate(NgramDrafter(), drafts)
             self._loop.warm()
             self._inference.loops.add(self._loop)
         self._max_length = length or room.capacity or LONGEST

@@ -30,6 +30,9 @@ def room_for(model: LanguageModel, gib: float | None, sequences: int, length: in
     slot_bytes = layout.slot_width() * ops.wide.itemsize + BYTES_PER_ID * model.config.vocab_size
     page_bytes = PAGE * layout.token_width() * ops.dtype.itemsize
 
+    if any(layout.packings):
+        budget -= layout.width() * ops.wide.itemsize  # for the cache's `saved_row`
+
     longest = 0  # in pages
     if page_bytes:
         longest = ceil_div(length, PAGE) if length else max(1, min(USUAL_LENGTH // PAGE, budget // 2 // page_bytes))
@@ -37,7 +40,9 @@ def room_for(model: LanguageModel, gib: float | None, sequences: int, length: in
     if slots < 1:
         needed = (slot_bytes + longest * page_bytes) / GIB
         advice = "give it more 'memory'" + (", or lower 'max_length'" if length and page_bytes else "")
-        raise MambaError(f"one sequence needs {needed:.3g} GiB, and the engine has {budget / GIB:.3g}: {advice}")
+        raise MambaError(
+            f"one sequence needs {needed:.3g} GiB, and the engine has {max(budget, 0) / GIB:.3g} for it: {advice}"
+        )
 
     if Room(sequences, 0, 0, prefixes).slots > slots:
         prefixes = min(prefixes, max(slots - 1 - sequences, slots // 8))

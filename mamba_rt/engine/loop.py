@@ -9,10 +9,12 @@ import numpy as np
 
 from mamba_rt.backends.interface.runtime import PAGE
 from mamba_rt.engine.decoder import Decoder, Drawn, Launch, alternatives, row_buckets
+from mamba_rt.engine.drafts import Drafter
 from mamba_rt.engine.output import NOT_FINITE, Output, OutputStream
 from mamba_rt.engine.request import Request
 from mamba_rt.engine.runner import Room, Runner, Scores
 from mamba_rt.engine.scheduler import Running, Scheduler
+from mamba_rt.engine.speculation import Speculator
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.utils.sizes import round_up
 
@@ -51,6 +53,7 @@ class Loop:
         self.runner = Runner(model, room, prefill_tokens)
         self.decoder = Decoder(self.runner, row_buckets(room.sequences) if self.is_live else ())
         self.scheduler = Scheduler(self.runner.prefixes, room.sequences, shares_prompts=self.is_live)
+        self.speculator: Speculator | None = None
         self._counts: Counter[str] = Counter()  # by the names of `Stats`
         self._streams: dict[Request, OutputStream] = {}  # of the requests that have not ended
         self._in_flight: Launch | None = None
@@ -71,12 +74,18 @@ class Loop:
             used_pages=cache.pages - cache.free_pages,
             cached_prefixes=len(self.runner.prefixes),
             preemptions=self.scheduler.preemptions,
+            drafted_tokens=self.speculator.drafted if self.speculator else 0,
+            accepted_tokens=self.speculator.accepted if self.speculator else 0,
         )
+
+    def speculate(self, drafter: Drafter, drafts: int) -> None:
+        self.speculator = Speculator(self.runner, self.decoder.sampler, drafter, drafts)
 
     def warm(self) -> None:
         """Runs every program once, on padding, so that no request waits for one to be made or finds memory short."""
         if self.ops.traits.asynchronous:
-            for program in [*self.runner.all_programs(), *self.decoder.all_programs()]:
+            parts = self.runner, self.decoder, self.speculator
+            for program in [program for part in parts if part for program in part.all_programs()]:
                 program()
             self.decoder.pause()()
 
@@ -144,7 +153,15 @@ class Loop:
             batch = self.scheduler.decoding()
 
         in_halves = any(each.top or each.request.constraint for each in batch)
-        steps = 1 if in_halves or is_reading else self._steps(batch)
+        speculator = self.speculator
+        may_speculate = speculator is not None and not in_halves and speculator.is_promising(batch)
+        if speculator and may_speculate:
+            self._collect()
+            if self._speculate(speculator):
+                return None
+            batch = self.scheduler.decoding()
+
+        steps = 1 if in_halves or is_reading or may_speculate else self._steps(batch)
         if not (batch := self.scheduler.grow(batch, steps)):
             return self.decoder.pause() if is_reading else None
         if in_halves:
@@ -157,6 +174,16 @@ class Loop:
             if each.position >= each.request.end:
                 self.scheduler.release(each.request)
         return launch
+
+    def _speculate(self, speculator: Speculator) -> bool:
+        """Says whether there was anything to verify."""
+        batch = self.scheduler.grow(self.scheduler.decoding(), speculator.length)
+        drafts = speculator.draft(batch)
+        if not any(drafts):
+            return False
+        for drawn in speculator.verify(batch, drafts):
+            self._deliver(drawn)
+        return True
 
     def _steps(self, batch: Sequence[Running]) -> int:
         """For the next launch. A request may run on past its end, within its last page."""

@@ -155,6 +155,8 @@ class Runner:
 
     def all_programs(self) -> list[Callable[[], Any]]:
         """For every pass that the planner may choose, with padding for their inputs."""
+        if any(self.cache.layout.packings):
+            self.ops.clear(self.cache.saved_row)
         for aligned, scored in itertools.product([True, False], repeat=2):
             for shape in self.planner.shapes(aligned, scored):
                 self._upload(self.program(shape)[0], [])

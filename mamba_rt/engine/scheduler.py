@@ -20,6 +20,8 @@ class Running(Reading):
     keys: Keys  # of the pages that it reads
     scores: list[Callable[[], Any]] = field(default_factory=list)  # of its prompt's pieces
     void: bool = False  # whether to throw away what is still under way
+    misses: int = 0  # of speculation, in a row
+    guesses_from: int = 0  # the position at which speculation may try again
 
     @property
     def decodes(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mamba_rt.backends.interface.runtime import PAGE, Carry, Tensor
+from mamba_rt.backends.interface.runtime import PAGE, Batch, Carry, Result, Tensor, Traits
 from mamba_rt.utils.sizes import round_up
 
 ALIGNMENT = 32  # elements; each block's part of a row starts on a cache line
@@ -59,7 +59,7 @@ class StateLayout:
         self.specs = specs
         self.grows = any(isinstance(piece, PerToken) for spec in specs for piece in spec.values())
         self.pending = [next((each for each in spec.values() if isinstance(each, Pending)), None) for spec in specs]
-        self.packings = [pending and pending.packing for pending in self.pending]
+        self.packings = [pending.packing if pending else None for pending in self.pending]
 
     def widths(self, capacity: int = 0, compact: bool = False) -> list[int]:
         """Each block's columns."""
@@ -98,6 +98,13 @@ class StateLayout:
         """Views of each block's pieces."""
         blocks = zip(self.specs, rows.split(*self.widths(capacity, compact)), strict=True)
         return [dict(zip(spec, own.split(*_sizes(spec, capacity, compact)), strict=True)) for spec, own in blocks]
+
+
+def scan_with_pending(traits: Traits, batch: Batch, cache: LayerCache, scan: Callable[..., Result]) -> Result:
+    """Calls the op scan(batch, state, pending) on a block's pieces "ssm" and "pending"."""
+    if batch.mode == "train" or (batch.mode == "verify" and not traits.keeps_pending):
+        return batch.updating(cache["ssm"], scan)
+    return scan(batch, cache["ssm"], cache["pending"].final)
 
 
 def initial_only(cache: LayerCache) -> LayerCache:

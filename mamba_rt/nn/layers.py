@@ -1,5 +1,7 @@
 """Small layers that own their parameters."""
 
+import functools
+
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.nn import init
@@ -46,7 +48,8 @@ class Conv:
         self.bias = scope.declare("bias", (channels,), Role.VECTOR, init.uniform(taps**-0.5)) if bias else None
 
     def forward(self, x: Tensor, batch: Batch, state: Carry) -> Tensor:
-        return self.ops.conv(x, self.weight, self.bias, batch, state, self.silu)
+        conv = functools.partial(self.ops.conv, x, self.weight, self.bias)
+        return batch.updating(state, lambda own_batch, own_state: conv(own_batch, own_state, self.silu))
 
     def backward(self, dx: Tensor, d_out: Tensor, x: Tensor, batch: Batch, state: Carry, d_state: Carry) -> None:
         self.ops.conv_backward(dx, d_out, x, self.weight, self.bias, batch, state, d_state, self.silu)

@@ -1,5 +1,6 @@
 """The Mamba-1 mixer: convolve, scan and gate."""
 
+import functools
 import math
 from typing import Any
 
@@ -51,7 +52,7 @@ class Mamba1:
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         x, z = split(projected, *self.widths)
         convolved = self.conv.forward(x, batch, cache["conv"])
-        gated, scanned = self.ops.mamba1_scan(self.scan, convolved, z, batch, cache["ssm"])
+        gated, scanned = batch.updating(cache["ssm"], functools.partial(self.ops.mamba1_scan, self.scan, convolved, z))
         return gated, (x, cache["conv"], scanned)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:

@@ -1,5 +1,6 @@
 """The Mamba-2 mixer: convolve, scan, gate and norm."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from mamba_rt.backends.interface.mamba2 import Mamba2Scan, ScanInputs, ScanShape
 from mamba_rt.backends.interface.runtime import Batch, Tensor, split
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import Projections
-from mamba_rt.nn.cache import CacheSpec, LayerCache, Packing, Pending, PerSequence
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Packing, Pending, PerSequence, scan_with_pending
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.layers import Conv
 from mamba_rt.nn.parameters import Role, Scope, Shape
@@ -55,8 +56,8 @@ class Mamba2:
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         z, xbc, raw_dt = split(projected, *self.widths)
         x, b, c = split(self.conv.forward(xbc, batch, cache["conv"]), *self.xbc_widths)
-        pending = None if batch.mode == "train" else cache["pending"].final
-        y, scanned = self.ops.mamba2_scan(self.scan, ScanInputs(x, b, c, raw_dt), batch, cache["ssm"], pending)
+        scan = functools.partial(self.ops.mamba2_scan, self.scan, ScanInputs(x, b, c, raw_dt))
+        y, scanned = scan_with_pending(self.ops.traits, batch, cache, scan)
         gated = self.ops.gated_norm(y, z, *self.norm) if self.norm else self.ops.gate(y, z)
         return gated, (z, xbc, cache["conv"], scanned, y)
 

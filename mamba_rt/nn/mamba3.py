@@ -1,5 +1,6 @@
 """The Mamba-3 mixer, SISO and MIMO: scan and gate."""
 
+import functools
 from typing import Any
 
 from mamba_rt.backends.interface import Backend
@@ -7,7 +8,7 @@ from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import Projections
-from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence, scan_with_pending
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Role, Scope
 
@@ -53,8 +54,8 @@ class Mamba3:
         return {"ssm": PerSequence(sum(shape.state_widths)), "pending": pending}
 
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
-        pending = None if batch.mode == "train" else cache["pending"].final
-        return self.ops.mamba3_scan(self.scan, projected, batch, cache["ssm"], pending)
+        scan = functools.partial(self.ops.mamba3_scan, self.scan, projected)
+        return scan_with_pending(self.ops.traits, batch, cache, scan)
 
     def backward(self, saved: Any, d_out: Tensor, batch: Batch, d_cache: LayerCache) -> Tensor:
         return self.ops.mamba3_scan_backward(d_out, self.scan, saved, batch, d_cache["ssm"])

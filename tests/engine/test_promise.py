@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from backends import assert_same_bits
-from mamba_rt import Engine, SamplingParams
+from mamba_rt import Engine, MambaError, SamplingParams
 from serving import Allowing, drain, gather, new_engine
 from specimens import model, tokens
 
@@ -15,6 +15,11 @@ RUNS = [
     *((case, "cpu-f64", 24) for case in ("mamba1", "mamba2", "mamba3", "attention", "dragon")),
     *((case, "emulator-bf16", 9) for case in ("mamba3", "attention")),
     *((case, "cuda-bf16", 60) for case in ("mamba1", "mamba3", "attention")),
+]
+SPECULATING = [
+    *((case, "emulator-bf16") for case in ("mamba1", "mamba2-odd", "mamba3-odd")),
+    ("mamba2-tiles", "hopper-bf16"),
+    *((case, "cuda-bf16") for case in ("mamba1", "mamba2-130m", "mamba3-odd")),
 ]
 
 
@@ -25,16 +30,16 @@ def random_job(random):
     choices = {
         "temperature": [0, 0.7, 1],
         "top_p": [1, 0.8],
-        "repetition_penalty": [1, 1, 1.3],
-        "frequency_penalty": [0, 0, 0.3],
-        "presence_penalty": [0, 0, 0.7],
+        "repetition_penalty": [1] * 5 + [1.3],
+        "frequency_penalty": [0] * 5 + [0.3],
+        "presence_penalty": [0] * 5 + [0.7],
         "logit_bias": [None, {3: 2.1}],
         "stop_ids": [(), (), (7,)],
         "top_logprobs": [0] * 7 + [2],
         "prompt_logprobs": [False] * 7 + [True],
     }
     settings = {name: values[random.integers(len(values))] for name, values in choices.items()}
-    params = SamplingParams(int(random.integers(1, 24)), seed=int(random.integers(99)), logprobs=True, **settings)
+    params = SamplingParams(int(random.integers(1, 40)), seed=int(random.integers(99)), logprobs=True, **settings)
     return prompt, params, random.random() < 0.1
 
 
@@ -42,6 +47,24 @@ def add(engine, job):
     prompt, params, is_constrained = job
     constraint = Allowing(lambda output: range(sum(output) % 5, 61, 5)) if is_constrained else None
     return engine.add(prompt, params, constraint=constraint)
+
+
+class Hearsay:
+    """A drafter that knows the answers, by prompt and seed, and gets a quarter of their tokens wrong."""
+
+    def __init__(self, answers):
+        self.answers, self.random = answers, np.random.default_rng(0)
+
+    def has_guess(self, running):
+        return self.random.random() < 0.7
+
+    def draft(self, batch, counts):
+        drafts = []
+        for request, count in zip((each.request for each in batch), counts, strict=True):
+            answer = self.answers.get((tuple(request.prompt), request.sampling.seed), [])
+            following = answer[len(request.output) :][:count]
+            drafts.append([token if self.random.random() < 0.75 else (token + 1) % 61 for token in following])
+        return drafts
 
 
 def crowded_engine(specimen, pages, **options):
@@ -70,7 +93,12 @@ def test_a_random_schedule_changes_no_answer(case, name, count):
     added = [add(lone, job) for job in jobs]
     alone = list(map(drain(lone).get, added))
 
-    engine, results, added = crowded_engine(specimen, pages=6), {}, []
+    engine, results, added = crowded_engine(specimen, pages=6, speculate=0 if case == "dragon" else 3), {}, []
+    engine._loop.decoder.decode_steps = min(engine._loop.decoder.decode_steps, 3)  # or the replies end too soon
+    if speculator := engine._loop.speculator:
+        speculator.drafter = Hearsay(
+            {(tuple(job[0]), job[1].seed): own.ids for job, own in zip(jobs, alone, strict=True)}
+        )
     while len(added) < count or engine.busy:
         for job in jobs[len(added) :][: random.poisson(0.7)]:
             added.append(add(engine, job))
@@ -83,6 +111,7 @@ def test_a_random_schedule_changes_no_answer(case, name, count):
     for request_id, expected in zip(added, alone, strict=True):
         assert_same(results[request_id], expected, name)
     assert engine.stats.cache_hits and engine.stats.running == engine.stats.waiting == 0
+    assert case == "dragon" or 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
     engine.weights_changed()
     assert engine.stats.used_pages == 0
 
@@ -98,6 +127,35 @@ def test_requests_that_outgrow_the_pages_take_turns(name):
     for found, expected in zip(map(drain(engine).get, added), alone, strict=True):
         assert_same(found, expected, name)
     assert engine.stats.preemptions
+
+
+@pytest.mark.parametrize(("case", "name"), SPECULATING)
+def test_speculation_across_the_ends_of_chunks_changes_no_answer(case, name):
+    specimen, prompts = model(case, name), [tokens(40).tolist(), [5]]
+    engine, params = new_engine(specimen, 2, max_length=128, speculate=4), SamplingParams(36, seed=1, logprobs=True)
+    plain = new_engine(specimen, 2, max_length=128)
+    added = [plain.add(prompt, params) for prompt in prompts]
+    expected = list(map(drain(plain).get, added))
+    answers = {(tuple(prompt), 1): own.ids for prompt, own in zip(prompts, expected, strict=True)}
+    engine._loop.speculator.drafter, engine._loop.decoder.decode_steps = Hearsay(answers), 1
+    added = [engine.add(prompt, params) for prompt in prompts]
+    for found, wanted in zip(map(drain(engine).get, added), expected, strict=True):
+        assert_same(found, wanted, name)
+    assert 10 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
+
+
+def test_ngrams_shorten_text_that_repeats_and_soon_give_up_on_text_that_does_not():
+    specimen = model("mamba2", "cpu-f64", n_layer=1)
+    for temperature, bias in (0, {3: 100}), (100, dict.fromkeys(range(6), 100)):
+        engine, results, steps = Engine(specimen, speculate=4), {}, 0
+        added = engine.add([1, 2], SamplingParams(200, temperature, seed=1, logit_bias=bias, top_k=6))
+        while engine.busy:
+            gather(results, engine.step())
+            steps += 1
+        assert [results[added].ids] == specimen.generate([[1, 2]], 200, temperature, seed=1, logit_bias=bias, top_k=6)
+        assert 0 < engine.stats.drafted_tokens < 60 if temperature else steps < 45
+    with pytest.raises(MambaError, match="a Dragon cannot 'speculate'"):
+        Engine(model("dragon", "cpu-f32"), speculate=4)
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "attention"])
@@ -120,7 +178,7 @@ def test_what_the_prefix_cache_saves(kind):
 @pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16"])
 def test_a_warm_engine_makes_no_program_and_takes_no_memory(name, monkeypatch):
     specimen, random = model("mamba2", name, n_layer=1), np.random.default_rng(1)
-    engine = Engine(specimen, 2, prefill_tokens=64)
+    engine = Engine(specimen, 2, prefill_tokens=64, speculate=2)
     for owner, method in (specimen._ops, "compile"), (specimen._ops.device, "allocate"), (specimen._ops.device, "load"):
         monkeypatch.setattr(owner, method, None)
     added = [add(engine, random_job(random)) for _ in range(5)]

@@ -59,6 +59,13 @@ def test_a_seed_gives_the_same_tokens_as_on_the_cpu(name):
         np.testing.assert_array_equal(sample(name, logits, **settings)[0], sample("cpu-f32", logits, **settings)[0])
 
 
+@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.6}, {"top_k": 9, "top_p": 0.5}])
+def test_cuts_among_nearly_equal_logits_are_exact(name, settings):
+    """The kernel's rough bounds cannot settle most of these draws."""
+    logits = np.random.default_rng(0).normal(0, 0.003, (200, 12))
+    np.testing.assert_array_equal(sample(name, logits, **settings)[0], sample("cpu-f32", logits, **settings)[0])
+
+
 def test_the_penalty_lowers_seen_logits_of_either_sign(name):
     logits, seen = np.array([[2, 1.5, -9], [-1, -1.5, -9]]), [[1, 0, 0], [1, 0, 0]]
     tokens, _, positions, marks = sample(name, logits, seen, temperature=0, penalty=2)

@@ -25,7 +25,7 @@ def value_of(parameter: Parameter | None) -> Tensor | None:
 
 
 class CudaRuntime:
-    traits = Traits(is_gpu=True, asynchronous=True, prefill_tokens=16384, cheap_tokens=1024)
+    traits = Traits(is_gpu=True, asynchronous=True, prefill_tokens=16384, cheap_tokens=1024, keeps_pending=True)
 
     def __init__(
         self,

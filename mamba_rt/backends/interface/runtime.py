@@ -1,7 +1,7 @@
 """Tensors, and how work reaches a device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import ml_dtypes
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 # NumPy's slices, `reshape` and `view`. Activations have one row for each token, sequence after sequence.
 Tensor: TypeAlias = Any
 Result = TypeVar("Result")
-Mode = Literal["train", "prefill", "decode"]
+Mode = Literal["train", "prefill", "decode", "verify"]
 
 PAGE = 64  # tokens in a page of the KV cache, and in a chunk of the scans
 
@@ -68,6 +68,8 @@ class Batch:
     train     A row may hold several documents. States are optional, and have gradients.
     prefill   A row goes on with one document, and updates the cache in place.
     decode    The same for one token, with kernels of its own.
+    verify    Prefill of a few tokens, of which the last may be taken back: see `updating`. Keys, values and pending
+              tokens are written at once, since whatever comes next at their positions replaces them.
     """
 
     positions: Tensor
@@ -76,6 +78,7 @@ class Batch:
     slots: Tensor = None  # (sequences,) in int32: each sequence's row of the states. None: the sequence's own number
     page_table: Tensor = None  # (sequences, pages) in int32: where each PAGE tokens of a sequence lie in the KV cache
     aligned: bool = False  # a promise that saves work: every row starts at a multiple of PAGE
+    commits: list[Callable[[], Any]] = field(default_factory=list)  # that a pass in verify mode leaves to be done
 
     @property
     def sequences(self) -> int:
@@ -84,6 +87,17 @@ class Batch:
     @property
     def length(self) -> int:
         return self.positions.shape[1]
+
+    def updating(self, state: Carry, op: Callable[["Batch", Carry], Result]) -> Result:
+        """Calls an op that updates a recurrent state. In verify mode it only reads the state, and joins `commits`.
+
+        Those are called once the tokens that are taken back have become padding.
+        """
+        if self.mode != "verify":
+            return op(self, state)
+        prefill = replace(self, mode="prefill", commits=[])
+        self.commits.append(lambda: op(prefill, state))
+        return op(prefill, Carry(state.initial))
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,7 @@ class Traits:
     prefill_tokens: int  # the most that one pass should read
     cheap_tokens: int  # a pass of so many costs little more than a pass of one
     shortest_pass: int = PAGE  # tokens in a row of prefill. A device that pays for every token of padding has fewer
+    keeps_pending: bool = False  # whether scans leave a chunk's tokens pending until it is full
 
 
 class Runtime(Protocol):

@@ -26,6 +26,8 @@ def through_slots(op: Op) -> Op:
         taken = []
 
         def own_rows(argument: Any) -> Any:
+            if isinstance(argument, Carry) and argument.final is None:
+                return Carry(argument.initial[rows])
             if isinstance(argument, Carry):
                 return Carry(own := own_rows(argument.final), own)
             if isinstance(argument, np.ndarray):

@@ -20,5 +20,6 @@ def record(backend):
             carry = Carry(*(net.ops.zeros((1, net.stack.layout.width(64)), np.float32) for _ in range(2)))
             LossProgram(net, (1, 8192), loss_scale, carried=Carried(carry, carry, 64))
             Runner(net, Room.full(1, 64)).program(Shape(1, 64, aligned=False, scored=True))
+            Runner(net, Room.full(8, 2048)).program(Shape(8, 2048))
             for slots in (1, 2):
                 Loop(net, Room.full(slots, 64)).decoder.all_programs()
