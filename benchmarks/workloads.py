@@ -13,13 +13,12 @@ import collections
 import gc
 import itertools
 import time
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from mamba_rt.api.model import Model
-from mamba_rt.backends import open_backend
-from mamba_rt.backends.interface.runtime import DTYPES
+from mamba_rt.backends import Dtype, open_backend
 from mamba_rt.cli import plain_errors
 from mamba_rt.cli.profiling import table
 from mamba_rt.nn.blocks import Recompute
@@ -109,7 +108,7 @@ def _step_at(model: Model, prompts: np.ndarray) -> Any:
 
 def measure(row: str, profile: bool) -> None:
     kind, family, size, *rest = row.split(":")
-    dtype = next((each for each in rest if each in DTYPES), "bf16")
+    dtype = next((each for each in rest if each in get_args(Dtype)), "bf16")
     gemm = next((each for each in rest if each.startswith("cublas")), "deterministic")
     began, ops = time.perf_counter(), open_backend("cuda", dtype, gemm=gemm)
     network = LanguageModel(ops, model_config(family, size), training=kind == "train")

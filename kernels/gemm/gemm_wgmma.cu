@@ -2,12 +2,6 @@
 // ring.cuh says which thread owns what.
 #include "gemm/ring.cuh"
 
-template <class Work> inline void for_each_job(int m, int n, int k, int slice_k, Work work) {
-    Shares shares(m, n);
-    int jobs = shares.count() * ceil_div(k, slice_k);
-    for (int job = blockIdx.x / CLUSTER; job < jobs; job += gridDim.x / CLUSTER) work(shares.job<true>(job, k, slice_k));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
 gemm_wgmma(const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
            Matrix<Out> out, Vector<float> bias, int m, int n, int k, int slice_k, int slice_rows) {

@@ -76,6 +76,13 @@ struct Shares {
     }
 };
 
+// Calls work(job) for this block's jobs of one product.
+template <class Work> inline void for_each_job(int m, int n, int k, int slice_k, Work work) {
+    Shares shares(m, n);
+    int jobs = shares.count() * ceil_div(k, slice_k);
+    for (int job = blockIdx.x / CLUSTER; job < jobs; job += gridDim.x / CLUSTER) work(shares.job<true>(job, k, slice_k));
+}
+
 template <bool K_IN_ROW, int BLOCKS, class Map> inline void fetch(T* tile, const Map& map, int outer, int inner, Barrier& full) {
     map.template load<BLOCKS>(tile, K_IN_ROW ? outer : inner, K_IN_ROW ? inner : outer, full);
 }

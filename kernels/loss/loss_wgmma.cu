@@ -28,13 +28,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTE
 loss_wgmma(const __grid_constant__ TensorMap shares, const __grid_constant__ TensorMap features,
            const __grid_constant__ TensorMap head, Matrix<Mass> masses, Vector<float> target_logits, Vector<float> references,
            Vector<int> targets, int m, int n, int k) {
-    auto each_job = [&](auto work) {
-        Shares jobs(m, n);
-        for (int job = blockIdx.x / CLUSTER; job < jobs.count(); job += gridDim.x / CLUSTER) work(jobs.job<false>(job, k));
-    };
     auto consumer = [&](Ring<Tiles>& ring, int warp) {
         int turn = 0;
-        each_job([&](Job job) {
+        for_each_job(m, n, k, k, [&](Job job) {
             int top = job.top + 16 * warp, upper = top + lane_id() / 4, cols = n - job.left, target[2];
             float reference[2];
             UNROLL for (int half = 0; half < 2; half++) {
@@ -66,7 +62,8 @@ loss_wgmma(const __grid_constant__ TensorMap shares, const __grid_constant__ Ten
         });
     };
     take_roles<Tiles>([&] { features.prefetch(), head.prefetch(), shares.prefetch(); },
-                      [&](Ring<Tiles>& ring) { each_job([&](Job job) { produce(ring, job, features, head); }); }, consumer);
+                      [&](Ring<Tiles>& ring) { for_each_job(m, n, k, k, [&](Job job) { produce(ring, job, features, head); }); },
+                      consumer);
 }
 
 LAUNCH(THREADS, sizeof(SharedStorage<Tiles>))

@@ -1,10 +1,11 @@
 """Picks the backend. Nothing else imports one."""
 
+import dataclasses
 import functools
 import os
 import re
 from types import SimpleNamespace
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -27,11 +28,16 @@ DEVICE_NAMES = re.compile("auto|cpu|numpy|cuda(:[0-9]{1,9})?")
 Device = Annotated[
     str, schema.Rule("one of auto, cpu, numpy, cuda, cuda:N", lambda name: bool(DEVICE_NAMES.fullmatch(name)))
 ]
-Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16"]
+Dtype = Literal["auto", "f64", "f32", "tf32", "bf16", "f16", "fp8"]
 GemmMode = Literal["deterministic", "cublas", "cublas-pedantic"]
+Ops = TypeVar("Ops", bound=Backend)
 ON_HOST = "cpu", "numpy"
 # The first of each is what `auto` means.
-SUPPORTED = {"cpu": ("f32", "bf16", "f64"), "numpy": ("f32", "f64"), "cuda": ("bf16", "f16", "f32", "tf32")}
+SUPPORTED = {
+    "cpu": ("f32", "bf16", "f64"),
+    "numpy": ("f32", "f64", "fp8"),
+    "cuda": ("bf16", "f16", "f32", "tf32", "fp8"),
+}
 
 
 def open_backend(
@@ -44,11 +50,19 @@ def open_backend(
     if device in ON_HOST or (device == "auto" and (dtype == "f64" or why_no_gpu())):
         if gemm != "deterministic":
             raise MambaError(f"gemm mode {gemm!r} needs a GPU")
-        return CpuBackend(_checked_dtype("numpy", dtype)) if device == "numpy" else _open_cpu(dtype)
+        return with_fp8(CpuBackend(_checked_dtype("numpy", dtype)), dtype) if device == "numpy" else _open_cpu(dtype)
     gpu = open_gpu(device)
     if gemm != "deterministic":
         cublas.library()
-    return CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32")
+    return with_fp8(
+        CudaBackend(gpu, _checked_dtype("cuda", dtype), graphs, gemm_mode=gemm, tf32=dtype == "tf32"), dtype
+    )
+
+
+def with_fp8(ops: Ops, dtype: str) -> Ops:
+    """The dtype `fp8` is a device's usual one, with the large projections in fp8."""
+    ops.traits = dataclasses.replace(ops.traits, fp8=dtype == "fp8")
+    return ops
 
 
 def _open_cpu(dtype: str) -> Backend:
@@ -154,7 +168,7 @@ def planning_backend(dtype: str = "auto") -> CudaBackend:
     h100 = SimpleNamespace(name="planned for an H100", target=Target("sm_90a", 227 << 10), multiprocessors=132)
     h100.allocate = h100.free = h100.fill = h100.upload = lambda *_: 0  # some ops fill a table as they record
     h100.free_bytes = lambda: 78 << 30
-    return CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype))
+    return with_fp8(CudaBackend(cast(Any, h100), _checked_dtype("cuda", dtype)), dtype)
 
 
 def open_collectives(ops: Backend, group: Any, mpi: Any) -> Collectives:
@@ -170,7 +184,7 @@ def _checked_dtype(device: str, dtype: str) -> np.dtype:
     dtype = SUPPORTED[device][0] if dtype == "auto" else dtype
     if dtype not in SUPPORTED[device]:
         raise MambaError(f"dtype {dtype!r} does not run on {device!r}, which has {', '.join(SUPPORTED[device])}")
-    return DTYPES[dtype]
+    return DTYPES[SUPPORTED[device][0] if dtype == "fp8" else dtype]
 
 
 def under_torchrun() -> bool:

@@ -7,12 +7,14 @@ import numpy as np
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.extras import extra_ops
 from mamba_rt.backends.interface.extras.projections import Coded, Coding, Projection
+from mamba_rt.backends.interface.fp8 import BLOCK
 from mamba_rt.backends.interface.moe import Routing
 from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Entry, Role, Shape, WeightFormat
+from mamba_rt.utils.errors import MambaError
 
 # From the shapes of a model's projections to the layouts of those that are to be quantised.
 ChooseLayouts = Callable[[Mapping[str, Shape]], Mapping[str, Layout]]
@@ -22,6 +24,8 @@ def choose_formats(
     ops: Backend, config: ModelConfig, entries: Mapping[str, Entry], choose_layouts: ChooseLayouts | None
 ) -> None:
     """Comes before the parameters get their memory. Fine-tuning may then wrap a format in `Lora`."""
+    if ops.traits.fp8 and (config.ternary or config.is_dragon):
+        raise MambaError("dtype 'fp8' does not go with 'model.ternary' or 'dragon' layers")
     projections = {name: entry for name, entry in entries.items() if entry.projection}
     layouts = choose_layouts({name: entry.shape for name, entry in projections.items()}) if choose_layouts else {}
     for name, entry in projections.items():
@@ -29,6 +33,8 @@ def choose_formats(
             entry.format = Quantized(ops, entry.parameter, layouts[name])
         elif config.ternary:
             entry.format = Ternary(ops, entry.parameter, entry.shape)
+        elif ops.traits.fp8 and Fp8.suits(entry):
+            entry.format = Fp8(ops, entry.parameter, entry.shape)
 
 
 class Dense(WeightFormat):
@@ -46,6 +52,28 @@ class Dense(WeightFormat):
 
     def routed_backward(self, rows: Tensor, dy: Tensor, routing: Routing) -> Tensor:
         return self.ops.expert_linear_backward(dy, rows, self.weight, routing)
+
+
+class Fp8(WeightFormat):
+    """The weights learn as floats, and all three products take their operands in fp8."""
+
+    derived = True
+
+    def __init__(self, ops: Backend, weight: Parameter, shape: Shape) -> None:
+        self.ops, self.weight, self.matrix = ops, weight, ops.fp8_matrix((shape[0], shape[1]))
+
+    @staticmethod
+    def suits(entry: Entry) -> bool:
+        return not entry.experts and all(side >= BLOCK and side % 8 == 0 for side in entry.shape)
+
+    def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.fp8_linear(x, self.matrix, bias)
+
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.fp8_linear_backward(dy, x, self.matrix, self.weight, bias)
+
+    def refresh(self) -> None:
+        self.ops.cast_fp8(self.matrix, self.weight.value)
 
 
 class Quantized(WeightFormat):

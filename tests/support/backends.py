@@ -8,7 +8,7 @@ import pytest
 
 import emulator
 from mamba_rt import MambaError
-from mamba_rt.backends import open_backend, why_no_gpu
+from mamba_rt.backends import open_backend, why_no_gpu, with_fp8
 from mamba_rt.backends.cuda import CudaBackend
 from mamba_rt.backends.cuda.compiler import Target
 from mamba_rt.backends.interface.runtime import DTYPES
@@ -42,6 +42,8 @@ def backend(name, graphs=True, isolate=False):
         return RoundingBackend(BITS[dtype], grid=int(device.removeprefix("rounding")))
     if reason := emulator.why_unavailable() if device in EMULATORS else why_no_gpu():
         pytest.skip(reason)
+    if dtype == "fp8":
+        return with_fp8(backend(f"{device}-bf16", graphs, isolate), dtype)
     if device in EMULATORS:
         return CudaBackend(EMULATORS[device](), DTYPES[dtype], isolate=isolate, tf32=dtype == "tf32")
     mode = {"cublas": "cublas", "pedantic": "cublas-pedantic"}.get(device, "deterministic")

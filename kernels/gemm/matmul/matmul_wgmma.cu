@@ -1,8 +1,7 @@
 // The products of problem.cuh on Hopper, in 16 or 8 bits. ring.cuh says which thread owns what.
 // Bytes lie along K, and BITS counts the bits that a and b both have set. A WHOLE out leaves through TMA.
 #include "gemm/matmul/problem.cuh"
-#include "gemm/ring.cuh"
-#include "lib/hopper_bytes.cuh"
+#include "gemm/fp8.cuh"
 #include "lib/hopper_slots.cuh"
 
 struct Maps {
@@ -18,25 +17,10 @@ template <class Work> inline void for_each_job(const Table<Problem>& problems, i
     }
 }
 
-// The tensor cores' own sums of fp8 are short, so each step starts anew and is added in f32, 128 columns at a time.
-// One warpgroup adds while the other multiplies.
-template <class Fp8> inline void multiply_fp8(Sums& sums, Ring<Tiles>& ring, int steps, int warpgroup) {
-    float part[64] = {};
-    for (int step = 0; step < steps; step++, ring.advance()) {
-        Tiles& stage = ring.filled();
-        UNROLL for (int j = 0; j < COL_TILES; j += 2) {
-            pin(part);
-            wgmma_begin();
-            wgmma_fp8<Fp8, false>(part, describe<true>(stage.a[warpgroup], 0), describe<true>(stage.b[j], 0));
-            UNROLL for (int k = 1; k < 4; k++)
-                wgmma_fp8<Fp8, true>(part, describe<true>(stage.a[warpgroup], k), describe<true>(stage.b[j], k));
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin(part);
-            if (j + 2 == COL_TILES) ring.release(ring.index);
-            UNROLL for (int i = 0; i < 64; i++) sums[32 * j + i] += part[i];
-        }
-    }
+inline StepScales unscaled() {
+    StepScales ones = {{1.f, 1.f}};
+    for (float& scale : ones.cols) scale = 1.f;
+    return ones;
 }
 
 // Calls use(sums) with a warpgroup's sums over the next stages.
@@ -52,7 +36,7 @@ template <class In, class Use> inline void multiply(Ring<Tiles>& ring, int steps
         use(sums);
     } else {
         Sums sums = {};
-        if constexpr (is_fp8<In>) multiply_fp8<In>(sums, ring, steps, warpgroup);
+        if constexpr (is_fp8<In>) multiply_fp8<In>(sums, ring, steps, warpgroup, [](int) { return unscaled(); });
         else multiply_halves<In>(sums, ring, steps, warpgroup);
         use(sums);
     }

@@ -10,6 +10,7 @@ from mamba_rt.backends.cuda.launch.extras.projections import Projections
 from mamba_rt.backends.cuda.launch.extras.rho import Rho
 from mamba_rt.backends.cuda.launch.extras.scans import Scans
 from mamba_rt.backends.cuda.launch.extras.scores import Scores
+from mamba_rt.backends.cuda.launch.fp8 import Fp8
 from mamba_rt.backends.cuda.launch.layers import Layers
 from mamba_rt.backends.cuda.launch.losses import Losses
 from mamba_rt.backends.cuda.launch.mamba1 import Mamba1
@@ -25,5 +26,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CudaBackend(Muon, _Extras, Mamba3, Mamba1, Attention, Layers, Losses, Moe, Mamba2, Optim, Sampling):
+class CudaBackend(Muon, _Extras, Mamba3, Mamba1, Attention, Layers, Losses, Fp8, Moe, Mamba2, Optim, Sampling):
     pass

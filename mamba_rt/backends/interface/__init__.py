@@ -4,6 +4,7 @@ from typing import Protocol
 
 from mamba_rt.backends.interface.attention import AttentionOps
 from mamba_rt.backends.interface.core import CoreOps
+from mamba_rt.backends.interface.fp8 import Fp8Ops
 from mamba_rt.backends.interface.mamba1 import Mamba1Ops
 from mamba_rt.backends.interface.mamba2 import Mamba2Ops
 from mamba_rt.backends.interface.mamba3 import Mamba3Ops
@@ -14,6 +15,6 @@ from mamba_rt.backends.interface.sampling import SamplingOps
 
 
 class Backend(
-    Runtime, CoreOps, Mamba1Ops, Mamba2Ops, Mamba3Ops, AttentionOps, MoeOps, QuantizedOps, SamplingOps, Protocol
+    Runtime, CoreOps, Mamba1Ops, Mamba2Ops, Mamba3Ops, AttentionOps, MoeOps, QuantizedOps, Fp8Ops, SamplingOps, Protocol
 ):
     """All that the Mambas and their hybrids need. `extras` has the rest."""

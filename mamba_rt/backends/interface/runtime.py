@@ -110,6 +110,7 @@ class Traits:
     cheap_tokens: int  # a pass of so many costs little more than a pass of one
     shortest_pass: int = PAGE  # tokens in a row of prefill. A device that pays for every token of padding has fewer
     keeps_pending: bool = False  # whether scans leave a chunk's tokens pending until it is full
+    fp8: bool = False  # whether the large projections run in fp8
 
 
 class Runtime(Protocol):

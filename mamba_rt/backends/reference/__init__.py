@@ -10,6 +10,7 @@ from mamba_rt.backends.reference.extras.projections import Projections
 from mamba_rt.backends.reference.extras.rho import Rho
 from mamba_rt.backends.reference.extras.scans import Scans
 from mamba_rt.backends.reference.extras.scores import Scores
+from mamba_rt.backends.reference.fp8 import Fp8
 from mamba_rt.backends.reference.layers import Layers
 from mamba_rt.backends.reference.mamba1 import Mamba1
 from mamba_rt.backends.reference.mamba2 import Mamba2
@@ -23,5 +24,5 @@ class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scor
     """What `ExtraOps` adds to `Backend`."""
 
 
-class CpuBackend(_Extras, Moe, Mamba3, Mamba1, Attention, Layers, Mamba2, Optim, Sampling):
+class CpuBackend(_Extras, Moe, Mamba3, Mamba1, Attention, Layers, Fp8, Mamba2, Optim, Sampling):
     pass

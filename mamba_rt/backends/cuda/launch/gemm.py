@@ -3,7 +3,9 @@
 Only a weight's gradient is ever split along K: it sums over the batch anyway.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mamba_rt.backends.cuda import cublas
@@ -53,10 +55,18 @@ PORTABLE_SHAPES = (2, 2, 1), (1, 1, 1)
 
 
 @functools.cache
-def choose_tiling(m: int, n: int, k: int, hopper: bool, may_split: bool, multiprocessors: int) -> Tiling:
+def choose_tiling(
+    m: int,
+    n: int,
+    k: int,
+    hopper: bool,
+    may_split: bool,
+    multiprocessors: int,
+    shapes: tuple[tuple[int, int, int], ...] = (),
+) -> Tiling:
     steps = ceil_div(k, TILE)
     slicings = {ceil_div(steps, ceil_div(steps, wanted)) for wanted in range(1, 65)} if may_split else {1}
-    shapes = HOPPER_SHAPES if hopper else PORTABLE_SHAPES
+    shapes = shapes or (HOPPER_SHAPES if hopper else PORTABLE_SHAPES)
     options = (Tiling(*shape, slices) for shape in shapes for slices in sorted(slicings))
     pace = (multiprocessors, 1) if hopper else (2 * multiprocessors, 8)
     return min(options, key=lambda tiling: tiling.cycles(m, n, k, *pace))
@@ -135,11 +145,6 @@ class Gemm(Reductions):
             return self.declare(writes=[out], early_loads=[b])
 
         tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
-        slice_rows, target = round_up(m, TILE), out
-        if tiling.slices > 1:
-            partials = self.empty((tiling.slices * slice_rows * n,), self.wide)
-            target = partials.reshape(tiling.slices * slice_rows, n)
-        rest = bias, m, n, k, ceil_div(k, TILE * tiling.slices) * TILE, slice_rows
         constants: dict[str, Constant] = {
             "Out": out.dtype,
             "A_K_IN_ROW": not transpose_a,
@@ -148,15 +153,26 @@ class Gemm(Reductions):
             "ROW_TILES": tiling.rows,
             "COL_TILES": tiling.cols,
         }
-        if hopper:
-            blocks, ring = self.ring_shape(tiling, m, n, k)
-            maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
-            self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants | ring)
-        elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
-            self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
-        else:
-            constants |= {"ALIGNED": aligned, "TF32": self.tf32}
-            self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
+        with self.slices_of(out, tiling) as (target, slice_rows):
+            rest = bias, m, n, k, ceil_div(k, TILE * tiling.slices) * TILE, slice_rows
+            if hopper:
+                blocks, ring = self.ring_shape(tiling, m, n, k)
+                maps = TensorMap(target, rows=16), TensorMap(a), TensorMap(b)
+                self.launch("gemm/gemm_wgmma", blocks, *maps, target, *rest, **constants | ring)
+            elif exact and aligned and tiling.rows == 2 and not any(each.shape[1] % 4 for each in (out, a, b)):
+                self.launch("gemm/gemm_f32", tiling.blocks(m, n), target, a, b, *rest, **constants)
+            else:
+                constants |= {"ALIGNED": aligned, "TF32": self.tf32}
+                self.launch("gemm/gemm_tiled", tiling.blocks(m, n), target, a, b, *rest, **constants)
+
+    @contextlib.contextmanager
+    def slices_of(self, out: Tensor, tiling: Tiling) -> Iterator[tuple[Tensor, int]]:
+        """Where a GEMM writes, and the rows there of each slice of K. Several slices are then added to `out`."""
+        (m, n), slice_rows, target = out.shape, round_up(out.shape[0], TILE), out
+        if tiling.slices > 1:
+            partials = self.empty((tiling.slices * slice_rows * n,), self.wide)
+            target = partials.reshape(tiling.slices * slice_rows, n)
+        yield target, slice_rows
         self.declare(writes=[target])
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
