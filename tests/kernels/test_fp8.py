@@ -35,6 +35,7 @@ def distance(found, expected):
 @pytest.mark.parametrize(("name", "shape"), SHAPES)
 def test_the_three_products_round_as_numpy_does(name, shape):
     """Rows and columns differ widely in size, so that a wrong scale shows."""
+    backend(name)  # skips at once where there is no GPU
     (rows, inputs, outputs), random = shape, np.random.default_rng(0)
 
     def uneven(rows, cols):
