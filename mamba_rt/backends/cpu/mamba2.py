@@ -5,7 +5,7 @@ from typing import Any
 
 from mamba_rt.backends.cpu.ssd import Recurrence, Ssd
 from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs
-from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor, split
+from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
 from mamba_rt.backends.reference.mamba2 import _add_pending
 from mamba_rt.backends.reference.runtime import through_slots
 
@@ -19,11 +19,10 @@ class Mamba2(Ssd):
         shape = scan.shape
         sizes = shape.heads, shape.head_dim, shape.groups, shape.state
         if pending is not None:
-            tokens, tags, _ = split(pending, *scan.pending_widths)
+            tokens = pending[:, : scan.saved_tokens_width]
             pending_dt = tokens.reshape(len(tokens), PENDING_TOKENS, -1)[..., shape.channels + shape.keys :]
             add_pending = functools.partial(through_slots(_add_pending), scan, batch, state.final, pending)
-            for marks in pending_dt[..., : shape.heads], tags[:, None]:
-                self._if_marked(batch, marks, add_pending)
+            self._if_marked(batch, pending_dt[..., : shape.heads], add_pending)
         dt, decay = self.empty(inputs.raw_dt.shape), self.empty(inputs.raw_dt.shape)
         steps = inputs.raw_dt, scan.dt_bias, scan.a_log, *map(float, scan.dt_limit)
         self._by_rows("mamba2_steps", dt.shape, dt, decay, *steps)
