@@ -85,7 +85,9 @@ class Loop:
         """Runs every program once, on padding, so that no request waits for one to be made or finds memory short."""
         if self.ops.traits.asynchronous:
             parts = self.runner, self.decoder, self.speculator
-            for program in [program for part in parts if part for program in part.all_programs()]:
+            programs = [program for part in parts if part for program in part.all_programs()]
+            self.ops.prepare(programs)
+            for program in programs:
                 program()
             self.decoder.pause()()
 

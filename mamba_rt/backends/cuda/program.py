@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from typing import Generic
 
+from mamba_rt.backends.cuda.compiler import Kernel
 from mamba_rt.backends.cuda.device import Launch, Work
 from mamba_rt.backends.cuda.memory import Allocator
 from mamba_rt.backends.cuda.planner import plan
@@ -26,6 +27,9 @@ class Program(Generic[Result]):
         self._start()
         return self.result
 
+    def kernels(self) -> list[Kernel]:
+        return [launch.kernel for launch in self.launches if isinstance(launch, Launch)]
+
     def profile(self) -> list[tuple[Work, float]]:
         """Runs the program twice, and gives each launch's seconds."""
         self._bind()
@@ -42,6 +46,6 @@ class Program(Generic[Result]):
                 memory.provide(buffer, byte=0xFF)
             else:
                 buffer.address = memory.arena.address + offset
-        memory.device.load(launch.kernel for launch in self.launches if isinstance(launch, Launch))
+        memory.device.load(self.kernels())
         self._start = memory.device.sequence(self.launches, self.graph)
         self._bound_to = weakref.ref(memory.arena)

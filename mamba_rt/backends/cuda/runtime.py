@@ -95,6 +95,9 @@ class CudaRuntime:
         check_early_loads(launches)
         return Program(self.memory, fuse(launches), result, self.graphs, self.isolate)
 
+    def prepare(self, programs: Sequence[Callable[[], object]]) -> None:
+        self.device.load(kernel for program in programs for kernel in cast(Program, program).kernels())
+
     def reserve(self, advice: str) -> None:
         self.memory.reserve(advice)
 

@@ -1,6 +1,6 @@
 """Tensors, and how work reaches a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -150,6 +150,9 @@ class Runtime(Protocol):
         `function` may run once or on every call, so what varies must come in through tensors. A tensor or a tuple
         of tensors that it returns can be read until the next program runs.
         """
+
+    def prepare(self, programs: Sequence[Callable[[], Any]]) -> None:
+        """Builds the kernels of several programs side by side. Otherwise each program's first run builds its own."""
 
     def reserve(self, advice: str) -> None:
         """Claims memory for all tensors and programs so far, or raises an error that ends with `advice`."""

@@ -1,7 +1,7 @@
 """Tensors and programs on the CPU, where every op runs when it is called."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -80,6 +80,9 @@ class CpuRuntime:
     def compile(self, function: Callable[[], Result]) -> Callable[[], Result]:
         # As on the GPU, an overflow gives infinity in silence, and the optimizer reports it.
         return np.errstate(over="ignore", invalid="ignore")(function)
+
+    def prepare(self, programs: Sequence[Callable[[], Any]]) -> None:
+        """There are no kernels."""
 
     def reserve(self, advice: str) -> None:
         """The operating system hands out memory as it is touched."""
