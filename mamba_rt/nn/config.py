@@ -165,6 +165,7 @@ class DragonConfig:
     position: Literal["alibi", "rope", "pope"] = "alibi"
     slopes: tuple[NotNegative, ...] | None = None  # None: 2 ** (-head / heads)
     threshold: NotNegative = 0.0
+    norm: Literal["standard", "tanh", "erf"] = "standard"  # which is RMSNorm or LayerNorm, as `rms_norm` says
 
     def latent(self, d_model: int) -> int:
         """The width of a head."""

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.extras import ExtraOps, extra_ops
+from mamba_rt.backends.interface.extras.pointwise_norm import Curve, PointwiseNorm
 from mamba_rt.backends.interface.extras.projections import Projection, Relu
 from mamba_rt.backends.interface.extras.rho import RhoAttention, Rwkv8, alibi_decay, initial_raw_decay
-from mamba_rt.backends.interface.runtime import Batch, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import ForwardContext
 from mamba_rt.nn.cache import CacheSpec, LayerCache, PerSequence, StateLayout, initial_only
@@ -21,6 +22,8 @@ from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.formats import Ternary
 from mamba_rt.nn.layers import AddNorm
 from mamba_rt.nn.parameters import Entry, Initializer, Role, Scope
+
+FIRST_ALPHA = {"tanh": 0.5, "erf": 0.886}
 
 
 def first_weights(inputs: int, outputs: int, layers: int = 1) -> Initializer:
@@ -74,6 +77,28 @@ class HeadNorm:
         return self.ops.norm_heads_backward(d_out, x, plus, *self.settings)
 
 
+class CurveNorm:
+    """N as weight * tanh(alpha x) + bias, or as weight * erf(alpha x + shift) + bias."""
+
+    def __init__(self, ops: ExtraOps, curve: Curve, width: int, scope: Scope) -> None:
+        def declare(name: str, size: int, first: float) -> Parameter:
+            return scope.declare(name, (size,), Role.VECTOR, init.constant(first))
+
+        weight, bias, alpha = (
+            declare("weight", width, 1),
+            declare("bias", width, 0),
+            declare("alpha", 1, FIRST_ALPHA[curve]),
+        )
+        shift = declare("shift", 1, 0) if curve == "erf" else None
+        self.ops, self.norm = ops, PointwiseNorm(curve, weight, bias, alpha, shift)
+
+    def forward(self, x: Tensor, plus: Tensor = None) -> Tensor:
+        return self.ops.pointwise_norm(x, plus, self.norm)
+
+    def backward(self, d_out: Tensor, x: Tensor, plus: Tensor = None) -> Tensor:
+        return self.ops.pointwise_norm_backward(d_out, x, plus, self.norm)
+
+
 class Layer(NamedTuple):
     """What one layer computes, from its input to the branch that is added to it. None is yet to be made."""
 
@@ -90,6 +115,7 @@ class Layer(NamedTuple):
 
 class Dragon:
     expert_counts: Tensor = None
+    norm: HeadNorm | CurveNorm
 
     def __init__(self, ops: Backend, config: ModelConfig, scope: Scope) -> None:
         own, width, mixer = config.dragon, config.d_model, scope.within("mixer")
@@ -103,7 +129,8 @@ class Dragon:
 
         self.ops = ops = extra_ops(ops, "'dragon' layers")
         self.dropout_rate, self.relu = config.dropout, Relu(own.threshold)
-        self.norm = HeadNorm(ops, config, scope.within("norm"))
+        norm = scope.within("norm")
+        self.norm = HeadNorm(ops, config, norm) if own.norm == "standard" else CurveNorm(ops, own.norm, width, norm)
         encoder_x = projection("encoder_x", width, own.expand * width, own.heads)
         self.memory = (RhoMemory if own.memory == "rho" else Rwkv8Memory)(ops, config, mixer)
         encoder_y = projection("encoder_y", width, own.expand * width, own.heads)

@@ -18,7 +18,13 @@ from mamba_rt.operators.compressed import (
 from mamba_rt.operators.embeddings import embedding, embedding_backward, embedding_bag, embedding_bag_backward
 from mamba_rt.operators.matmul_plans import ArraySpec, MatmulPlan
 from mamba_rt.operators.matmuls import matmul, matmul_backward, pack_values, unpack_values
-from mamba_rt.operators.memories import memory_step, memory_step_backward
+from mamba_rt.operators.memories import (
+    memory_step,
+    memory_step_backward,
+    split_pyramid_step,
+    split_pyramid_step_backward,
+)
+from mamba_rt.operators.pointwise_norm import pointwise_norm, pointwise_norm_backward
 from mamba_rt.operators.projections import (
     bit_linear,
     bit_linear_backward,
@@ -38,7 +44,7 @@ from mamba_rt.operators.scans import (
     mamba3_scan_backward,
 )
 from mamba_rt.operators.scores import l1_attention, l1_attention_backward, l1_scores, l1_scores_backward
-from mamba_rt.operators.wiring import graph_wiring, grid_wiring, pyramid_wiring
+from mamba_rt.operators.wiring import SplitWiring, graph_wiring, grid_wiring, pyramid_wiring, split_pyramid_wiring
 
 __all__ = [
     "ArraySpec",
@@ -46,6 +52,7 @@ __all__ = [
     "Int4Weight",
     "MatmulPlan",
     "SparseWeight",
+    "SplitWiring",
     "Wiring",
     "bit_linear",
     "bit_linear_backward",
@@ -76,6 +83,8 @@ __all__ = [
     "memory_step",
     "memory_step_backward",
     "pack_values",
+    "pointwise_norm",
+    "pointwise_norm_backward",
     "pyramid_wiring",
     "quantize_blocks",
     "relu_lowrank",
@@ -89,6 +98,9 @@ __all__ = [
     "sparse_linear_backward",
     "sparse_prune",
     "sparse_weight",
+    "split_pyramid_step",
+    "split_pyramid_step_backward",
+    "split_pyramid_wiring",
     "to_gpu",
     "unpack_values",
 ]

@@ -63,7 +63,7 @@ def test_a_run_from_before_these_keys_resumes():
     assert metrics("run")[-1]["step"] == 6
 
 
-@pytest.mark.parametrize("case", ["dragon-rwkv8", "dragon-rope", "dragon-slopes"])
+@pytest.mark.parametrize("case", ["dragon-rwkv8", "dragon-rope", "dragon-slopes", "dragon-erf"])
 def test_a_folder_holds_the_model_and_passes_for_nobody_elses(case):
     original, ids = model(case, "cpu-f32"), tokens(1, 9)
     original.save("saved")

@@ -5,8 +5,8 @@
 
 extern "C" __global__ void __launch_bounds__(256)
 memory_backward_queries(Matrix<T> dq, Matrix<float> state, Matrix<T> dy, Vector<int> read_edges, Matrix<float> d_state,
-                        Matrix<T> v, Vector<int> write_edges, Matrix<T> hub_weights, int cells, int slots, int hubs,
-                        int all_cells) {
+                        Matrix<T> v, Vector<int> write_edges, Matrix<T> write_weights, Matrix<T> hub_weights, int cells,
+                        int slots, int hubs, int all_cells) {
     auto [group, lane] = vector_of_thread<1>(ACROSS);
     i64 cell = group / (HEADS * ROW_GROUPS);
     int top = group % ROW_GROUPS * ROWS, head = group / ROW_GROUPS % HEADS, rows = LATENT % ROWS ? LATENT - top : ROWS;
@@ -35,7 +35,7 @@ memory_backward_queries(Matrix<T> dq, Matrix<float> state, Matrix<T> dy, Vector<
         int own = int(cell) % cells;
         NO_UNROLL for (int k = 0; k < READS; k++)
             add(state, dy[cell] + (k * HEADS + head) * WIDTH, read_edges, own * READS + k, {hub_weights, slots, hubs});
-        add(d_state, v[cell] + head % VALUE_HEADS * WIDTH, write_edges, own, {{}, slots, hubs});
+        add(d_state, v[cell] + head % VALUE_HEADS * WIDTH, write_edges, own, {write_weights, slots, hubs});
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
         float total = warp_sum<ACROSS>(sum[r]);

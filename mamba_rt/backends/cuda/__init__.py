@@ -6,6 +6,7 @@ from mamba_rt.backends.cuda.launch.extras.block_codes import BlockCodes
 from mamba_rt.backends.cuda.launch.extras.compressed import Compressed
 from mamba_rt.backends.cuda.launch.extras.matmul import Matmuls
 from mamba_rt.backends.cuda.launch.extras.memories import Memories
+from mamba_rt.backends.cuda.launch.extras.pointwise_norm import PointwiseNorms
 from mamba_rt.backends.cuda.launch.extras.projections import Projections
 from mamba_rt.backends.cuda.launch.extras.rho import Rho
 from mamba_rt.backends.cuda.launch.extras.scans import Scans
@@ -22,7 +23,7 @@ from mamba_rt.backends.cuda.launch.optim import Optim
 from mamba_rt.backends.cuda.launch.sampling import Sampling
 
 
-class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, PointwiseNorms, Memories, Scores, BlockCodes):
     """What `ExtraOps` adds to `Backend`."""
 
 

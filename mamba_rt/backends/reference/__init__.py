@@ -6,6 +6,7 @@ from mamba_rt.backends.reference.extras.block_codes import BlockCodes
 from mamba_rt.backends.reference.extras.compressed import Compressed
 from mamba_rt.backends.reference.extras.matmul import Matmuls
 from mamba_rt.backends.reference.extras.memories import Memories
+from mamba_rt.backends.reference.extras.pointwise_norm import PointwiseNorms
 from mamba_rt.backends.reference.extras.projections import Projections
 from mamba_rt.backends.reference.extras.rho import Rho
 from mamba_rt.backends.reference.extras.scans import Scans
@@ -20,7 +21,7 @@ from mamba_rt.backends.reference.optim import Optim
 from mamba_rt.backends.reference.sampling import Sampling
 
 
-class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, Memories, Scores, BlockCodes):
+class _Extras(Matmuls, Compressed, Bags, Scans, Rho, Projections, PointwiseNorms, Memories, Scores, BlockCodes):
     """What `ExtraOps` adds to `Backend`."""
 
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 
 from formulas import coded, norm, sigmoid, softplus
@@ -14,6 +16,8 @@ SMALL = {
     "dragon-rope": _case(15, 3, heads=3, expand=2, position="rope"),
     "dragon-pope": _case(21, 1, heads=3, expand=1, position="pope") | {"rms_norm": True, "tie_embeddings": True},
     "dragon-slopes": _case(72, 1, heads=1, expand=1, slopes=[0.01], threshold=0.05),
+    "dragon-tanh": _case(15, 2, heads=3, expand=1, norm="tanh"),
+    "dragon-erf": _case(32, 2, heads=2, expand=2, norm="erf"),
 }
 WIDE = {"dragon-256": _case(256, 2), "dragon-256-rwkv8": _case(256, 2, memory="rwkv8")}
 
@@ -29,7 +33,12 @@ def features(config, weights, embedded):
     totals = np.zeros((config.n_layer, own.heads, latent))
 
     def n(x):
-        return norm(config, weights, "backbone.norm", x)
+        if own.norm == "standard":
+            return norm(config, weights, "backbone.norm", x)
+        weight, bias, alpha, shift = (
+            weights.get(f"backbone.norm.{name}", 0) for name in ("weight", "bias", "alpha", "shift")
+        )
+        return weight * np.vectorize(getattr(math, own.norm))(alpha * x + shift) + bias
 
     def times(weight, x):
         return weight @ (coded(x, "int8", "token") if config.ternary else x)

@@ -9,6 +9,7 @@ from mamba_rt.backends.interface.extras.block_codes import BlockCodesOps
 from mamba_rt.backends.interface.extras.compressed import CompressedOps
 from mamba_rt.backends.interface.extras.matmul import MatmulOps
 from mamba_rt.backends.interface.extras.memories import MemoriesOps
+from mamba_rt.backends.interface.extras.pointwise_norm import PointwiseNormOps
 from mamba_rt.backends.interface.extras.projections import ProjectionsOps
 from mamba_rt.backends.interface.extras.rho import RhoOps
 from mamba_rt.backends.interface.extras.scans import ScansOps
@@ -26,6 +27,7 @@ class ExtraOps(
     ScansOps,
     RhoOps,
     ProjectionsOps,
+    PointwiseNormOps,
     MemoriesOps,
     ScoresOps,
     BlockCodesOps,

@@ -1,9 +1,10 @@
 """One step of a memory whose cells read and write slots along edges. A slot holds an (L, E) matrix for each head.
 
     y[c, k] = sum over the slots r of c's k-th read of w[c, r] q[c]^T state[r]
-    state'[r] = decay state[r] + sum over the cells c that write r of w[r] q[c] v[c]^T
+    state'[r] = decay state[r] + sum over the cells c that write r of w[c, r] q[c] v[c]^T
 
-w is 1, except at the hubs, where it is 1 / hubs, or for a read the cell's weight for that hub if there are weights.
+w is 1, except at the hubs, where it is 1 / hubs. A cell's hub weights replace that in its reads, and in its writes too
+if the wiring has `weighted_writes`.
 """
 
 import functools
@@ -13,8 +14,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from mamba_rt.backends.interface.runtime import Tensor
-
-HUB_READ = 1  # which of a cell's reads goes to the hubs
 
 
 class Edges:
@@ -40,6 +39,14 @@ class Wiring:
     write_edges: Edges = field(repr=False)
     reads: int = 1  # of each cell
     hubs: int = 0  # they are the last slots
+    hub_read: int = field(default=0, repr=False)  # which of a cell's reads goes to them
+    weighted_writes: bool = field(default=False, repr=False)
+
+    def by_hub(self, edges: Edges) -> Edges:
+        """Those of the read or write edges that end at hubs, now from cell * hubs + hub."""
+        hub = edges.ends - (self.slots - self.hubs)
+        starts = edges.starts // (edges.shape[0] // self.cells) * self.hubs + hub
+        return Edges((self.cells * self.hubs, self.slots), starts[hub >= 0], edges.ends[hub >= 0])
 
 
 class Memory(NamedTuple):
@@ -52,6 +59,10 @@ class Memory(NamedTuple):
     decay: Tensor | float  # a vector has a value for all, for each head, or for each head and l
     state: Tensor
     hub_weights: Tensor | None
+
+    @property
+    def write_weights(self) -> Tensor | None:
+        return self.hub_weights if self.wiring.weighted_writes else None
 
     @property
     def latent(self) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.backends.interface.extras.memories import HUB_READ, Edges, Memory
+from mamba_rt.backends.interface.extras.memories import Edges, Memory
 from mamba_rt.backends.reference.eager import Eager
 
 AT_ONCE = 1 << 22  # elements of the slots that one batch of edges leads to
@@ -15,7 +15,7 @@ class Memories(Eager):
     def memory_step(self, memory: Memory) -> tuple[np.ndarray, np.ndarray]:
         step, wiring = _Step(memory), memory.wiring
         y = step.read(wiring.read_edges, step.state, step.q[..., None, :], np.matmul, step.read_weights)
-        state = step.decay * step.state + step.write(wiring.write_edges, step.v, step.even_weights)
+        state = step.decay * step.state + step.write(wiring.write_edges, step.v, step.write_weights)
         return y.reshape(len(memory.q), -1), state.reshape(memory.state.shape)
 
     def memory_step_backward(self, dy: np.ndarray, d_state: np.ndarray, memory: Memory) -> tuple[Any, ...]:
@@ -28,8 +28,8 @@ class Memories(Eager):
 
         dq = step.read(wiring.read_edges, step.state, dy[..., None], times_column, step.read_weights)
         dq = dq.reshape(batch, cells, -1, heads, latent, 1).sum(axis=2)
-        dq += step.read(wiring.write_edges, after, step.v[..., None], times_column, step.even_weights)
-        dv = step.read(wiring.write_edges, after, step.q[..., None, :], np.matmul, step.even_weights)
+        dq += step.read(wiring.write_edges, after, step.v[..., None], times_column, step.write_weights)
+        dv = step.read(wiring.write_edges, after, step.q[..., None, :], np.matmul, step.write_weights)
         dv = dv.reshape(len(memory.v), -1, memory.v.shape[1]).sum(axis=1)
         before = step.decay * after + step.write(wiring.read_edges, dy, step.read_weights)
 
@@ -37,8 +37,10 @@ class Memories(Eager):
         if not isinstance(memory.decay, float):
             d_decay = (after * step.state).reshape(len(d_state), memory.decay.size, -1).sum(axis=(0, 2))
         if memory.hub_weights is not None:
-            operands = step.q, step.state[:, -wiring.hubs :], dy[:, HUB_READ :: wiring.reads]
-            d_weights = np.einsum("bchl,buhle,bche->bcu", *operands, optimize=True).reshape(-1, wiring.hubs)
+            hub_dy = dy[:, wiring.hub_read :: wiring.reads]
+            d_weights = step.weight_gradients(wiring.by_hub(wiring.read_edges), step.state, hub_dy)
+            if wiring.weighted_writes:
+                d_weights += step.weight_gradients(wiring.by_hub(wiring.write_edges), after, step.v)
         return dq.reshape(memory.q.shape), dv, d_decay, before.reshape(d_state.shape), d_weights
 
 
@@ -53,13 +55,21 @@ class _Step:
         decay = np.asarray(memory.decay, dtype)
         self.decay = decay.repeat(memory.q.shape[1] // decay.size).reshape(memory.heads, memory.latent, 1)
 
-        # A cell's weight for a plain slot, and then for each hub.
         self.plain_slots = wiring.slots - wiring.hubs
-        self.even_weights = np.ones((len(self.q), wiring.cells, 1 + wiring.hubs), dtype)
-        self.even_weights[..., 1:] /= wiring.hubs
-        self.read_weights = self.even_weights.copy()
-        if memory.hub_weights is not None:
-            self.read_weights[..., 1:] = memory.hub_weights.reshape(len(self.q), wiring.cells, -1)
+
+        def weights(given: np.ndarray | None) -> np.ndarray:
+            """A cell's weight for a plain slot, and then for each hub."""
+            table = np.ones((len(self.q) * wiring.cells, 1 + wiring.hubs), dtype)
+            table[:, 1:] = 1 / max(1, wiring.hubs) if given is None else given
+            return table.reshape(len(self.q), wiring.cells, -1)
+
+        self.read_weights, self.write_weights = weights(memory.hub_weights), weights(memory.write_weights)
+
+    def weight_gradients(self, by_hub: Edges, state: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """q^T slot x, for each cell and each hub that it has an edge to."""
+        products = self.read(by_hub, state, self.q[..., None, :], np.matmul, np.ones_like(self.read_weights))
+        products = products.reshape(*x.shape[:2], -1, *self.state.shape[2::2])
+        return (products * x[:, :, None]).sum(axis=(3, 4)).reshape(-1, products.shape[2])
 
     def read(self, edges: Edges, state: np.ndarray, x: np.ndarray, product: Callable, weights: np.ndarray) -> Any:
         """The sum of product(x, slot) for each start. `x` has an entry for each start, or for each cell."""

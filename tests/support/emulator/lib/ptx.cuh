@@ -20,7 +20,7 @@ extern unsigned char* const dynamic_shared;
 
 float fmaf(float, float, float), fmaxf(float, float), fminf(float, float), fabsf(float), floorf(float), rintf(float);
 float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float), powf(float, float);
-float sqrtf(float), sinf(float), cosf(float), tanhf(float);
+float sqrtf(float), sinf(float), cosf(float), tanhf(float), erff(float);
 }
 
 struct alignas(8) float2 {

@@ -10,24 +10,26 @@ import numpy as np
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.eager import Eager
-from mamba_rt.backends.cuda.launch.reductions import Reductions
+from mamba_rt.backends.cuda.launch.layers import Layers
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
-from mamba_rt.backends.interface.extras.memories import HUB_READ, Edges, Memory
+from mamba_rt.backends.interface.extras.memories import Edges, Memory
 from mamba_rt.utils.sizes import ceil_div
 
 ROWS = 4  # of a slot, for each thread that writes it or multiplies it by a column
 SHORTEST_PIECE = 64  # edges; a slot with no more than this is summed in one go
 
 
-class Memories(Eager, Reductions):
+class Memories(Eager, Layers):
     def memory_step(self, memory: Memory) -> tuple[Tensor, Tensor]:
         y = self._read_slots(memory, memory.wiring.read_edges, self.dtype)
-        return y, self._write_slots(memory._replace(hub_weights=None), memory.wiring.write_edges, memory.v)
+        return y, self._write_slots(
+            memory._replace(hub_weights=memory.write_weights), memory.wiring.write_edges, memory.v
+        )
 
     def memory_step_backward(self, dy: Tensor, d_state: Tensor, memory: Memory) -> tuple[Any, ...]:
         wiring, after = memory.wiring, memory._replace(state=d_state)
         # Heads that share their values are one head with all their rows.
-        by_values = after._replace(heads=memory.v.shape[1] // memory.width, hub_weights=None)
+        by_values = after._replace(heads=memory.v.shape[1] // memory.width, hub_weights=memory.write_weights)
         dq = self._queries_backward(dy, d_state, memory)
         dv = self._read_slots(by_values, wiring.write_edges, self.dtype)
         before = self._write_slots(after, wiring.read_edges, dy)
@@ -37,12 +39,19 @@ class Memories(Eager, Reductions):
             d_decay = self.blank(memory.decay.shape, self.wide)
             self.add_rows(d_decay, self._row_dots(d_state, memory.state, memory.decay.size))
         if memory.hub_weights:
-            probes = np.arange(wiring.cells * wiring.hubs)  # a read for each cell and hub
-            edges = Edges((probes.size, wiring.slots), probes, wiring.slots - wiring.hubs + probes % wiring.hubs)
-            each_hub = self._read_slots(memory, edges, self.wide, weighted=False)
             size = memory.heads * memory.width
-            d_weights = self._row_dots(each_hub, dy[:, HUB_READ * size : (HUB_READ + 1) * size], wiring.hubs)
+            hub_dy = dy[:, wiring.hub_read * size : (wiring.hub_read + 1) * size]
+            d_weights = self._weight_gradients(memory, wiring.read_edges, hub_dy)
+            if wiring.weighted_writes:
+                d_weights = self.scaled_sum(
+                    1, d_weights, self._weight_gradients(by_values, wiring.write_edges, memory.v)
+                )
         return dq, dv, d_decay, before, d_weights
+
+    def _weight_gradients(self, memory: Memory, edges: Edges, x: Tensor) -> Tensor:
+        """q^T slot x, for each cell and each hub that it has an edge to."""
+        each_hub = self._read_slots(memory, memory.wiring.by_hub(edges), self.wide, weighted=False)
+        return self._row_dots(each_hub, x, memory.wiring.hubs)
 
     def _read_slots(self, memory: Memory, edges: Edges, dtype: np.dtype, weighted: bool = True) -> Tensor:
         rows, reads = memory.q.shape[0], edges.shape[0] // memory.wiring.cells
@@ -91,7 +100,7 @@ class Memories(Eager, Reductions):
         across = _power_of_two(memory.width // vector, 1, 8)
         threads = rows * memory.heads * ceil_div(memory.latent, ROWS) * across
         reads = memory.state, dy, self._edge_table(wiring.read_edges)
-        writes = d_state, memory.v, self._edge_table(wiring.write_edges)
+        writes = d_state, memory.v, self._edge_table(wiring.write_edges), memory.write_weights
         arguments = dq, *reads, *writes, *_wired(memory), rows
         value_heads = memory.v.shape[1] // memory.width
         constants = {**_sizes(memory, vector), "READS": wiring.reads, "VALUE_HEADS": value_heads, "ACROSS": across}
