@@ -179,7 +179,8 @@ def _split_step(ops: ExtraOps, *banks: tuple[Any, ...]) -> list[Tensor]:
 
 def _split_step_backward(ops: ExtraOps, *banks: tuple[Any, ...]) -> list[Tensor]:
     """The gradient of v, and then each bank's others."""
-    dv, others = None, []
+    dv: Tensor = None
+    others: list[Tensor] = []
     for bank in banks:
         dq, share, *rest = _step_backward(ops, *bank)
         dv = share if dv is None else ops.scaled_sum(1, share, dv)

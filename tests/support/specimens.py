@@ -27,6 +27,7 @@ def weights_of(config):
     for name, entry in parameters.entries.items():
         noise = random.normal(0, 0.3, entry.shape) if entry.role is Role.VECTOR else 0
         gain = 8 if config.is_dragon and entry.role is Role.MATRIX else 1  # or its layers would hardly count
+        gain *= 3 if name.endswith("norm.alpha") else 1  # for the same reason
         weights[name] = (gain * parameters.read(name) + noise).astype(ml_dtypes.bfloat16).astype(np.float32)
     return weights
 
