@@ -11,6 +11,7 @@ from mamba_rt.api import arguments
 from mamba_rt.api.model import Model
 from mamba_rt.api.turns import in_turn
 from mamba_rt.engine import budget
+from mamba_rt.engine.draft_model import ModelDrafter
 from mamba_rt.engine.drafts import NgramDrafter
 from mamba_rt.engine.inference import BATCH_SIZE, LONGEST
 from mamba_rt.engine.loop import Loop, Stats
@@ -37,6 +38,7 @@ class Engine:
         cached_prefixes: int = 16,
         prefill_tokens: int | None = None,
         speculate: int = 0,
+        draft: Model | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise MambaError(f"'model' must be a Model from mamba_rt.load, not {type(model).__name__}")
@@ -50,11 +52,16 @@ class Engine:
         drafts = schema.convert(Drafts, speculate, "speculate")
         if drafts and network.config.is_dragon:
             raise MambaError("a Dragon cannot 'speculate': its decoding and its prefill round differently")
-        with self._lock:
-            room = budget.room_for(network, gib, sequences, length, prefixes)
-            self._loop = Loop(network, room, tokens or budget.pass_tokens(network))
+        if draft is not None:
+            _check_draft(draft, model, drafts)
+        self._draft_lock = (draft or model)._lock
+        with self._lock, self._draft_lock:
+            tokens = tokens or budget.pass_tokens(network)
+            drafter = ModelDrafter(draft._network, sequences, length, tokens) if draft else NgramDrafter()
+            room = budget.room_for(network, gib, sequences, length, prefixes)  # of what the drafter has left
+            self._loop = Loop(network, room, tokens)
             if drafts:
-                self._loop.speculate(NgramDrafter(), drafts)
+                self._loop.speculate(drafter, drafts)
             self._loop.warm()
             self._inference.loops.add(self._loop)
         self._max_length = length or room.capacity or LONGEST
@@ -133,7 +140,8 @@ class Engine:
             for request in self._aborted:
                 self._loop.abort(request)
             self._added, self._aborted, self._stats = {}, [], self._loop.stats
-        found = self._loop.step()
+        with self._draft_lock:
+            found = self._loop.step()
         with self._mail:
             outputs = [output for output in found if output.request_id in self._open]
             for output in outputs:
@@ -147,3 +155,13 @@ class Engine:
         """Drops the cached prefixes, reads running requests again, and refuses the states of the old weights."""
         self._inference.weights_changed()
         self._stats = self._loop.stats
+
+
+def _check_draft(draft: Model, model: Model, drafts: int) -> None:
+    if not isinstance(draft, Model):
+        raise MambaError(f"'draft' must be a Model from mamba_rt.load, not {type(draft).__name__}")
+    if not drafts:
+        raise MambaError("'draft' needs 'speculate', the number of tokens to draft")
+    own, its = (each._network.config.vocab_size for each in (model, draft))
+    if own != its:
+        raise MambaError(f"the 'draft' model must have the same vocabulary: it has {its:,} ids, and the model {own:,}")

@@ -41,6 +41,9 @@ class Tokenizer(Protocol):
     def decoder(self, prompt: Sequence[int] | np.ndarray = ()) -> Callable[[int | None], str]:
         """Takes the ids after `prompt` one at a time, and gives the text that each completes. None gives the rest."""
 
+    def definition(self) -> dict[str, Any]:
+        """As a `tokenizer.json`."""
+
     def save(self, folder: Path) -> None:
         """Writes `tokenizer.json`, and the files that came with it."""
 
@@ -168,6 +171,9 @@ class JsonTokenizer:
             return text if known or token is None else text + REPLACEMENT
 
         return step
+
+    def definition(self) -> dict[str, Any]:
+        return self._definition
 
     def save(self, folder: Path) -> None:
         write_json(folder / "tokenizer.json", self._definition)

@@ -1,4 +1,4 @@
-"""The two commands, and how they end."""
+"""The commands, and how they end."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Where the two commands start. This module imports next to nothing, so Ctrl-C is handled from the first moment."""
+"""Where the commands start. This module imports next to nothing, so Ctrl-C is handled from the first moment."""
 
 import importlib
 import os
@@ -12,6 +12,10 @@ def train() -> None:
 
 def infer() -> None:
     _import_command("infer").main()
+
+
+def serve() -> None:
+    _import_command("serve").main()
 
 
 def _import_command(name: str) -> ModuleType:

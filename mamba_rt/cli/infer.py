@@ -62,6 +62,7 @@ def parser() -> Parser:
     flag("--state", metavar="FILE", help="start from a saved state")
     flag("--save-state", metavar="FILE", help="save the state after the prompt and what follows it")
     flag("--window", metavar="N", help="with --score, start afresh every N tokens")
+    flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
     flag("--dialect", choices=typing.get_args(Dialect), help="with --save-model, the layout (default: mamba-ssm)")
 
     flag = made.add_argument_group("with --predict").add_argument
@@ -69,6 +70,12 @@ def parser() -> Parser:
     flag("--time-format", metavar="FORMAT", help="how the table spells its times, such as %%d/%%m/%%Y")
     flag("--decimal", choices=["point", "comma"], help="the table's decimal mark")
 
+    add_model_flags(made)
+    return made
+
+
+def add_model_flags(made: Parser) -> None:
+    """Those that `load_model` reads."""
     flag = made.add_argument_group("the model").add_argument
     flag("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, tf32, bf16, f16 or f64")
@@ -77,8 +84,6 @@ def parser() -> Parser:
     flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
     flag("--no-bos", action="store_true", help="do not open a text with the tokenizer's opening token")
     flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")
-    flag("--batch-size", default=BATCH_SIZE, metavar="N", help=f"prompts decoded at a time (default: {BATCH_SIZE})")
-    return made
 
 
 def main(argv: Sequence[str] | None = None) -> None:

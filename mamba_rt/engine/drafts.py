@@ -14,6 +14,9 @@ ID_BYTES = 4
 
 
 class Drafter(Protocol):
+    def warm(self) -> None:
+        """Makes whatever programs it has."""
+
     def has_guess(self, running: Running) -> bool:
         """Whether it is worth waiting for the tokens that are still under way, to draft after them."""
 
@@ -26,6 +29,9 @@ class NgramDrafter:
 
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Request, bytearray] = WeakKeyDictionary()  # the ids as bytes, for a fast search
+
+    def warm(self) -> None:
+        """It has no programs."""
 
     def has_guess(self, running: Running) -> bool:
         return bool(self._following(running.request, 1))

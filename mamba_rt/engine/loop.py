@@ -10,7 +10,7 @@ import numpy as np
 from mamba_rt.backends.interface.runtime import PAGE
 from mamba_rt.engine.decoder import Decoder, Drawn, Launch, alternatives, row_buckets
 from mamba_rt.engine.drafts import Drafter
-from mamba_rt.engine.output import NOT_FINITE, Output, OutputStream
+from mamba_rt.engine.output import CONSTRAINT_FAILED, NOT_FINITE, Output, OutputStream
 from mamba_rt.engine.request import Request
 from mamba_rt.engine.runner import Room, Runner, Scores
 from mamba_rt.engine.scheduler import Running, Scheduler
@@ -82,14 +82,9 @@ class Loop:
         self.speculator = Speculator(self.runner, self.decoder.sampler, drafter, drafts)
 
     def warm(self) -> None:
-        """Runs every program once, on padding, so that no request waits for one to be made or finds memory short."""
-        if self.ops.traits.asynchronous:
-            parts = self.runner, self.decoder, self.speculator
-            programs = [program for part in parts if part for program in part.all_programs()]
-            self.ops.prepare(programs)
-            for program in programs:
-                program()
-            self.decoder.pause()()
+        self.runner.warm(self.decoder, *([self.speculator] if self.speculator else []))
+        if self.speculator:
+            self.speculator.drafter.warm()
 
     def add(self, stream: OutputStream) -> None:
         request = stream.request
@@ -211,7 +206,7 @@ class Loop:
                     raise ValueError("it allows no token")
                 mask[: len(given)], mask[len(given) :] = given, 0
         except Exception as error:  # the caller's code, which may fail in any way
-            self._fail(request, f"the constraint failed: {error}")
+            self._give(request, self._streams[request].failure(f"{CONSTRAINT_FAILED}: {error}"))
         return mask
 
     def _collect(self) -> None:
@@ -230,11 +225,6 @@ class Loop:
         output = self._streams[request].take(drawn.ids, drawn.logprobs, drawn.top)
         if request.wants_scores:
             self._add_scores(output, drawn.running)
-        if request.constraint and not output.finish:
-            try:
-                request.constraint.advance(output.ids[0])
-            except Exception as error:  # as in _mask
-                output.finish, output.error = "error", f"the constraint failed: {error}"
         self._give(request, output)
 
     def _add_scores(self, output: Output, running: Running) -> None:
@@ -245,9 +235,6 @@ class Loop:
             output.prompt_top_logprobs = list(map(alternatives, scores.top_ids.tolist(), scores.top_logprobs.tolist()))
         if not np.isfinite(scores.logprobs).all():
             output.finish, output.error = "error", NOT_FINITE
-
-    def _fail(self, request: Request, message: str) -> None:
-        self._give(request, self._streams[request].failure(message))
 
     def _give(self, request: Request, output: Output) -> None:
         self._outputs.append(output)

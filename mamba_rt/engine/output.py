@@ -10,6 +10,7 @@ from mamba_rt.engine.request import Request
 
 Finish = Literal["length", "stop"]
 Alternatives = dict[int, float]  # the likeliest ids at one position, best first, and their log-probabilities
+CONSTRAINT_FAILED = "the constraint failed"
 NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow in this dtype"
 
 
@@ -61,6 +62,11 @@ class OutputStream:
             count += 1
             if stopped := self.text is not None and self.text.add(token):
                 break
+            try:
+                if stopped := request.constraint is not None and bool(request.constraint.advance(token)):
+                    break
+            except Exception as error:  # the caller's code, which may fail in any way
+                return self.failure(f"{CONSTRAINT_FAILED}: {error}")
         request.output += ids[:count]
         finish: Finish | None = "stop" if stopped else "length" if count == room else None
         return Output(

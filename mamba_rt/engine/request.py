@@ -44,8 +44,8 @@ class Constraint(Protocol):
     def allowed(self) -> Any:
         """Bytes or an array, in which bit i % 8 of byte i // 8 allows token i. None allows all."""
 
-    def advance(self, token: int) -> object:
-        """Takes the token that was drawn."""
+    def advance(self, token: int) -> bool | None:
+        """Takes the token that was drawn. True says that the output is complete, which ends the request."""
 
 
 @dataclass(eq=False)

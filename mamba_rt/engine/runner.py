@@ -153,6 +153,15 @@ class Runner:
         self._upload(inputs, [(each, length) for each in readings])
         return self.ops.read(program())
 
+    def warm(self, *users: Any) -> None:
+        """Runs its own and its users' programs once, so that no request waits for one or finds memory short."""
+        if self.ops.traits.asynchronous:
+            programs = [program for part in (self, *users) for program in part.all_programs()]
+            self.ops.prepare(programs)
+            for program in programs:
+                program()
+            self.ops.read(self.ops.zeros((1,), np.int32))  # waits for them
+
     def all_programs(self) -> list[Callable[[], Any]]:
         """For every pass that the planner may choose, with padding for their inputs."""
         if any(self.cache.layout.packings):

@@ -65,6 +65,11 @@ def test_a_constraint_holds_for_its_request_and_its_failure_ends_no_other(name):
     assert (empty.ids, empty.finish, empty.error) == ([1], "error", "the constraint failed: it allows no token")
     assert raised.ids == [0, 1] and "by zero" in raised.error and engine.stats.failed == 2
 
+    cycle.advance = lambda token: True  # says that the output is complete
+    added = engine.add([1, 2], params, constraint=cycle)
+    complete = drain(engine)[added]
+    assert (complete.ids, complete.finish) == ([40], "stop")
+
 
 @pytest.mark.parametrize("name", ["cpu-f32", "emulator-bf16", "cuda-bf16"])
 def test_logits_that_are_not_finite_end_one_request_and_leave_nothing_behind(name):

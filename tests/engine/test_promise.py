@@ -144,6 +144,43 @@ def test_speculation_across_the_ends_of_chunks_changes_no_answer(case, name):
     assert 10 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
 
 
+@pytest.mark.parametrize(
+    ("case", "small", "name"),
+    [
+        ("mamba2", "mamba2", "cpu-f32"),
+        ("attention", "attention", "cpu-f64"),
+        ("attention", "mamba1", "cpu-f64"),
+        ("mamba1", "mamba1", "emulator-bf16"),
+        ("attention", "attention", "cuda-bf16"),
+        ("mamba2", "mamba2", "cuda-bf16"),
+    ],
+)
+def test_a_draft_model_changes_no_answer_and_a_twin_is_right(case, small, name):
+    specimen = model(case, name)
+    jobs = [(tokens(length), SamplingParams(20, seed=length, logprobs=True), False) for length in (1, 55, 200)]
+    plain = new_engine(specimen, 2, max_length=220, prefill_tokens=64)
+    engine = new_engine(specimen, 2, max_length=220, prefill_tokens=64, speculate=3, draft=model(small, name))
+    results = []
+    for each in (engine, plain):
+        added = [add(each, job) for job in jobs]
+        results.append(list(map(drain(each).get, added)))
+    for found, expected in zip(*results, strict=True):
+        assert_same(found, expected, name)
+    right, drafted = engine.stats.accepted_tokens, engine.stats.drafted_tokens
+    assert right >= 0.9 * drafted > 10 if case == small else right < drafted
+
+
+def test_a_draft_model_that_cannot_serve_is_refused():
+    specimen = model("mamba2", "cpu-f32")
+    for options, message in [
+        ({"draft": specimen}, "needs 'speculate'"),
+        ({"draft": "folder", "speculate": 2}, "must be a Model"),
+        ({"draft": model("mamba2", "cpu-f32", vocab_size=50), "speculate": 2}, "the same vocabulary"),
+    ]:
+        with pytest.raises(MambaError, match=message):
+            Engine(specimen, **options)
+
+
 def test_ngrams_shorten_text_that_repeats_and_soon_give_up_on_text_that_does_not():
     specimen = model("mamba2", "cpu-f64", n_layer=1)
     for temperature, bias in (0, {3: 100}), (100, dict.fromkeys(range(6), 100)):
