@@ -12,7 +12,9 @@ from mamba_rt.utils.version import __version__ as __version__
 if TYPE_CHECKING:
     from mamba_rt.api.backbone import Backbone, BackboneState, Stepper
     from mamba_rt.api.engine import Engine
+    from mamba_rt.api.grpo import grpo
     from mamba_rt.api.model import Model, load
+    from mamba_rt.api.trainer import Trainer
     from mamba_rt.engine.output import Output, Piece
     from mamba_rt.engine.request import SamplingParams
     from mamba_rt.engine.state import State
@@ -28,6 +30,8 @@ __all__ = [
     "SamplingParams",
     "State",
     "Stepper",
+    "Trainer",
+    "grpo",
     "load",
 ]
 
@@ -38,6 +42,8 @@ _MODULES = {
     "Stepper": "api.backbone",
     "Model": "api.model",
     "load": "api.model",
+    "Trainer": "api.trainer",
+    "grpo": "api.grpo",
     "Engine": "api.engine",
     "Output": "engine.output",
     "Piece": "engine.output",

@@ -335,7 +335,8 @@ def progress_bar(tokens: int, shown: bool, **options: Any) -> tqdm:
 def _piece(output: Output) -> Piece:
     if output.finish == "error":
         raise MambaError(output.error)
-    return Piece(output.request_id, output.ids, output.text, output.logprobs, output.finish)
+    ending = output.finish, output.stop_id, output.stop_logprob
+    return Piece(output.request_id, output.ids, output.text, output.logprobs, *ending)
 
 
 def _make_learner(network: LanguageModel, shape: tuple[int, int]) -> LossProgram:

@@ -93,6 +93,9 @@ class Checkpoint:
     def load_into(self, parameters: Parameters) -> None:
         self._tensors().load_into(parameters)
 
+    def file(self, name: str) -> Path | None:
+        return self._folder(name)
+
     def own_tokenizer(self) -> Tokenizer | None:
         """The one among the checkpoint's files. This needs no network."""
         return self._own_tokenizer

@@ -5,7 +5,7 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -36,6 +36,7 @@ Dialect = Literal["mamba-ssm", "mamba-ssm-bin", "transformers"]
 STAGING_PREFIX = ".saving-"
 GENERATION_CONFIG = "generation_config.json"
 TRANSFORMERS_CONFIG = "transformers_config.json"  # in the other dialects, the config.json that the model came with
+TRAINER_SETTINGS = "trainer.json"  # marks a folder from which a Trainer goes on
 # Keys of an inherited config that describe its old files, and not the new ones.
 OUTDATED = "auto_map", "torch_dtype", "dtype", "_name_or_path"
 
@@ -62,8 +63,9 @@ def save(
     dialect: str = "mamba-ssm",
     stop_ids: Sequence[int] = (),
     inherited: Inherited | None = None,
+    add: Callable[[Path], None] = lambda staging: None,
 ) -> None:
-    """Without `stop_ids`, generation is to stop at the tokenizer's end of text."""
+    """Without `stop_ids`, generation is to stop at the tokenizer's end of text. `add` may write further files."""
     dialect, path = schema.convert(Dialect, dialect, "dialect"), Path(os.path.expanduser(path_text(folder, "folder")))
     if not stop_ids and tokenizer and tokenizer.end_of_text is not None:
         stop_ids = [tokenizer.end_of_text]
@@ -87,7 +89,7 @@ def save(
     for other in weights.ENTRY_FILES:
         if other != weights_name and os.path.exists(path / other):
             raise MambaError(f"{path / other} would be left with the old weights: save to another folder")
-    companions = [TRANSFORMERS_CONFIG, *(tokenizer_files.NAMES if tokenizer else ())]
+    companions = [TRANSFORMERS_CONFIG, TRAINER_SETTINGS, *(tokenizer_files.NAMES if tokenizer else ())]
     with blame(path), _staging(path, companions) as staging:
         if parameters.layouts:
             _write_quantized(staging / weights_name, parameters)
@@ -101,6 +103,7 @@ def save(
             write_json(staging / TRANSFORMERS_CONFIG, old_keys)
         if tokenizer:
             tokenizer.save(staging)
+        add(staging)
 
 
 def _in_buffer_order(parameters: Parameters) -> list[str]:

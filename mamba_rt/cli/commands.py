@@ -25,11 +25,11 @@ from mamba_rt.training.config import DataConfig, RunConfig
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
+from mamba_rt.training.loop import TrainLoop, steps_after
 from mamba_rt.training.recipe import DIGEST_MARK, Data, Recipe
 from mamba_rt.training.reports import check_extras
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import TrainStep
-from mamba_rt.training.trainer import Trainer, steps_after
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
@@ -64,13 +64,13 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
         print(f"out: {out}", *(f"changed: {change}" for change in changes), sep="\n", flush=True)
         if resume:
             print(f"resuming from step {progress.step}", flush=True)
-        trainer = Trainer(recipe, train_step, data, folder, progress)
-        trainer.run()
+        loop = TrainLoop(recipe, train_step, data, folder, progress)
+        loop.run()
 
     if progress.step < config.train.steps:
         print(f"stopped and saved at step {progress.step}: continue with out={out} --resume")
-        return trainer.stopped_by
-    speed = trainer.timed_steps * config.train.step_tokens / (trainer.timed_seconds or 1)
+        return loop.stopped_by
+    speed = loop.timed_steps * config.train.step_tokens / (loop.timed_seconds or 1)
     print(
         f"trained {progress.step:,} steps in {progress.elapsed:.1f} s" + (f" ({speed:,.0f} tokens/s)" if speed else "")
     )

@@ -23,6 +23,8 @@ class Piece:
     text: str | None  # None if the prompt was ids and has no stop strings
     logprobs: list[float] | None  # one for each id, if asked for
     finish: Finish | None  # set in the prompt's last piece
+    stop_id: int | None = None  # the one of `stop_ids` that ended it, which is not among the `ids`
+    stop_logprob: float | None = None
 
 
 @dataclass(slots=True)
@@ -40,6 +42,8 @@ class Output:
     error: str | None = None
     prompt_logprobs: list[float] | None = None
     prompt_top_logprobs: list[Alternatives] | None = None
+    stop_id: int | None = None
+    stop_logprob: float | None = None
 
 
 class OutputStream:
@@ -53,11 +57,12 @@ class OutputStream:
         """Adds ids to the request's output, up to where it ends."""
         request, how = self.request, self.request.sampling
         room = how.max_new_tokens - len(request.output)
-        count, stopped = 0, False
+        count, stopped, stop = 0, False, None
         for token, logprob in zip(ids[:room], logprobs, strict=False):
             if not math.isfinite(logprob):
                 return self.failure(NOT_FINITE)
             if stopped := token in how.stop_ids:
+                stop = token, logprob
                 break
             count += 1
             if stopped := self.text is not None and self.text.add(token):
@@ -69,7 +74,7 @@ class OutputStream:
                 return self.failure(f"{CONSTRAINT_FAILED}: {error}")
         request.output += ids[:count]
         finish: Finish | None = "stop" if stopped else "length" if count == room else None
-        return Output(
+        output = Output(
             self.request_id,
             ids[:count],
             self.text.release(last=finish is not None) if self.text else None,
@@ -79,6 +84,9 @@ class OutputStream:
             len(request.prompt),
             request.cached_tokens or 0,
         )
+        if stop:
+            output.stop_id, output.stop_logprob = stop
+        return output
 
     def failure(self, message: str) -> Output:
         output = self.take([], [])

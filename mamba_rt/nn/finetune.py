@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from mamba_rt.backends.interface import Backend
+from mamba_rt.backends.interface.quantized import Format
 from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.formats import Lora
@@ -23,11 +24,12 @@ class FinetuneConfig:
     lora_rank: Natural = 0  # 0 is off
     lora_alpha: Positive | None = None  # None: the rank
     lora_targets: tuple[str, ...] = ()  # none means both projections of every mixer and MLP
+    quantize: Format | None = None  # of the projections under LoRA
 
     def __post_init__(self) -> None:
-        if not self.lora_rank and (self.lora_alpha or self.lora_targets):
-            key = "lora_alpha" if self.lora_alpha else "lora_targets"
-            raise MambaError(f"'finetune.{key}' does nothing without 'finetune.lora_rank'")
+        for key in ("lora_alpha", "lora_targets", "quantize"):
+            if getattr(self, key) and not self.lora_rank:
+                raise MambaError(f"'finetune.{key}' does nothing without 'finetune.lora_rank'")
         if self.unfreeze and not (self.freeze or self.lora_rank):
             raise MambaError("'finetune.unfreeze' does nothing without 'finetune.freeze' or 'finetune.lora_rank'")
 
@@ -40,8 +42,13 @@ def prepare(
 ) -> None:
     """Comes before the parameters get their memory. `ends` are the matrices before and after the trunk."""
     frozen = _matching(config.freeze, entries, "freeze") or set(entries if config.lora_rank else ())
-    frozen -= _matching(config.unfreeze, entries, "unfreeze")
+    unfrozen = _matching(config.unfreeze, entries, "unfreeze")
+    frozen -= unfrozen
     if rank := config.lora_rank:
+        quantized = {name for name, entry in entries.items() if entry.format.layout}
+        if both := quantized & unfrozen:
+            raise MambaError(f"'finetune.unfreeze' names {min(both)!r}, which is quantised and cannot learn")
+        frozen |= quantized
         if model.is_dragon or model.ternary:
             cause = "'dragon' layers" if model.is_dragon else "'model.ternary' weights"
             raise MambaError(f"'finetune.lora_rank' cannot adapt {cause}: use 'finetune.freeze'")

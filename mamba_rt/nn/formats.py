@@ -1,6 +1,7 @@
 """The forms that a projection's matrix takes, and the one place that chooses among them."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.config import ModelConfig
-from mamba_rt.nn.parameters import Entry, Role, Shape, WeightFormat
+from mamba_rt.nn.parameters import Entry, Parameters, Role, Shape, WeightFormat
 from mamba_rt.utils.errors import MambaError
 
 # From the shapes of a model's projections to the layouts of those that are to be quantised.
@@ -77,7 +78,7 @@ class Fp8(WeightFormat):
 
 
 class Quantized(WeightFormat):
-    """int8, fp8 or int4 codes with scales, for inference."""
+    """int8, fp8 or int4 codes with scales. They do not learn, but gradients pass through them."""
 
     def __init__(self, ops: Backend, weight: Parameter, layout: Layout) -> None:
         self.ops, self.weight, self.layout = ops, weight, layout
@@ -85,8 +86,14 @@ class Quantized(WeightFormat):
     def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
         return self.ops.quantized_linear(x, self.weight.value, bias)
 
+    def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
+        return self.ops.linear_backward(dy, x, Parameter(self.ops.dequantize(self.weight.value)), bias)
+
     def routed(self, rows: Tensor, routing: Routing) -> Tensor:
         return self.ops.quantized_expert_linear(rows, self.weight.value, routing)
+
+    def routed_backward(self, rows: Tensor, dy: Tensor, routing: Routing) -> Tensor:
+        return self.ops.expert_linear_backward(dy, rows, Parameter(self.ops.dequantize(self.weight.value)), routing)
 
 
 class Ternary(WeightFormat):
@@ -113,7 +120,8 @@ class Lora(WeightFormat):
 
     def __init__(self, ops: Backend, base: WeightFormat, shape: Shape, rank: int, scale: float) -> None:
         (outputs, inputs), self.down, self.up = shape, Parameter(), Parameter()
-        self.ops, self.base, self.scale = ops, base, scale
+        self.ops, self.base, self.scale, self.layout = ops, base, scale, base.layout
+        self.is_on = True
         self.factors = {
             "lora_down": Entry(self.down, (rank, inputs), Role.MATRIX, init.uniform(inputs**-0.5)),
             "lora_up": Entry(self.up, (outputs, rank), Role.MATRIX, init.constant(0)),
@@ -121,7 +129,7 @@ class Lora(WeightFormat):
 
     def forward(self, x: Tensor, bias: Parameter | None) -> Tensor:
         y = self.base.forward(x, bias)
-        return self.ops.scaled_sum(1, self.ops.linear(self._low_rank(x), self.up), y)
+        return self.ops.scaled_sum(1, self.ops.linear(self._low_rank(x), self.up), y) if self.is_on else y
 
     def backward(self, x: Tensor, dy: Tensor, bias: Parameter | None) -> Tensor:
         ops, dx = self.ops, self.base.backward(x, dy, bias)
@@ -133,3 +141,16 @@ class Lora(WeightFormat):
 
     def _low_rank(self, x: Tensor) -> Tensor:
         return self.ops.scaled_sum(self.scale, self.ops.linear(x, self.down))
+
+
+@contextlib.contextmanager
+def adapters_off(parameters: Parameters) -> Iterator[None]:
+    """For forward passes that are compiled and run within it."""
+    adapters = [entry.format for entry in parameters.entries.values() if isinstance(entry.format, Lora)]
+    try:
+        for adapter in adapters:
+            adapter.is_on = False
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.is_on = True

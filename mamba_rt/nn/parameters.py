@@ -11,8 +11,9 @@ import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.moe import Routing
-from mamba_rt.backends.interface.quantized import Layout
+from mamba_rt.backends.interface.quantized import Layout, Quantized
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
+from mamba_rt.nn import quantization
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import round_up
 
@@ -137,7 +138,7 @@ class Parameters:
         return {name: entry.shape for name, entry in self.entries.items()}
 
     def add_gradients(self) -> None:
-        if self.layouts:
+        if self.layouts and not self.adapters:
             raise MambaError("a quantised model has no gradients: load the original weights, without quantize")
         if self.grads is None:
             self.grads = self.ops.zeros((self.size,), self.ops.wide)
@@ -162,6 +163,7 @@ class Parameters:
     def write(self, name: str, values: Any) -> None:
         """An array, or a `Quantized` for a name among the `layouts`."""
         if name in self.layouts:
+            values = values if isinstance(values, Quantized) else quantization.quantize(values, self.layouts[name])
             return self.ops.write_quantized(self.entries[name].parameter.value, values)
         self.write_blocks(name, [values.reshape((self.adapters.get(name) or self.entries[name]).shape)])
 

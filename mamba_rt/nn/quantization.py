@@ -8,14 +8,13 @@ import ml_dtypes
 import numpy as np
 
 from mamba_rt.backends.interface.quantized import BITS, Layout, Quantized
-from mamba_rt.nn.parameters import Shape
 
 GROUP_SIZE = 128
 BLOCK = 1 << 18  # weights that a thread rounds at a time
 LARGEST_FP8 = 448
 
 
-def layouts_for(shapes: Mapping[str, Shape], format: str) -> dict[str, Layout]:
+def layouts_for(shapes: Mapping[str, tuple[int, ...]], format: str) -> dict[str, Layout]:
     return {
         name: Layout.of(format, (rows, cols), np.arange(cols) // GROUP_SIZE) for name, (rows, cols) in shapes.items()
     }

@@ -65,7 +65,7 @@ class LossProgram(Passes):
     """One program from the inputs to the losses. Given a `loss_scale`, it goes on to add to the gradients.
 
     `balance_loss` weighs the experts' mean load-balancing loss, which only enters the gradients. `then` may add ops to
-    the end of the program.
+    the end of the program. With `token_weights`, each token's loss has a weight of its own.
     """
 
     def __init__(
@@ -79,8 +79,11 @@ class LossProgram(Passes):
         objective: Objective = CrossEntropy(),
         balance_loss: float = 0.0,
         then: Callable[[], None] = lambda: None,
+        token_weights: bool = False,
     ) -> None:
-        fields = {"weight": ((1,), network.ops.wide), "targets": objective.targets(network, shape[0] * shape[1])}
+        tokens = shape[0] * shape[1]
+        weights = (tokens if token_weights else 1,), network.ops.wide
+        fields = {"weight": weights, "targets": objective.targets(network, tokens)}
         super().__init__(network, shape, loss_scale is not None, dropout, recompute, carried, **fields)
 
         if balance_loss and (counts := network.stack.expert_counts) is not None:
@@ -103,10 +106,10 @@ class LossProgram(Passes):
         x: np.ndarray,
         targets: np.ndarray,
         positions: np.ndarray | None = None,
-        weight: float = 1.0,
+        weight: float | np.ndarray = 1.0,
         seed: int = 0,
     ) -> Callable[[], np.ndarray]:
-        """Calling the result waits for the losses. The gradient is that of `weight` times their sum."""
+        """Calling the result waits for the losses. The gradient is that of sum(weight * losses)."""
         self.upload(x, positions, seed, weight=weight, targets=targets)
         return self.ops.fetch(self.program())
 

@@ -76,7 +76,9 @@ def test_frozen_matrices_cost_two_bytes_a_value_and_no_product():
         optimizer = AdamW(net.parameters, OptimConfig())
         launches = LossProgram(net, (1, 256), optimizer.loss_scale).program.launches
         lasting = ops.memory.planned_bytes - ops.memory.arena_wanted
-        return lasting / net.parameters.count, sum(launch.name.startswith("gemm") for launch in launches)
+        return lasting / net.parameters.count, sum(
+            launch.name.startswith(("gemm", "loss_wgmma")) for launch in launches
+        )
 
     (whole_bytes, whole_products), (frozen_bytes, frozen_products) = plan(), plan(freeze=("*",), unfreeze=("*.D",))
     assert frozen_bytes < 2.1 and whole_bytes > 17

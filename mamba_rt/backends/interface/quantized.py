@@ -1,10 +1,11 @@
-"""Quantised weight matrices, which have no backward pass."""
+"""Quantised weight matrices."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 
@@ -87,10 +88,10 @@ class Quantized:
         weights *= self.scales[rows, :, None]
         return weights
 
-    def expanded(self) -> np.ndarray:
-        """The plain matrix, in f64, which holds it exactly."""
+    def expanded(self, dtype: DTypeLike = np.float64) -> np.ndarray:
+        """The plain matrix. f64 holds it exactly."""
         (rows, width), columns = self.layout.shape, self.layout.columns.reshape(-1)
-        return self.grouped(slice(None), np.dtype(np.float64)).reshape(rows, -1)[:, np.argsort(columns)[-width:]]
+        return self.grouped(slice(None), np.dtype(dtype)).reshape(rows, -1).take(np.argsort(columns)[-width:], axis=1)
 
 
 class QuantizedOps(Protocol):
@@ -100,6 +101,9 @@ class QuantizedOps(Protocol):
     def write_quantized(self, place: Tensor, matrix: Quantized) -> None: ...
 
     def read_quantized(self, place: Tensor) -> Quantized: ...
+
+    def dequantize(self, place: Tensor) -> Tensor:
+        """The plain matrix, as a temporary."""
 
     def quantized_linear(self, x: Tensor, place: Tensor, bias: Parameter | None = None, wide: bool = False) -> Tensor:
         """`linear` with such a matrix."""

@@ -21,6 +21,9 @@ class QuantizedLinear(CpuRuntime):
     def read_quantized(self, place: Quantized) -> Quantized:
         return copy.deepcopy(place)
 
+    def dequantize(self, place: Quantized) -> np.ndarray:
+        return place.expanded(self.dtype)
+
     def quantized_linear(
         self, x: Tensor, place: Quantized, bias: Parameter | None = None, wide: bool = False
     ) -> Tensor:

@@ -26,3 +26,4 @@ def record(backend):
         weight = ops.quantized(Layout.of(format, (2560, 5120), np.arange(5120) % 40))
         x = ops.empty((rows, 5120), ops.dtype)
         ops.compile(lambda x=x, weight=weight: ops.quantized_linear(x, weight))
+        ops.compile(lambda weight=weight: ops.dequantize(weight))

@@ -125,7 +125,7 @@ class Moe(Gemm, QuantizedLinear):
     def _tile(self, mean_rows: float, backward: bool, matrices: list[Tensor | Records]) -> int:
         """The rows in a tile. Taller ones are faster, but each expert's last is half empty on average."""
         if any(isinstance(each, Records) for each in matrices):
-            return self.quantized_tile(math.ceil(1.5 * mean_rows))
+            return TILE if backward else self.quantized_tile(math.ceil(1.5 * mean_rows))
         can_stream = all(cast(Tensor, each).aligned() for each in matrices) and not (backward or self.tf32)
         if can_stream and mean_rows <= 20:
             return 8 if mean_rows <= 4 else 16 if mean_rows <= 10 else 32

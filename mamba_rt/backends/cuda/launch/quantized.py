@@ -71,6 +71,14 @@ class QuantizedLinear(CudaRuntime):
                 target[...] = source.reshape(PANEL, *part.shape[1:])[: len(target)]
         return matrix
 
+    def dequantize(self, place: Records) -> Tensor:
+        layout, out = place.layout, self.empty(place.layout.shape, self.dtype)
+        blocks = ceil_div(layout.shape[0] * layout.columns.size, 256)
+        arguments = out, place.data, place.columns, layout.shape[0], layout.groups
+        self.launch("gemm/quantized/dequantize", blocks, *arguments, **_format(out, layout))
+        self.declare(writes=[out])
+        return out
+
     def quantized_linear(self, x: Tensor, place: Records, bias: Parameter | None = None, wide: bool = False) -> Tensor:
         (m, _), (n, _), x = x.shape, place.layout.shape, self._in_groups(x, place)
         out = self.empty((m, n), self.wide if wide else self.dtype)

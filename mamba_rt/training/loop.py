@@ -40,7 +40,7 @@ def steps_after(done: int, train_step: TrainStep, data: Data) -> Iterator[DataBa
     return batches.training(data.train, shape, train_step.config.seed, done, train.carry_state, train_step.rows)
 
 
-class Trainer:
+class TrainLoop:
     def __init__(
         self, recipe: Recipe, train_step: TrainStep, data: Data, folder: RunFolder, progress: Progress
     ) -> None:
