@@ -8,16 +8,18 @@ import pytest
 from safetensors.numpy import load_file
 
 from backends import GPU
-from checkpoints import CASES, GOLDEN, HYBRIDS, opened
+from checkpoints import CASES, GOLDEN, HYBRIDS, copy_of, opened
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
 from mamba_rt.training.passes import LossProgram
+from rounding import BITS
 from tolerances import assert_loss_close, assert_within_rounding, failing
 
 REAL_IDS = 61
+EXPERTS = {"hybrids/granite-moe": 6, "hybrids/jamba-moe": 4, "hybrids/nemotron-h-moe": 8}
 
 each_case = pytest.mark.parametrize("case", CASES)
 # CI emulates one case of each mixer, and two hybrids.
@@ -36,9 +38,10 @@ def expected_of(case):
 
 
 @functools.cache
-def results(case, name):
+def results(case, name, folder=None):
     """The loss, and the tensors under their names in the expected file."""
-    model, ids, source = Model(opened(GOLDEN / case, name)), expected_of(case)["tokens"], Checkpoint(GOLDEN / case)
+    folder = folder or GOLDEN / case
+    model, ids, source = Model(opened(folder, name)), expected_of(case)["tokens"], Checkpoint(folder)
     logits, _ = model.forward(ids[:, :-1])
     loss, grads = model.gradients(ids[:, :-1], ids[:, 1:])
     return loss, {"logits": logits} | {f"grad.{key}": grad for key, grad in source.as_stored(grads).items()}
@@ -54,7 +57,27 @@ def compare(case, name):
 )
 def test_logits_and_gradients(case, name):
     assert_loss_close(results(case, name)[0], expected_of(case)["loss"].item(), name)
-    assert_within_rounding(compare, name, case)
+    if case not in EXPERTS or name.split("-")[1] not in BITS:
+        assert_within_rounding(compare, name, case)
+
+
+@pytest.fixture(scope="module")
+def all_chosen(tmp_path_factory):
+    return {case: copy_of(case, tmp_path_factory.mktemp("all"), num_experts_per_tok=n) for case, n in EXPERTS.items()}
+
+
+def compare_with_f64(case, folder, name):
+    return results(case, name, folder)[1], results(case, "cpu-f64", folder)[1]
+
+
+@pytest.mark.parametrize("name", [*GPU, pytest.param("emulator-bf16", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("case", EXPERTS)
+def test_logits_and_gradients_when_every_expert_is_chosen(case, name, all_chosen):
+    """Stands in for the tensors' check above in 16 bits, where rounding alone sends some tokens to other experts.
+
+    That moves an expert's gradient by up to 0.9 of its largest value, and a bound that allowed it would check nothing.
+    """
+    assert_within_rounding(compare_with_f64, name, case, all_chosen[case])
 
 
 @each_case
