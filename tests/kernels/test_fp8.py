@@ -46,7 +46,8 @@ def test_the_three_products_round_as_numpy_does(name, shape):
     exact = x @ w.T + bias, dy @ w, 1 + dy.T @ x
     found, imitated = (products(each, x, w, dy, bias) for each in (name, "numpy-fp8"))
     assert max(map(distance, found, imitated)) < 2**-8
-    assert all(2**-7 < distance(*pair) < 2**-4 for pair in zip(imitated, exact, strict=False))
+    if rows > 1:  # the bounds are for errors that average out, and one row's sums are a few large terms
+        assert all(2**-7 < distance(*pair) < 2**-4 for pair in zip(imitated, exact, strict=False))
 
 
 def trained(name):

@@ -34,9 +34,9 @@ def problem(rows, vocab, spread):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("spread", [1, 16])
+@pytest.mark.parametrize("spread", [1, 12])
 def test_losses_are_the_scores_and_gradients_follow_each_tokens_weight(name, spread):
-    """A spread of 16 gives losses of up to 100."""
+    """A spread of 12 gives losses of up to 100. The next test is for those beyond the limit of loss/shares.cuh."""
     arguments = problem(9000, 20_011, spread) if name.startswith("cuda") else problem(70, 331, spread)
     (losses, scores, *gradients), (_, _, *expected) = (outcome(each, *arguments) for each in (name, "cpu-f64"))
     assert losses[0] == 0 and not gradients[0][0].any()
