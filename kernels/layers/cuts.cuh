@@ -12,11 +12,17 @@ struct Gap {
 
 inline float mass_within(float limit, float gap) { return gap <= limit ? fast_exp(-gap) : 0.f; }
 
+struct Tallies {
+    static constexpr int BINS = 256, COPIES = THREADS / 64;  // most tokens meet in a few bins, so lanes count apart
+    u32 copies[COPIES][BINS + 1], bins[BINS];
+};
+
 // The smallest limit such that the tokens whose gap is within it weigh at least `wanted`, or all
 // that there is. Gaps are not negative, so their bits sort as they do; each round fixes a byte.
-template <class Weight> inline float cut(const Row& row, u32 wanted, Gap gap, Weight weight) {
-    constexpr int BINS = 256, COPIES = THREADS / 64;  // most tokens meet in a few bins, so lanes count apart
-    __shared__ u32 copies[COPIES][BINS + 1], bins[BINS];
+template <class Weight> inline float cut(Tallies& tallies, const Row& row, u32 wanted, Gap gap, Weight weight) {
+    constexpr int BINS = Tallies::BINS, COPIES = Tallies::COPIES;
+    auto& copies = tallies.copies;
+    auto& bins = tallies.bins;
     u32 limit = 0;
     NO_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
         for (int i = threadIdx.x; i < COPIES * BINS; i += THREADS) copies[i / BINS][i % BINS] = 0;
@@ -57,13 +63,14 @@ template <class Weight> inline float cut(const Row& row, u32 wanted, Gap gap, We
 // Walks the row up to nine times. A `top_k` of 0 and a `top_p` of 1 are off.
 inline float exact_limit(const Row& row, Gap gap, float top_k, float top_p) {
     constexpr float WHOLE = 1 << 30;  // a probability of one, as an integer weight
-    float limit = top_k > 0.f ? cut(row, top_k, gap, [](float) { return 1u; }) : infinity();
+    __shared__ Tallies tallies;
+    float limit = top_k > 0.f ? cut(tallies, row, top_k, gap, [](float) { return 1u; }) : infinity();
     if (top_p >= 1.f) return limit;
     float sum = 0.f;
     each_logit(row, [&](int, float logit) { sum += mass_within(limit, gap(logit)); });
     float unit = WHOLE / block_sum<THREADS>(sum);
     auto weight = [&](float distance) { return u32(fmaf(mass_within(limit, distance), unit, 0.5f)); };
-    return cut(row, fmaxf(top_p * WHOLE, 1.f), gap, weight);
+    return cut(tallies, row, fmaxf(top_p * WHOLE, 1.f), gap, weight);
 }
 
 struct Bounds {

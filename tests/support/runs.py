@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mamba_rt.backends.cpu.compiler import library
+from mamba_rt.backends.cpu.compiler import is_installed, library
 from mamba_rt.cli.train import main
 from mamba_rt.utils.resources import cache_folder
 
@@ -35,7 +35,8 @@ def move_in(tmp_path, monkeypatch):
 
 def share_kernels(cache):
     """So that a process with this cache does not compile the CPU's kernels again."""
-    library()
+    if is_installed():
+        library()
     cache.mkdir(exist_ok=True)
     (cache / "kernels").symlink_to(cache_folder().resolve() / "kernels")
 
