@@ -11,10 +11,10 @@ constexpr int AHEAD = smaller(ROUNDS, 2);  // rounds whose states are on their w
 // A block's sequences. Whatever lies beyond the last repeats it, and is not stored.
 struct Sequences {
     int first, count;
-    Vector<int> slots;
+    volatile int* slots;  // in shared memory: no store should wait for a load, and no register is free
 
     int operator[](int s) const { return first + smaller(s, count - 1); }
-    int slot(int s) const { return slot_of(slots, (*this)[s]); }
+    int slot(int s) const { return slots[s]; }
     int own(int round) const { return (*this)[4 * round + lane_id() % 4]; }
 };
 
@@ -100,8 +100,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, SHARE == 1 ? 1 : ROUNDS ==
 mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T> x, Matrix<T> z, Matrix<T> r, Matrix<T> b,
             Matrix<T> c, Matrix<T> dt_proj, Vector<float> dt_bias, Matrix<float> a_log, Vector<float> skip,
             Matrix<int> positions, Vector<int> slots, int batch) {
+    __shared__ int own_slots[THREADS / 32][SHARE];
     int first = blockIdx.x / STRIPS * SHARE, quad = lane_id() % 4;
-    Sequences sequences{first, SHARE == 1 ? 1 : smaller(SHARE, batch - first), slots};
+    Sequences sequences{first, SHARE == 1 ? 1 : smaller(SHARE, batch - first), own_slots[warp_id()]};
+    if (lane_id() < SHARE) sequences.slots[lane_id()] = slot_of(slots, sequences[lane_id()]);
+    __syncwarp();
     int channel = blockIdx.x % STRIPS * STRIP + warp_id() * 16 + lane_id() / 4;
     auto column = [&](int k) { return smaller(channel + 8 * k, CHANNELS - 1); };
 
