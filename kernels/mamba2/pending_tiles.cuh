@@ -22,21 +22,8 @@ struct PendingTokens {
     T& key(int token, int group, int n) const { return keys(group, n / TILE, token / BAND).at(token % BAND, n % TILE); }
 
     // The first `count` tokens, and then zeros. These may come before wait_for_inputs.
-    Left read_inputs(int strip, int count) const {
-        Left left = inputs(strip, own_band()).read(has_band(strip) ? count : 0);
-        UNROLL for (int i = 0; i < 32; i += PER_WORD) {
-            int kept = count - place(i).col;
-            left.words[i / PER_WORD] &= kept >= PER_WORD ? ~0u : kept > 0 ? 0xffff : 0;
-        }
-        return left;
-    }
-
-    Left read_keys(int group, int tile, int count) const {
-        Left left = keys(group, tile, own_band()).read(first_row() < count ? TILE : 0);
-        UNROLL for (int i = 0; i < 32; i += PER_WORD)
-            if (place(i).row >= count) left.words[i / PER_WORD] = 0;
-        return left;
-    }
+    Left read_inputs(int strip, int count) const { return inputs(strip, own_band()).first_columns(has_band(strip) ? count : 0); }
+    Left read_keys(int group, int tile, int count) const { return keys(group, tile, own_band()).first_rows(count); }
 
     // Each of these fills one tile from `count` tokens, which are the rows of a matrix of any type.
     template <class E> void write_inputs(int strip, Matrix<E> x, int count) const {

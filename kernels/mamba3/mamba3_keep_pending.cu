@@ -10,7 +10,7 @@ mamba3_keep_pending(Matrix<float> all_pending, Matrix<T> inputs, Matrix<T> norme
 
     int tokens = unpadded(positions[sequence], length), first = settled(positions[sequence], length);
     for (int head = threadIdx.x; j == 0 && tokens > 0 && head < HEADS; head += 256)
-        pending[STATUS_AT + head] = first < tokens ? SOME_PENDING : NONE_PENDING;
+        pending[STATUS_AT + head] = first < tokens ? SOME_PENDING : NONE_PENDING, pending[COUNTS_AT + head] = 0.f;
     if (first + j >= tokens) return;
 
     i64 token = i64(sequence) * length + first + j;

@@ -4,7 +4,9 @@
 
 constexpr int BAND = 16, TILE_BANDS = TILE / BAND;
 
-// A band of a Left. `read` bypasses L1, so it may come before wait_for_inputs.
+inline int own_band() { return first_row() / BAND; }
+
+// A band of a Left. Reads bypass L1, so they may come before wait_for_inputs.
 struct PackedLeft {
     static constexpr int QUADS = sizeof(Left) / sizeof(uint4);
     uint4 quads[QUADS][32];
@@ -16,6 +18,23 @@ struct PackedLeft {
             uint4 quad = i * (TILE / QUADS) < cols ? __ldcg(&quads[i][lane_id()]) : uint4{};
             left.words[4 * i] = quad.x, left.words[4 * i + 1] = quad.y, left.words[4 * i + 2] = quad.z, left.words[4 * i + 3] = quad.w;
         }
+        return left;
+    }
+
+    // The tile's first `count` columns, or rows, and then zeros.
+    Left first_columns(int count) const {
+        Left left = read(count);
+        UNROLL for (int i = 0; i < 32; i += PER_WORD) {
+            int kept = count - place(i).col;
+            left.words[i / PER_WORD] &= kept >= PER_WORD ? ~0u : kept > 0 ? 0xffff : 0;
+        }
+        return left;
+    }
+
+    Left first_rows(int count) const {
+        Left left = read(first_row() < count ? TILE : 0);
+        UNROLL for (int i = 0; i < 32; i += PER_WORD)
+            if (place(i).row >= count) left.words[i / PER_WORD] = 0;
         return left;
     }
 

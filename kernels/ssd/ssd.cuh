@@ -29,7 +29,6 @@ inline Window<float> carried(Matrix<float> state, int slot, int strip, int tile)
 
 // Inference keeps the state packed instead, head after head. A warp has no band where a strip is too narrow for it.
 constexpr int HEAD_BANDS = ceil_div(HEAD_DIM, BAND);
-inline int own_band() { return first_row() / BAND; }
 inline int first_band(int strip) { return strip / HEAD_STRIPS * HEAD_BANDS + strip % HEAD_STRIPS * TILE_BANDS; }
 inline bool has_band(int strip) { return HEAD_DIM % TILE == 0 || first_row() < strip_width(strip); }
 

@@ -108,6 +108,7 @@ class Cache:
         if not any(self.layout.packings):
             return self.ops.write(self.states[slot], row)
         self.ops.write(self.saved_row, row)
+        self.ops.clear(self.states[slot])
         self._conversion(slot, packs=True)()
 
     def read_row(self, slot: int) -> np.ndarray:

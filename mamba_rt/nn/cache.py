@@ -22,7 +22,7 @@ class Packing:
     """A backend's own form for some of a block's pieces, while they are in a slot of the cache."""
 
     sizes: Mapping[str, int]  # by piece
-    pack: Callable[[LayerCache, LayerCache], None]  # the op (cache, saved), where `saved` may be compact
+    pack: Callable[[LayerCache, LayerCache], None]  # the op (cleared cache, saved); `saved` may be compact
     unpack: Callable[[LayerCache, LayerCache], None]  # the op (saved, cache)
 
 

@@ -8,7 +8,7 @@ from mamba_rt.backends.interface.mamba3 import Mamba3Scan, Mamba3Shape
 from mamba_rt.backends.interface.runtime import Batch, Parameter, Tensor
 from mamba_rt.nn import init
 from mamba_rt.nn.blocks import Projections
-from mamba_rt.nn.cache import CacheSpec, LayerCache, Pending, PerSequence, scan_with_pending
+from mamba_rt.nn.cache import CacheSpec, LayerCache, Packing, Pending, PerSequence, scan_with_pending
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.parameters import Role, Scope
 
@@ -49,9 +49,13 @@ class Mamba3:
         self.projections = Projections(sum(shape.input_widths), channels)
 
     def cache_spec(self) -> CacheSpec:
-        shape = self.scan.shape
-        pending = Pending(sum(shape.pending_widths), self._flush, shape.span)
-        return {"ssm": PerSequence(sum(shape.state_widths)), "pending": pending}
+        shape, spare = self.scan.shape, self.ops.mamba3_spare_width(self.scan)
+        width = sum(shape.pending_widths)
+        packing = Packing({"pending": width + spare}, self._pack, self._unpack) if spare else None
+        return {
+            "ssm": PerSequence(sum(shape.state_widths)),
+            "pending": Pending(width, self._flush, shape.span, packing),
+        }
 
     def forward(self, projected: Tensor, batch: Batch, cache: LayerCache) -> tuple[Tensor, Any]:
         scan = functools.partial(self.ops.mamba3_scan, self.scan, projected)
@@ -62,3 +66,12 @@ class Mamba3:
 
     def _flush(self, target: LayerCache, cache: LayerCache, positions: Tensor) -> None:
         self.ops.mamba3_flush(target["ssm"].final, self.scan, cache["ssm"].final, cache["pending"].final, positions)
+
+    def _pack(self, cache: LayerCache, saved: LayerCache) -> None:
+        slots, tokens = cache["pending"].final, saved["pending"].final
+        if tokens.shape[1]:
+            self.ops.convert(slots[:, : tokens.shape[1]], tokens)
+
+    def _unpack(self, saved: LayerCache, cache: LayerCache) -> None:
+        tokens = saved["pending"].final
+        self.ops.convert(tokens, cache["pending"].final[:, : tokens.shape[1]])

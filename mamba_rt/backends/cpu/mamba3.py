@@ -18,7 +18,7 @@ class Mamba3(Ssd):
         shape, (scan_state, last) = scan.shape, state.split(*scan.shape.state_widths)
         if pending is not None:
             add_pending = functools.partial(through_slots(self._add_pending), scan, batch, state, pending)
-            self._if_marked(batch, split(pending, *shape.pending_widths)[2][:, None], add_pending)
+            self._if_marked(batch, split(pending, *shape.pending_widths)[1][:, None], add_pending)
 
         def by_head(*widths: int) -> list[Tensor]:
             return [self.empty((len(inputs), shape.heads * width)) for width in widths]

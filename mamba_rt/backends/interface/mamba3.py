@@ -56,12 +56,10 @@ class Mamba3Shape:
         return PAGE // self.scan.rank
 
     @property
-    def pending_widths(self) -> tuple[int, int, int, int]:
-        """A gap that aligns the rest, and then the pending tokens, statuses and 16-bit copy of mamba3/pending.cuh."""
+    def pending_widths(self) -> tuple[int, int]:
+        """Of the pending tokens and the statuses of kernels/mamba3/pending.cuh."""
         inputs, made = sum(self.input_widths[1:]), self.input_widths[2] + self.angles
-        copy = self.heads * round_up(self.head_dim, 64) * round_up(self.state, 64) // 2
-        tokens = self.span * round_up(round_up(inputs, 8) + made, 8)
-        return -sum(self.state_widths) % 32, tokens, round_up(self.heads, 32), copy
+        return self.span * round_up(round_up(inputs, 8) + made, 8), round_up(self.heads, 32)
 
     @property
     def scan(self) -> ScanShape:
@@ -99,6 +97,9 @@ class Mamba3Ops(Protocol):
 
     def mamba3_flush(self, target: Tensor, scan: Mamba3Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
         """Fills `target` with the state, its pending tokens added. `positions` are the next tokens'."""
+
+    def mamba3_spare_width(self, scan: Mamba3Scan) -> int:
+        """The room that a slot needs after its pending tokens. It is never saved, and may be cleared at any time."""
 
     def mamba3_scan_backward(self, d_out: Tensor, scan: Mamba3Scan, saved: Any, batch: Batch, d_state: Carry) -> Tensor:
         """Returns the gradient of `inputs`, and fills `d_state.initial`."""

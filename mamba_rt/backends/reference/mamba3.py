@@ -71,17 +71,20 @@ class Mamba3(CpuRuntime):
         """This backend leaves no token pending."""
         target[...] = state
 
+    def mamba3_spare_width(self, scan: Mamba3Scan) -> int:
+        return 0
+
     def _add_pending(self, scan: Mamba3Scan, batch: Batch, state: Carry, pending: np.ndarray) -> None:
         """Moves the tokens that a GPU left pending into the state."""
         shape, first = scan.shape, batch.positions[:, :1]
-        _, tokens, statuses, _ = split(pending, *shape.pending_widths)
+        tokens, statuses = split(pending, *shape.pending_widths)
         counts = np.where(statuses[:, :1] != 0, np.maximum(first, 0) % shape.span, 0)
         if counts.any():
             places, width = np.arange(shape.span), sum(shape.input_widths)
             inputs = np.zeros((batch.sequences, shape.span, width), self.dtype)
             kept = tokens.reshape(batch.sequences, shape.span, -1)[..., : width - shape.channels]
             inputs[..., shape.channels :] = np.where((places < counts)[..., None], kept, 0)
-            earlier = Batch(np.where(places < counts, first - counts + places, -1), "train")
+            earlier = Batch(np.where(places < counts, first - counts + places, -1).astype(np.int32), "train")
             self.mamba3_scan(scan, inputs.reshape(-1, width), earlier, state)
         statuses[first[:, 0] >= 0] = 0
 

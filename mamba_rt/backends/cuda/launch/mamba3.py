@@ -13,7 +13,6 @@ from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry
-from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import ceil_div, power_of_two, round_up
 
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
@@ -27,7 +26,6 @@ class Mamba3(Reductions):
         self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor | None = None
     ) -> tuple[Tensor, Any]:
         kernels, states = Kernels(self, scan, inputs), state.split(*scan.shape.state_widths)
-        pending = pending and pending[:, scan.shape.pending_widths[0] :]
         if pending and batch.mode == "decode":
             return self._mamba3_step(kernels, batch, states[0].final, states[1].final, pending), None
         if not pending or batch.aligned:
@@ -48,11 +46,16 @@ class Mamba3(Reductions):
         return saved.backward(d_out, *d_state.split(*scan.shape.state_widths))
 
     def mamba3_flush(self, target: Tensor, scan: Mamba3Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:
-        alone = self._behind_mamba3_pending(
-            scan, None, pending[:, scan.shape.pending_widths[0] :], Batch(positions, "prefill")
-        )
+        alone = self._behind_mamba3_pending(scan, None, pending, Batch(positions, "prefill"))
         z, last = Carry(state, target).split(*scan.shape.state_widths)
         alone.forward(z, last, None)
+
+    def mamba3_spare_width(self, scan: Mamba3Scan) -> int:
+        """The counts and the StepOperands of kernels/mamba3/head.cuh."""
+        shape = scan.shape
+        strips, pieces = ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
+        tiles = (strips * pieces + pieces + strips) * TILE**2 * self.dtype.itemsize // 4
+        return round_up(shape.heads, 32) + shape.heads * (tiles + round_up(shape.angles, 32))
 
     def _behind_mamba3_pending(
         self, scan: Mamba3Scan, inputs: Tensor | None, pending: Tensor, batch: Batch
@@ -68,12 +71,6 @@ class Mamba3(Reductions):
 
     def _mamba3_step(self, kernels: "Kernels", batch: Batch, z: Tensor, last: Tensor, pending: Tensor) -> Tensor:
         scan, shape = kernels.scan, kernels.scan.shape
-        # Shared memory must hold a chunk's keys, their rates, and one more tile.
-        widest = (self.device.target.shared_limit - (32 << 10)) // (TILE * TILE * (self.dtype.itemsize + 2)) * TILE
-        if shape.state > widest:
-            raise MambaError(
-                f"this GPU decodes Mamba-3 with a 'd_state' up to {widest} in {self.dtype}, not {shape.state}"
-            )
         out = self.empty((batch.sequences, shape.channels), self.dtype)
         weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
         arguments = out, z, last, pending, kernels.inputs, *weights, value_of(scan.mimo_x), *kernels.gate_weights
