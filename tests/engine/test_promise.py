@@ -87,7 +87,7 @@ def assert_same(found, expected, name):
 
 @pytest.mark.parametrize(("case", "name", "count"), RUNS)
 def test_a_random_schedule_changes_no_answer(case, name, count):
-    specimen, random = model(case, name), np.random.default_rng(0)
+    specimen, random = model(case, name), np.random.default_rng(24)  # its first jobs include every kind
     jobs = [random_job(random) for _ in range(count)]
     lone = new_engine(specimen, 1, max_length=256, cached_prefixes=0)
     added = [add(lone, job) for job in jobs]
