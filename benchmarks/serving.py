@@ -1,47 +1,52 @@
-"""The engine's throughput, memory and latencies, on Mamba-2 with random weights.
+"""The engine's and the server's throughput, memory and latencies, on Mamba-2 with random weights.
 
     python benchmarks/serving.py                           # the standard rows
     python benchmarks/serving.py 130m:mixed:1000 2.8b:gap  # a size, a measurement, and perhaps a count of requests
-    python benchmarks/serving.py --trained HuggingFaceTB/SmolLM2-135M-Instruct copying
     python benchmarks/serving.py --device cpu --shrink 16 tiny:mixed:8 tiny:gap
 
-Neighbouring rows of one size share their model and their engine.
+Neighbouring rows of one size share their model and their engine. `http` needs the `serve` extra and aiohttp.
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import itertools
+import multiprocessing
+import socket
 import statistics
+import string
 import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 
-from mamba_rt import Engine, Model, SamplingParams, load
+from mamba_rt import Engine, Model, SamplingParams
 from mamba_rt.backends import open_backend
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer, JsonTokenizer
+from mamba_rt.engine.budget import slot_bytes
+from mamba_rt.engine.drafts import Drafter
 from mamba_rt.nn.lm import LanguageModel
+from replay import RIGHT, WRONG, Fixed, Replay, recorded
 from timing import model_config
-from traffic import TOP_P, Job, Reply, mixed_load, summary
+from traffic import TOP_P, Job, Reply, mixed_load, summary, throughput
 from workloads import fill
 
 ROWS = [
-    "130m:mixed:1000",
-    "130m:sampling",
-    "130m:drafts",
     "2.8b:mixed:256",
     "2.8b:memory",
     "2.8b:gap",
     "2.8b:prefix",
+    "2.8b:http:256",
     "2.8b:drafts",
+    "130m:mixed:1000",
+    "130m:sampling",
+    "130m:drafts",
 ]
-DRAFTS = 4
-PASSAGE = """The harbour office opens at seven. Boats under twelve metres pay at the window, and larger ones are billed
-by the month. Fuel is sold on the north pier until dusk, except on Sundays, when the pumps are serviced. Visitors may
-stay three nights on the outer pontoon. Anyone who leaves a boat for longer must hand a key to the harbour master, who
-moves it if a storm is forecast. Water is free, and electricity is metered at each berth."""
+CLIENTS, DRAFTS = 128, 4
 
 
 class Bench:
@@ -56,10 +61,21 @@ class Bench:
         self._serve(self._jobs(8))
         return summary(self._serve(self._jobs(count)))
 
+    def http(self, count: int) -> str:
+        """The mixed load, streamed to clients in another process, beside the same clients calling the engine."""
+        import http_load
+
+        direct = throughput(self._serve(self._jobs(count), CLIENTS))
+        with self._server() as url, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
+            clients.submit(http_load.serve, url, self._jobs(2), CLIENTS).result()
+            replies = clients.submit(http_load.serve, url, self._jobs(count), CLIENTS).result()
+        return f"{throughput(replies) / direct:.3f}x of {direct:,.0f} in process: {summary(replies)}"
+
     def memory(self) -> str:
-        """All that the engine takes, with its activations and its prefix cache, over the sequences that it runs."""
-        sequences, gib = self._engine.max_sequences, self._engine_bytes / 2**30
-        return f"{gib / sequences:.3f} GiB for each of {sequences} sequences"
+        """What one more sequence takes, and all that the engine takes, with its activations and its prefix cache."""
+        sequences, room = self._engine.max_sequences, self._engine._loop.room
+        each, gib = slot_bytes(self.model._network) / 2**30, self._engine_bytes / 2**30
+        return f"{each:.3f} GiB a sequence; {gib:.1f} GiB in all for {sequences} and {room.prefixes} snapshots"
 
     def gap(self) -> str:
         """32 sequences decode while a prompt of 32,768 tokens is read."""
@@ -99,26 +115,19 @@ class Bench:
         return f"greedy {greedy:,.0f} tokens/s; top-p {flat / greedy:.3f}x, and {peaked / greedy:.3f}x with peaks"
 
     def drafts(self) -> str:
-        """One sequence with n-gram drafts. A logit bias makes them all right, or leaves them to chance among 16 ids."""
-        prompt = np.random.default_rng(0).integers(16, size=4096 // self.shrink).tolist()
-        parts = []
-        for name, ids in ("all right", [3]), ("by chance", range(16)):
-            settings = {"logit_bias": dict.fromkeys(ids, 100), "temperature": 4, "top_k": len(ids)}
-            plain, _ = self._speed(self._lone, prompt, **settings)
-            speed, step = self._speed(self._speculating, prompt, **settings)
-            parts.append(f"{name} {speed / plain:.2f}x of {plain:,.0f} tokens/s")
-            if len(ids) == 1:
-                parts.append(f"checking {DRAFTS} takes {step * plain:.2f} steps")
-        return "; ".join(parts)
+        """One sequence with drafts that are all right, all wrong, and as right as a trained model's n-grams were."""
+        settings = {"temperature": 0, "logit_bias": {RIGHT: 100}}
 
-    def copying(self) -> str:
-        """A trained model goes on with a passage that it has begun to repeat, and with one that it has not."""
-        parts = []
-        for name, text in ("repeating", f"{PASSAGE}\n\n{PASSAGE}\n\n{PASSAGE[:40]}"), ("new text", PASSAGE):
-            settings = {"temperature": 0 if name == "repeating" else 1}
-            plain, speed = (self._speed(each, text, **settings)[0] for each in (self._lone, self._speculating))
-            parts.append(f"{name} {speed / plain:.2f}x of {plain:,.0f} tokens/s")
-        return "; ".join(parts)
+        def with_drafts(drafter: Drafter, length: int = 512) -> tuple[float, float]:
+            self._speculating._loop.speculator.drafter = drafter
+            return self._speed(self._speculating, [1, 2], length, **settings)
+
+        plain, _ = self._speed(self._lone, [1, 2], **settings)
+        right, step = with_drafts(Fixed(RIGHT), 256)
+        speeds = {"all right": right, "none right": with_drafts(Fixed(WRONG))[0]}
+        speeds |= {name: with_drafts(Replay(text), len(text.output))[0] for name, text in recorded().items()}
+        ratios = "; ".join(f"{name} {speed / plain:.2f}x" for name, speed in speeds.items())
+        return f"{plain:,.0f} tokens/s without; checking {DRAFTS} takes {step * plain:.2f} steps; {ratios}"
 
     @functools.cached_property
     def _engine(self) -> Engine:
@@ -135,6 +144,20 @@ class Bench:
     @functools.cached_property
     def _speculating(self) -> Engine:
         return Engine(self.model, 1, cached_prefixes=0, prefill_tokens=64, speculate=DRAFTS)
+
+    @contextlib.contextmanager
+    def _server(self) -> Iterator[str]:
+        from mamba_rt.server.app import Server
+        from mamba_rt.server.orders import Limits
+
+        server = Server(self.model, self._engine, "random", Limits(2048, 256, 1024, 1 << 20), None, grace_seconds=5)
+        with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+            url, running = f"http://127.0.0.1:{listener.getsockname()[1]}/v1", thread.submit(server.run, listener)
+            try:
+                yield url
+            finally:
+                server.stop()
+                running.result()
 
     def _prompt(self, length: int) -> list[int]:
         return np.random.default_rng(next(self._seeds)).integers(self.vocabulary, size=length // self.shrink).tolist()
@@ -155,10 +178,10 @@ class Bench:
                 return list(replies.values())
             idle = _note_step(engine, replies)
 
-    def _speed(self, engine: Engine, prompt: str | list[int], **settings: object) -> tuple[float, float]:
+    def _speed(self, engine: Engine, prompt: list[int], length: int = 512, **settings: object) -> tuple[float, float]:
         """New tokens/s after the first, and the median seconds between outputs."""
         reply = Reply()
-        replies = {engine.add(prompt, SamplingParams(512 // self.shrink, seed=1, **settings)): reply}
+        replies = {engine.add(prompt, SamplingParams(length // self.shrink, seed=1, **settings)): reply}
         while not reply.tokens:
             _note_step(engine, replies)
         first = reply.tokens
@@ -176,23 +199,28 @@ def _note_step(engine: Engine, replies: dict[int, Reply]) -> int:
     return sum(1 for output in outputs if output.finish)
 
 
+def _tokenizer(size: int) -> JsonTokenizer:
+    """Bytes and words of four letters, so that the server has real decoding to do."""
+    definition = ByteTokenizer.definition()
+    words = ("\u0120" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
+    definition["model"]["vocab"] |= dict(zip(words, range(256, size), strict=False))
+    return JsonTokenizer(definition)
+
+
 def _benches(options: argparse.Namespace) -> Iterator[tuple[Bench, list[str]]]:
-    if options.trained:
-        yield Bench(load(options.trained, options.device, "auto"), options), options.rows
-        return
     for size, rows in itertools.groupby(options.rows, key=lambda row: row.split(":")[0]):
+        gc.unfreeze()  # after a server
         gc.collect()
         network = LanguageModel(open_backend(options.device), model_config("mamba2", size))
         network.ops.reserve("use a smaller model")
         fill(network)
-        yield Bench(Model(network), options), list(rows)
+        yield Bench(Model(network, _tokenizer(network.config.vocab_size)), options), list(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=ROWS)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--trained", metavar="MODEL", help="measure this model; the rows then have no size")
     parser.add_argument("--max-sequences", type=int, default=256)
     parser.add_argument("--prefill-tokens", type=int)
     parser.add_argument("--shrink", type=int, default=1, help="divide all lengths by this")
@@ -201,7 +229,7 @@ def main() -> None:
     failed = False
     for bench, rows in _benches(options):
         for row in rows:
-            name, *counts = row.split(":")[0 if options.trained else 1 :]
+            _, name, *counts = row.split(":")
             try:
                 print(f"{row:18} {getattr(bench, name)(*map(int, counts))}", flush=True)
             except Exception:  # the other rows still count

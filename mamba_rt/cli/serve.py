@@ -118,12 +118,10 @@ def _check(options: argparse.Namespace) -> None:
 def _listen(host: str, port: int) -> socket.socket:
     """This comes before the model loads, so that a port in use is told at once."""
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise MambaError(f"cannot listen on port {port} of {host}: {cause}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
-    return listener
 
 
 def _url(listener: socket.socket) -> str:

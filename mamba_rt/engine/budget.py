@@ -27,8 +27,7 @@ def room_for(model: LanguageModel, gib: float | None, sequences: int, length: in
     """Pages for one sequence of `length` come first, then slots, and the rest goes to more pages."""
     ops, layout = model.ops, model.stack.layout
     budget = _usual_budget(ops.free_bytes()) if gib is None else int(gib * GIB)
-    slot_bytes = layout.slot_width() * ops.wide.itemsize + BYTES_PER_ID * model.config.vocab_size
-    page_bytes = PAGE * layout.token_width() * ops.dtype.itemsize
+    per_slot, page_bytes = slot_bytes(model), PAGE * layout.token_width() * ops.dtype.itemsize
 
     if any(layout.packings):
         budget -= layout.width() * ops.wide.itemsize  # for the cache's `saved_row`
@@ -36,9 +35,9 @@ def room_for(model: LanguageModel, gib: float | None, sequences: int, length: in
     longest = 0  # in pages
     if page_bytes:
         longest = ceil_div(length, PAGE) if length else max(1, min(USUAL_LENGTH // PAGE, budget // 2 // page_bytes))
-    slots = (budget - longest * page_bytes) // slot_bytes
+    slots = (budget - longest * page_bytes) // per_slot
     if slots < 1:
-        needed = (slot_bytes + longest * page_bytes) / GIB
+        needed = (per_slot + longest * page_bytes) / GIB
         advice = "give it more 'memory'" + (", or lower 'max_length'" if length and page_bytes else "")
         raise MambaError(
             f"one sequence needs {needed:.3g} GiB, and the engine has {max(budget, 0) / GIB:.3g} for it: {advice}"
@@ -50,7 +49,12 @@ def room_for(model: LanguageModel, gib: float | None, sequences: int, length: in
     room = Room(sequences, longest * PAGE, 0, prefixes)
     if not page_bytes:
         return room
-    return room._replace(pages=min((budget - room.slots * slot_bytes) // page_bytes, (sequences + prefixes) * longest))
+    return room._replace(pages=min((budget - room.slots * per_slot) // page_bytes, (sequences + prefixes) * longest))
+
+
+def slot_bytes(model: LanguageModel) -> int:
+    """What a sequence takes, but for its pages."""
+    return model.stack.layout.slot_width() * model.ops.wide.itemsize + BYTES_PER_ID * model.config.vocab_size
 
 
 def pass_tokens(model: LanguageModel) -> int:

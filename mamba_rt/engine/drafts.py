@@ -34,12 +34,12 @@ class NgramDrafter:
         """It has no programs."""
 
     def has_guess(self, running: Running) -> bool:
-        return bool(self._following(running.request, 1))
+        return bool(self.following(running.request, 1))
 
     def draft(self, batch: Sequence[Running], counts: Sequence[int]) -> list[list[int]]:
-        return [self._following(each.request, count) for each, count in zip(batch, counts, strict=True)]
+        return [self.following(each.request, count) for each, count in zip(batch, counts, strict=True)]
 
-    def _following(self, request: Request, count: int) -> list[int]:
+    def following(self, request: Request, count: int) -> list[int]:
         if request not in self._texts:
             self._texts[request] = bytearray(request.prompt.tobytes())
         text = self._texts[request]

@@ -67,6 +67,7 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Serves until a signal or `stop`, and then finishes what is running."""
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
         sys.setswitchinterval(SWITCH_SECONDS)
         gc.collect()
         gc.freeze()  # a full collection would walk all the engine's programs, while every reply waits
