@@ -69,6 +69,25 @@ def test_the_kernels_build_for_other_machines(target, tmp_path, monkeypatch):
     assert compiler.build(tmp_path, ("-target", target, f"-mcpu={cpu}")).stat().st_size
 
 
+@pytest.mark.thorough
+@pytest.mark.skipif(not compiler.instruction_set()[0].startswith("AVX"), reason="needs an x86-64 with AVX2")
+@pytest.mark.parametrize("cpu", ["x86_64_v2", "x86_64_v3"])
+def test_narrower_vectors_are_right_and_keep_their_bits(cpu, tmp_path, monkeypatch):
+    library, ids = ctypes.CDLL(str(compiler.build(tmp_path, (f"-mcpu={cpu}",)))), tokens(2, 71)
+    monkeypatch.setattr(pool, "_address", lambda kernel: ctypes.cast(library[kernel], ctypes.c_void_p).value)
+    for case in NOT_DRAGON:
+        found, expected = (
+            train_pass(network(case, name, training=True), ids, np.tile(np.arange(70), (2, 1))).tensors
+            for name in ("cpu-f32", "cpu-f64")
+        )
+        for key, values in expected.items():
+            assert_close(found[key], values, "cpu-f32", f"{case}: {key}")
+        test_logits_depend_on_neither_the_batch_nor_the_cuts(case)
+    for format in "int8", "fp8", "int4":
+        wide, narrow = (mamba_rt.load(GOLDEN / "mamba2-hf", device, quantize=format) for device in ("numpy", "cpu"))
+        assert_close(narrow.forward(ids)[0], wide.forward(ids)[0], "cpu-f32", format)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 1), (7, 13, 5), (100, 70, 1601), (300, 131, 40)])
 def test_products_of_any_shape_are_right_and_alike_in_any_batch(rows, outputs, inputs, dtype):
