@@ -19,6 +19,7 @@ from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.utils.sizes import round_up
 
 MAX_WASTE = 1 / 8  # of a launch of several steps, on requests that have reached their length
+FULL_PASS = 8  # times a pass's overhead: so many tokens deserve a pass of their own
 
 
 class Stats(NamedTuple):
@@ -128,10 +129,10 @@ class Loop:
             self.decoder.sampler.admit(running)
 
     def _read(self) -> bool:
-        """Starts passes of prefill, and says whether any prompt is still unread after them."""
-        planner = self.runner.planner
+        """Starts passes of prefill, and says whether the budget ran out before the prompts did."""
+        planner, readings = self.runner.planner, self.scheduler.reading()
         budget = planner.tokens if self.is_live else math.inf
-        while (readings := self.scheduler.reading()) and budget >= PAGE:
+        while readings and budget >= PAGE:
             work = planner.plan(readings, int(min(budget, planner.tokens)))
             scores = self.runner.run(work)
             budget -= planner.cost(work.shape)
@@ -139,7 +140,16 @@ class Loop:
                 self.scheduler.note_read(running)
                 if running in scores:
                     running.scores.append(scores[running])
+            readings = [each for each in readings if not each.decodes]
+            if budget >= PAGE and self._may_wait(readings):
+                return False
         return bool(readings)
+
+    def _may_wait(self, readings: Sequence[Running]) -> bool:
+        """With requests in the queue, a few short remainders wait to share a pass with the next prompts."""
+        if not (self.is_live and self.scheduler.waiting) or len(readings) > MAX_WASTE * len(self.scheduler.running):
+            return False
+        return sum(each.unread for each in readings) < FULL_PASS * self.runner.planner.overhead
 
     def _decode(self, is_reading: bool) -> Launch | None:
         batch = self.scheduler.decoding()

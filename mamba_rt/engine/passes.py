@@ -1,5 +1,6 @@
 """Cuts prompts into passes: rectangles of tokens, in few shapes, with a piece of a prompt in each row."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -75,20 +76,22 @@ class Planner:
         aligned, scored = _kind(neglected if is_due else readings[0])
         wanted = {each: each.longest_piece for each in readings if _kind(each) == (aligned, scored)}
 
-        def ranked(length: int) -> list[Reading]:
-            """Those that fill most of a row come first, and among them those that are nearest to their end."""
-            order = sorted(wanted, key=lambda each: (-min(round_up(wanted[each], PAGE), length), each.unread))
-            return sorted(order, key=lambda each: each is not neglected) if is_due else order
+        filled = {each: round_up(count, PAGE) for each, count in wanted.items()}
+        nearest = sorted(wanted, key=lambda each: each.unread)
 
-        shapes = [shape for shape in self.shapes(aligned, scored) if shape.rows * shape.length <= most_tokens]
-        orders = {length: ranked(length) for length in {shape.length for shape in shapes}}
+        @functools.cache
+        def ranked(length: int) -> list[tuple[int, Reading]]:
+            """How much of a row each fills. The fullest come first, and among them those nearest to their end."""
+            rows = [(min(filled[each], length), each) for each in nearest]
+            return sorted(rows, key=lambda row: (not (is_due and row[1] is neglected), -row[0]))
 
         def worth(shape: Shape) -> float:
-            chosen = orders[shape.length][: shape.rows]
-            return sum(min(round_up(wanted[each], PAGE), shape.length) for each in chosen) / self.cost(shape)
+            return sum(tokens for tokens, _ in ranked(shape.length)[: shape.rows]) / self.cost(shape)
 
-        best = max(shapes, key=worth)
-        chosen = sorted(orders[best.length][: best.rows], key=lambda each: each.slot.index)
+        fitting = (shape for shape in self.shapes(aligned, scored) if shape.rows * shape.length <= most_tokens)
+        useful = power_of_two(len(wanted)), power_of_two(max(filled.values()))
+        best = max((shape for shape in fitting if shape.rows <= useful[0] and shape.length <= useful[1]), key=worth)
+        chosen = sorted((each for _, each in ranked(best.length)[: best.rows]), key=lambda each: each.slot.index)
         for each in readings:
             each.left_out += 1
         for each in chosen:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -161,6 +162,7 @@ class Runner:
             for program in programs:
                 program()
             self.ops.read(self.ops.zeros((1,), np.int32))  # waits for them
+            gc.collect()  # or all these new objects would soon set off a full collection, while replies wait
 
     def all_programs(self) -> list[Callable[[], Any]]:
         """For every pass that the planner may choose, with padding for their inputs."""

@@ -48,11 +48,12 @@ class Scheduler:
 
     def admit(self) -> list[Running]:
         """Gives slots to as many waiting requests as fit."""
-        admitted = []
+        admitted: list[Running] = []
+        leaders = self.reading() if self.waiting else []
         for request in list(itertools.islice(self.waiting, self.sequences - len(self.running))):
             keys = self._keys_of(request)
             found = None if request.wants_scores else self.prefixes.find(keys)
-            if not request.wants_scores and self._follows(keys, found.length if found else 0):
+            if not request.wants_scores and _follows(leaders + admitted, keys, found.length if found else 0):
                 continue
             if not self._fits(request, found):
                 break
@@ -101,19 +102,6 @@ class Scheduler:
             keys = self.waiting[request] = page_keys(request.ids()[:-1]) if is_shared else ()
         return keys
 
-    def _follows(self, keys: Keys, cached: int) -> bool:
-        """Whether to wait for a running request that begins alike. That one then leaves a snapshot where they part."""
-        first = cached // PAGE
-        if first == len(keys):
-            return False
-        for leader in self.running.values():
-            if len(leader.keys) > first and leader.keys[first] == keys[first]:
-                shared = PAGE * sum(own == its for own, its in zip(keys, leader.keys, strict=False))
-                if leader.position < shared:
-                    leader.stops.add(shared)
-                    return True
-        return False
-
     def _fits(self, request: Request, found: Snapshot | None) -> bool:
         """Whether there are pages for its prompt, and still one for each running request that has yet to grow."""
         cache = self.cache
@@ -137,6 +125,20 @@ class Scheduler:
         place = request.ids(), request.start, slot, request.start + cached
         self.running[request] = Running(*place, *scoring, stops, request=request, keys=keys)
         return self.running[request]
+
+
+def _follows(leaders: list[Running], keys: Keys, cached: int) -> bool:
+    """Whether to wait for a request that begins alike and is being read. It then leaves a snapshot where they part."""
+    first = cached // PAGE
+    if first == len(keys):
+        return False
+    for leader in leaders:
+        if len(leader.keys) > first and leader.keys[first] == keys[first]:
+            shared = PAGE * sum(own == its for own, its in zip(keys, leader.keys, strict=False))
+            if leader.position < shared:
+                leader.stops.add(shared)
+                return True
+    return False
 
 
 def _first_tokens(request: Request) -> int:

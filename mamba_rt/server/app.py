@@ -69,7 +69,6 @@ class Server:
         """Serves until a signal or `stop`, and then finishes what is running."""
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
         sys.setswitchinterval(SWITCH_SECONDS)
-        gc.collect()
         gc.freeze()  # a full collection would walk all the engine's programs, while every reply waits
         asyncio.run(self._serve(listener))
         if self._worker.failure:

@@ -50,6 +50,8 @@ def build(section: type[Section], values: Any, name: str = "") -> Section:
 
 def convert(kind: Any, value: Any, name: str) -> Any:
     """`value` as the annotation `kind`. Numbers may come as text, such as `3e-4`, and a list as its one item."""
+    if kind is int or kind is float:
+        return _number(kind, value, name)
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         value = convert(arguments[0], value, name)
@@ -74,8 +76,6 @@ def convert(kind: Any, value: Any, name: str) -> Any:
         return {convert(arguments[0], key, name): convert(arguments[1], each, name) for key, each in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         return build(kind, {} if value is None else value, name)
-    if kind in (int, float):
-        return _number(kind, value, name)
     if not isinstance(value, kind):
         raise _wrong(name, _NOUNS[kind], value)
     return value
