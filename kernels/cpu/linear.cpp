@@ -2,8 +2,6 @@
 // in turn, then the lanes are added, and the span joins the output.
 #include "weights.h"
 
-constexpr Int SPAN = 768;  // columns; four rows of a span stay in the L1 cache. Whole groups of quantised weights fit
-
 struct Product {
   Floats y, x, bias;
   Int tokens, outputs, inputs;

@@ -3,6 +3,8 @@
 #pragma once
 #include "kernel.h"
 
+constexpr Int SPAN = 768;  // the most columns in one `read`: four rows of them stay in the L1 cache, and whole groups fit
+
 template <class T>
 struct Dense {
   Matrix<T> values;
@@ -42,28 +44,50 @@ struct Quantized {
   static constexpr int PARTS = FORMAT == Format::INT4 ? 2 : 1;
 
   INLINE void read(const Int (&rows)[4], Int first, Int end, auto use) const {
-    Int bytes = group_size / PARTS;
-    for (Int group = first >> __builtin_ctzll(group_size); group * group_size < end; group++) {
-      const u8* from[4];
-      float scale[4], offset[4];
-      UNROLL for (int r = 0; r < 4; r++) {
-        from[r] = codes[rows[r]] + group * bytes;
-        scale[r] = scales[rows[r]][group];
-        offset[r] = -scale[r] * zeros[rows[r]][group];
-        UNROLL for (int line = 0; line < 2 / PARTS; line++) __builtin_prefetch(from[r] + 8 * codes.stride + 64 * line);
-      }
-      UNROLL for (int part = 0; part < PARTS; part++) {
-        for (Int i = 0; i < bytes; i += LANES) {
-          Vec w[4];
-          UNROLL for (int r = 0; r < 4; r++) {
-            Words code = __builtin_convertvector(load(from[r] + i), Words);
-            if (FORMAT == Format::INT4) code = part ? code >> 4 : code & 15;
-            if (FORMAT == Format::FP8) w[r] = from_e4m3(code) * scale[r];
-            else w[r] = __builtin_convertvector(Vector<int>(code), Vec) * scale[r] + offset[r];
-          }
-          use(group * group_size + part * bytes + i, w);
-        }
+    if (group_size == 128) read_groups<128>(rows, first, end, use);
+    else if (group_size == 64) read_groups<64>(rows, first, end, use);
+    else read_groups<32>(rows, first, end, use);
+  }
+
+  template <int SIZE>
+  INLINE void read_groups(const Int (&rows)[4], Int first, Int end, auto use) const {
+    constexpr int BYTES = SIZE / PARTS;
+    Int groups = (end - first) / SIZE;
+    float scale[4][SPAN / SIZE + LANES], offset[4][SPAN / SIZE + LANES];
+    const u8* from[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+      from[r] = codes[rows[r]] + first / PARTS;
+      EACH_VECTOR(i, n, groups) {
+        Vec own = load(scales[rows[r]] + first / SIZE + i, n);
+        store(scale[r] + i, own);
+        store(offset[r] + i, -own * __builtin_convertvector(load(zeros[rows[r]] + first / SIZE + i, n), Vec));
       }
     }
+
+    // The rows that come after the next four are prefetched in the order in which they lie.
+    const u8* ahead = codes[rows[0]] + 8 * codes.stride + 4 * first / PARTS;
+    for (Int group = 0; group < groups; group++) {
+      UNROLL for (int column = 0; column < SIZE; column += LANES) {
+        if (column % (16 * PARTS) == 0) __builtin_prefetch(ahead + 4 * (group * SIZE + column) / PARTS);
+        Vec w[4];
+        UNROLL for (int r = 0; r < 4; r++) {
+          Words code = __builtin_convertvector(load(from[r] + group * BYTES + column % BYTES), Words);
+          w[r] = weights_of(column < BYTES ? code : code >> 4, scale[r][group], offset[r][group]);
+        }
+        use(first + group * SIZE + column, w);
+      }
+    }
+  }
+
+  // int4 ignores all but the low nibble.
+  static INLINE Vec weights_of(Words code, float scale, float offset) {
+    auto scaled = [&](Vector<int> numbers) { return __builtin_convertvector(numbers, Vec) * scale + offset; };
+    if (FORMAT == Format::FP8) return from_e4m3(code) * scale;
+    if (FORMAT == Format::INT8) return scaled(Vector<int>(code));
+#ifdef __AVX512F__
+    return __builtin_ia32_permvarsf512(scaled(lane_numbers()), Vector<int>(code));  // one vector holds all 16 weights
+#else
+    return scaled(Vector<int>(code & 15));
+#endif
   }
 };
