@@ -1,6 +1,7 @@
 """Serve a model through OpenAI's HTTP API. docs/server.md describes it."""
 
 import argparse
+import contextlib
 import os
 import signal
 import socket
@@ -25,6 +26,7 @@ from mamba_rt.utils.version import __version__
 
 USUAL_LENGTH = 131072  # unless the engine's own limit is lower
 USUAL_DRAFTS = 4
+SPARE_FILES = 1024
 KINDS = {
     "host": Annotated[str, Rule("a name or an address", bool)],
     "port": Annotated[int, Rule("from 0 to 65535", lambda port: 0 <= port < 65536)],
@@ -97,6 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         length = options.max_length or min(engine.max_length, USUAL_LENGTH)
         sequences = engine.max_sequences + options.max_queue
         limits = Limits(length, options.max_tokens, sequences, int(options.max_body * 2**20))
+        _allow_connections(sequences)
         server = Server(model, engine, name, limits, options.api_key, options.grace)
         say(f"{model._ops.description}: {engine.max_sequences} sequences at a time, of up to {length:,} tokens")
         say(f"serving {name} at {_url(listener)}/v1")
@@ -122,6 +125,18 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise MambaError(f"cannot listen on port {port} of {host}: {cause}") from None
+
+
+def _allow_connections(sequences: int) -> None:
+    """The usual limit of 1,024 open files would be reached before the queue is full."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2 * sequences + SPARE_FILES
+        if 0 <= soft < wanted:  # a negative limit is none
+            with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+                resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard >= 0 else wanted, hard))
 
 
 def _url(listener: socket.socket) -> str:

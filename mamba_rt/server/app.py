@@ -4,6 +4,7 @@ import asyncio
 import gc
 import hmac
 import json
+import logging
 import socket
 import sys
 import time
@@ -34,6 +35,7 @@ from mamba_rt.utils.errors import MambaError
 
 # The engine's thread gives up the GIL at each call of the driver, and by default would wait 5 ms to get it back.
 SWITCH_SECONDS = 1e-4
+LAST_SECONDS = 5  # after the grace period, for clients to take what is left
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -61,9 +63,11 @@ class Server:
         ]
         errors = ApiError, MambaError, HTTPException, ClientDisconnect, RecursionError, Exception
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, self._refusal))
+        self._grace_seconds, deadline = grace_seconds, grace_seconds + LAST_SECONDS
         self._http = uvicorn.Server(
-            uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=grace_seconds)
+            uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=deadline)
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
 
     def run(self, listener: socket.socket) -> None:
         """Serves until a signal or `stop`, and then finishes what is running."""
@@ -84,9 +88,12 @@ class Server:
         ticking.cancel()
 
     async def _tick(self) -> None:
-        while True:
+        stopping_for = 0  # seconds
+        while stopping_for <= self._grace_seconds:
             await asyncio.sleep(1)
             self._metrics.tick()
+            stopping_for += 1 if self._http.should_exit else 0
+        self._worker.cancel_all(ApiError("the server is stopping", status=503))
 
     # The routes.
 
@@ -206,6 +213,11 @@ def _as_refusal(request: Request, error: Exception) -> ApiError:
         case HTTPException():
             return ApiError(f"{error.detail}: {request.method} {request.scope['path']:.100}", status=error.status_code)
     return ApiError("the server failed: see its log", status=500)
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn logs a traceback for each request that it cuts off as it stops."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _client_left() -> ApiError:

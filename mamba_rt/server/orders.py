@@ -23,6 +23,7 @@ from mamba_rt.utils.schema import Count, Natural, Rule
 MAX_CHOICES = 128  # of a request: its prompts times `n`
 MAX_ITEMS = {"stop": 16, "stop_token_ids": 64, "logit_bias": 1024}
 MAX_STOP_LENGTH = 256
+MAX_LOGPROBS = 2_000_000  # in a reply, with the alternatives; each takes hundreds of bytes on its way
 COMPLETION_TOKENS = 16  # OpenAI's default
 
 SAME_NAMES = "temperature", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "stop"
@@ -136,14 +137,8 @@ class OrderReader:
 
     def _order(self, fields: Fields, prompts: list[Prompt], params: SamplingParams, tools: Tools) -> Order:
         """Reads the fields that both kinds of request have."""
-        n, most = fields.take("n", Count, 1), min(MAX_CHOICES, self.limits.sequences)
-        if n * len(prompts) > most:
-            raise fields.error("n", f"times the number of prompts may be up to {most}")
-        longest, limit = max(len(each.ids) for each in prompts), self.limits.length
-        if longest + params.max_new_tokens > limit:
-            sizes = f"a prompt of {longest:,} tokens and a reply of {params.max_new_tokens:,}"
-            raise ApiError(f"{sizes} exceed the maximum context length of {limit:,}", code="context_length_exceeded")
-
+        n = fields.take("n", Count, 1)
+        self._check_size(prompts, n, params)
         stream, options = fields.take("stream", bool, False), fields.section("stream_options")
         include_usage = options.take("include_usage", bool, False)
         options.take("include_obfuscation", bool)
@@ -160,6 +155,17 @@ class OrderReader:
             _ = self.vocabulary.table
         fields.refuse_the_rest()
         return Order(prompts, params, n, stream, include_usage, grammar, tools)
+
+    def _check_size(self, prompts: list[Prompt], n: int, params: SamplingParams) -> None:
+        if n * len(prompts) > (most := min(MAX_CHOICES, self.limits.sequences)):
+            raise ApiError(f"'n' times the number of prompts may be up to {most}", "n")
+        longest, limit = max(len(each.ids) for each in prompts), self.limits.length
+        if longest + params.max_new_tokens > limit:
+            sizes = f"a prompt of {longest:,} tokens and a reply of {params.max_new_tokens:,}"
+            raise ApiError(f"{sizes} exceed the maximum context length of {limit:,}", code="context_length_exceeded")
+        scored = sum(params.max_new_tokens + (len(each.ids) if params.prompt_logprobs else 0) for each in prompts)
+        if params.logprobs and (count := n * scored * (1 + params.top_logprobs)) > MAX_LOGPROBS:
+            raise ApiError(f"a reply may have up to {MAX_LOGPROBS:,} log-probabilities, not {count:,}", "logprobs")
 
 
 def _with_sampling(fields: Fields, params: SamplingParams, ends: tuple[int, ...]) -> SamplingParams:

@@ -87,6 +87,10 @@ class Worker:
         self._abort(job)
         job.fail(error)
 
+    def cancel_all(self, error: Exception) -> None:
+        for job in set(self._jobs.values()):
+            self.cancel(job, error)
+
     def _abort(self, job: Job) -> None:
         while job.unfinished:
             request_id, _ = job.unfinished.popitem()
@@ -114,8 +118,7 @@ class Worker:
 
     def _break_down(self, error: Exception) -> None:
         self.failure = error
-        for job in set(self._jobs.values()):
-            self.cancel(job, _broken())
+        self.cancel_all(_broken())
         self._on_failure()
 
 

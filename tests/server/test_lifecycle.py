@@ -108,6 +108,24 @@ def test_sigterm_finishes_what_is_running_or_waiting(folder, device):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has neither SIGTERM nor such a limit")
+def test_a_queue_longer_than_the_limit_on_open_files_fills_and_the_grace_period_ends_it(folder):
+    script = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (32, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+from mamba_rt.cli.serve import main
+main()"""
+    flags = "--max-sequences", 1, "--max-length", 10**9, "--grace", 1
+    with serving(folder, *flags, command=[sys.executable, "-c", script]) as server:
+        connections = [server.send(PATH, ENDLESS | {"stream": index % 2 == 1}) for index in range(40)]
+        server.wait_for(running=1, waiting=39)
+        server.process.terminate()
+        assert (server.process.communicate(timeout=60)[1], server.process.returncode) == ("", 0)
+        for each in connections:
+            assert b"the server is stopping" in each.getresponse().read()
+            each.close()
+
+
 def test_a_failed_engine_tells_its_clients_and_ends_the_process(folder):
     script = """
 from mamba_rt import Engine, MambaError

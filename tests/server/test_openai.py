@@ -204,6 +204,8 @@ def user(content):
         ({"logit_bias": {"999": 1}, "stream": True}, "outside the vocabulary"),
         ({"top_logprobs": 2}, "needs 'logprobs'"),
         ({"logprobs": True, "top_logprobs": 21}, "from 0 to 20"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 128, "max_tokens": 999}, "up to 2,000,000 log-probabilities"),
+        ({"prompt": "a" * 999, "echo": True, "logprobs": 20, "n": 128}, "up to 2,000,000 log-probabilities"),
         ({"temprature": 1}, "'temprature' is not supported"),
         ({"store": True}, "'store' is not supported"),
         ({"\ud800": 1}, "is not supported"),
