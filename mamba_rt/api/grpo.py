@@ -1,4 +1,4 @@
-"""Group relative policy optimisation, as a loop over a `Trainer`. docs/trainer.md has the objective."""
+"""Group relative policy optimisation, as a loop over a `Trainer`. docs/post-training.md has the objective."""
 
 import math
 import numbers

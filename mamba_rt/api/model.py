@@ -310,18 +310,21 @@ def load(
     gemm: str = "deterministic",
     quantize: str | None = None,
     bos: bool = True,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Opens a model. `tokenizer` names one to use in place of the model's own. `quantize` is int8, fp8 or int4.
 
     With `bos`, a text that starts a sequence gets the tokenizer's opening token, if it has one.
+    `adapter` names a LoRA adapter in PEFT's format.
     """
     schema.convert(bool, bos, "bos")
     if quantize is not None:
         schema.convert(Format, quantize, "quantize")
     ops = open_backend(device, dtype, gemm=gemm)
-    source = checkpoint.Checkpoint(folder, a_activation=a_activation, allow_quantized=True)
+    source = checkpoint.Checkpoint(folder, a_activation=a_activation, allow_quantized=True, adapter=adapter)
     chosen = None if tokenizer is None else open_tokenizer(tokenizer)
-    network = LanguageModel(ops, source.config, choose_layouts=lambda shapes: source.layouts(shapes, quantize))
+    layouts = functools.partial(source.layouts, quantize=quantize)
+    network = LanguageModel(ops, source.config, choose_layouts=layouts, adapter_ranks=source.adapter_ranks)
     ops.reserve("use a 16-bit dtype, quantised weights or a smaller model")
     return Model(network, chosen, source, bos)
 

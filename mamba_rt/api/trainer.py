@@ -1,4 +1,4 @@
-"""Training from Python, where the caller owns the loop and chooses a weight for each token. See docs/trainer.md."""
+"""Training from Python: the caller owns the loop and chooses a weight for each token. See docs/post-training.md."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,20 +15,18 @@ from mamba_rt.api.model import Model, Sequences
 from mamba_rt.api.turns import in_turn
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.interface.core import Status
-from mamba_rt.backends.interface.quantized import Format
 from mamba_rt.checkpoint.tokenizer import open_tokenizer
 from mamba_rt.checkpoint.writer import TRAINER_SETTINGS
 from mamba_rt.engine.output import NOT_FINITE
-from mamba_rt.nn import quantization
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
-from mamba_rt.nn.formats import ChooseLayouts
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW, OptimConfig
 from mamba_rt.training import archive
 from mamba_rt.training.config import plain
 from mamba_rt.training.sequences import SequencePasses
+from mamba_rt.training.step import layouts_of
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, read_json, write_json
@@ -46,6 +44,7 @@ class Settings:
     finetune: FinetuneConfig = EVERYTHING
     recompute: Recompute = "none"
     batch_tokens: schema.Count | None = None
+    base: checkpoint.Base = checkpoint.Base()  # noqa: RUF009
 
 
 class TrainerStats(NamedTuple):
@@ -80,19 +79,20 @@ class Trainer:
         else:
             source = checkpoint.Checkpoint(folder, allow_quantized=True)
             saved, config = source.file(TRAINER_SETTINGS), source.config
+            given["base"] = None if saved else {"name": source.name, "dialect": source.dialect}
         self._settings = settings = _settings(given, saved)
 
         ops = open_backend(device, dtype)
-        network = LanguageModel(ops, config, True, settings.finetune, _layouts(source, settings.finetune.quantize))
+        network = LanguageModel(ops, config, True, settings.finetune, layouts_of(source, settings.finetune))
         self._parameters, self._optimizer = network.parameters, AdamW(network.parameters, settings.optim)
         self._passes = SequencePasses(network, self._optimizer.loss_scale, settings.recompute, settings.batch_tokens)
         ops.reserve("use LoRA, perhaps over quantised weights, or a smaller model")
+        self._parameters.initialize(seed, adapters_only=source is not None)
         self.model = Model(network, chosen, source, bos)
         self._lock, self._steps, self._has_gradient = self.model._lock, settings.steps, False
         if saved:
             self._restore(saved.parent)
         else:
-            self._parameters.initialize(seed, adapters_only=source is not None)
             self._optimizer.reset()
 
     @property
@@ -172,8 +172,19 @@ class Trainer:
 
         model, source = self.model, self.model._source
         config, tokenizer = model._network.config, model._own_tokenizer()
-        kept = {"dialect": source.dialect, "stop_ids": source.stop_ids, "inherited": source.inherited} if source else {}
-        checkpoint.save(folder, config, self._parameters, tokenizer, **kept, add=add_own_files)  # type: ignore[arg-type]
+        dialect = source.dialect if source and not self._parameters.layouts else "mamba-ssm"
+        stop_ids, inherited = (source.stop_ids, source.inherited) if source else ((), None)
+        checkpoint.save(folder, config, self._parameters, tokenizer, dialect, stop_ids, inherited, add_own_files)
+
+    @in_turn
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes only what learns, in PEFT's format."""
+        if not self._parameters.adapters:
+            raise MambaError("there is no adapter to save: set 'finetune.lora_rank', or call save")
+        model, base = self.model, self._settings.base
+        inherited = model._source.inherited if model._source else None
+        own_tokens = (model._tokenizer, model.stop_ids) if model._tokenizer else (None, [])
+        checkpoint.save_adapter(folder, model._network.config, self._parameters, base, inherited, *own_tokens)
 
     def _restore(self, folder: Path) -> None:
         try:
@@ -217,9 +228,3 @@ def _settings(given: Mapping[str, Any], saved: Path | None) -> Settings:
         advice = "leave it out, or start from a folder that trainer.model.save wrote"
         raise MambaError(f"'finetune' differs from that of {str(saved)!r}: {advice}")
     return schema.build(Settings, {**keys, **given, "optim": {**plain(before.optim), **given.get("optim", {})}})
-
-
-def _layouts(source: checkpoint.Checkpoint | None, quantize: Format | None) -> ChooseLayouts:
-    if source:
-        return lambda shapes: source.layouts(shapes, quantize)
-    return lambda shapes: quantization.layouts_for(shapes, quantize) if quantize else {}

@@ -3,18 +3,21 @@
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mamba_rt.backends.interface.quantized import Layout, Quantized
 from mamba_rt.checkpoint import quantized, safetensors_file, tensor_names, weights
+from mamba_rt.checkpoint.adapter import Adapter
 from mamba_rt.checkpoint.quantized import Packed
 from mamba_rt.checkpoint.tensor_names import Span, TensorNames
 from mamba_rt.checkpoint.weights import EMBEDDING, HEAD, Stored
 from mamba_rt.nn import quantization
 from mamba_rt.nn.config import ModelConfig
+from mamba_rt.nn.formats import Lora
 from mamba_rt.nn.parameters import Parameters, Shape
 from mamba_rt.utils.errors import MambaError
 
@@ -27,15 +30,23 @@ class Tensors:
     """Reads only the files' headers until it is asked for values. `entry` is the file to blame for a missing one."""
 
     def __init__(
-        self, entry: Path, files: list[Path], config: ModelConfig, names: TensorNames, scheme: quantized.Scheme | None
+        self,
+        entry: Path,
+        files: list[Path],
+        config: ModelConfig,
+        names: TensorNames,
+        scheme: quantized.Scheme | None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
-        self._entry, self._config, self._names = entry, config, names
+        self._entry, self.config, self._names = entry, config, names
         self._stored = weights.map_tensors(files)
         if scheme:
             quantized.join(self._stored, scheme)
         self._embedding = weights.key_of(self._spans(EMBEDDING, (1,))[0].name)
         if config.tie_embeddings and HEAD in self._stored:
             self._stored.setdefault(self._embedding, self._stored[HEAD])  # a file may keep either of a tied pair
+        for adapter in adapters:
+            self._adapt(adapter)
 
     def spellings(self) -> dict[str, str]:
         """From each tensor's `weights.key_of` to its name in the file."""
@@ -71,22 +82,51 @@ class Tensors:
             layouts[name] = Layout(layout.format, (shape[0], shape[1]), layout.columns)
         return layouts
 
+    def adapter_rank(self, name: str, shape: Shape) -> int:
+        """What a parameter's adapters need, if they are kept apart from it."""
+        return len(_factors(self.check(name, shape))[1])
+
     def load_into(self, parameters: Parameters) -> None:
-        """Writes nothing unless every tensor fits."""
-        sources = {name: self.check(name, shape) for name, shape in parameters.shapes.items()}
+        """Writes nothing unless every tensor fits. Adapters are merged, except into a quantised matrix.
+
+        A model with a larger vocabulary gets the mean of the stored rows for its new tokens.
+        """
+        shapes, table = parameters.shapes, (self.config.padded_vocab_size, self.config.d_model)
+        grown = [name for name in (EMBEDDING, HEAD) if name in shapes and shapes[name][0] > table[0]]
+        sources = {name: self.check(name, table if name in grown else shape) for name, shape in shapes.items()}
+        for name in parameters.layouts:
+            _check_room(parameters, name, sources[name])
         self._refuse_others({weights.key_of(span.name) for parts in sources.values() for span, _ in parts})
         for name, parts in sources.items():
             if layout := parameters.layouts.get(name):
-                parameters.write(name, _quantized(parts, layout))
+                parameters.write(name, _quantized([(span, replace(each, terms=())) for span, each in parts], layout))
+                _write_factors(parameters, name, *_factors(parts))
+            elif name in grown:
+                parameters.write_blocks(name, _with_mean_rows(_blocks(parts), shapes[name][0]))
             else:
                 parameters.write_blocks(name, _blocks(parts))
 
+    def _adapt(self, adapter: Adapter) -> None:
+        """It may untie the head from the embedding, and bring a larger vocabulary."""
+        stored, config = self._stored, self.config
+        if config.tie_embeddings and self._embedding in stored:
+            stored.setdefault(HEAD, stored[self._embedding])
+            config = replace(config, tie_embeddings=not any(map(adapter.unties, (self._embedding, HEAD))))
+        adapter.apply(stored)
+        if config.tie_embeddings and self._embedding in adapter.whole:
+            stored[HEAD] = stored[self._embedding]
+        embedding = adapter.whole.get(self._embedding)
+        if embedding and embedding.values.ndim == 2 and len(embedding.values) != config.padded_vocab_size:
+            multiple = math.gcd(len(embedding.values), config.pad_vocab_size_multiple)
+            config = replace(config, vocab_size=len(embedding.values), pad_vocab_size_multiple=multiple)
+        self.config = config
+
     def _spans(self, name: str, shape: Shape) -> list[Span]:
-        return tensor_names.spans_of(name, shape, self._config, self._names)
+        return tensor_names.spans_of(name, shape, self.config, self._names)
 
     def _refuse_others(self, used: set[str]) -> None:
         for key, stored in self._stored.items():
-            if key == HEAD and self._config.tie_embeddings:
+            if key == HEAD and self.config.tie_embeddings:
                 if not _same(stored, self._stored[self._embedding]):
                     raise stored.refusal("differs from the embedding, to which the config ties it")
             elif key not in used and not UNUSED.fullmatch(key) and not self._is_idle_bias(key):
@@ -106,8 +146,53 @@ def _blocks(parts: list[tuple[Span, Stored]]) -> Iterator[np.ndarray]:
             values = values.reshape(-1, values.shape[-1])
         rows, step = values[span.first : span.first + span.count], max(1, BLOCK // math.prod(values.shape[1:]))
         for first in range(0, len(rows), step):
-            yield rows[first : first + step]
+            block = rows[first : first + step]
+            for term in stored.terms:
+                wide = np.promote_types(block.dtype, np.float32)
+                up = term.up[span.first + first :][: len(block)]
+                block = block.astype(wide) + term.scale * up.astype(wide) @ term.down.astype(wide)
+            yield block
             stored.release()
+
+
+def _with_mean_rows(blocks: Iterator[np.ndarray], rows: int) -> Iterator[np.ndarray]:
+    sums, count = [], 0
+    for block in blocks:
+        sums.append(block.sum(axis=0, dtype=np.float64))
+        count += len(block)
+        yield block
+    yield np.tile(np.sum(sums, axis=0) / count, (rows - count, 1))
+
+
+def _factors(parts: list[tuple[Span, Stored]]) -> tuple[np.ndarray, np.ndarray]:
+    """One `up` and one `down` whose product is all that adapters add to the parts. Equal `down`s are kept once."""
+    starts = np.cumsum([0, *(span.count for span, _ in parts)])
+    pairs = {b"": (np.zeros((starts[-1], 0), np.float32), np.zeros((0, parts[0][0].shape[-1]), np.float32))}
+    for start, (span, stored) in zip(starts, parts, strict=False):
+        for term in stored.terms:
+            blank = np.zeros((starts[-1], len(term.down)), np.float32)
+            up, _ = pairs.setdefault(term.down.tobytes(), (blank, term.down.astype(np.float32)))
+            up[start : start + span.count] += term.scale * term.up[span.first :][: span.count].astype(np.float32)
+    ups, downs = zip(*pairs.values(), strict=True)
+    return np.hstack(ups), np.vstack(downs)
+
+
+def _check_room(parameters: Parameters, name: str, parts: list[tuple[Span, Stored]]) -> None:
+    down, rank = parameters.adapters.get(f"{name}.lora_down"), len(_factors(parts)[1])
+    if rank > (down.shape[0] if down else 0):
+        origin = next(term.origin for _, stored in parts for term in stored.terms)
+        if parameters.entries[name].experts:
+            raise origin.refusal("adapts an expert, which must then not be quantised")
+        raise origin.refusal(f"cannot be merged into quantised weights: train {name!r} with a LoRA of rank {rank}")
+
+
+def _write_factors(parameters: Parameters, name: str, up: np.ndarray, down: np.ndarray) -> None:
+    """A LoRA of a higher rank keeps the rest of its first values."""
+    if len(down) and isinstance(lora := parameters.entries[name].format, Lora):
+        more_up, more_down = (parameters.read(f"{name}.{part}") for part in ("lora_up", "lora_down"))
+        more_up[:, : len(down)], more_down[: len(down)] = up / lora.scale, down
+        parameters.write(f"{name}.lora_up", more_up)
+        parameters.write(f"{name}.lora_down", more_down)
 
 
 def _quantized(parts: list[tuple[Span, Stored]], layout: Layout) -> Quantized:

@@ -24,11 +24,22 @@ OWNER = re.compile(r"^(\w+\.)*?(?=backbone\.|lm_head\.)")  # the attribute in wh
 
 
 @dataclass(frozen=True)
+class LowRank:
+    """An adapter's scale * up @ down."""
+
+    up: np.ndarray
+    down: np.ndarray
+    scale: float
+    origin: "Stored"  # one of the two, for messages
+
+
+@dataclass(frozen=True)
 class Stored:
     path: Path
     name: str  # as the file spells it
     values: Any  # a view of its memory map, or a `Packed` matrix
     pages: mmap.mmap  # that map
+    terms: tuple[LowRank, ...] = ()  # that adapters add to it
 
     def refusal(self, fault: str) -> MambaError:
         return MambaError(f"{self.path}: tensor {self.name!r} {fault}")

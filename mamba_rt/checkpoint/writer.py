@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from mamba_rt.checkpoint import (
+    adapter,
     configs,
     families,
     quantized,
@@ -22,6 +23,7 @@ from mamba_rt.checkpoint import (
     torch_file,
     weights,
 )
+from mamba_rt.checkpoint.families.family import Family
 from mamba_rt.checkpoint.keys import Keys
 from mamba_rt.checkpoint.tensor_names import TensorNames
 from mamba_rt.checkpoint.tokenizer import Tokenizer
@@ -53,6 +55,14 @@ class Inherited:
         ids = "bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens"
         parts = self.transformers_keys, self.generation
         return Inherited(*({key: value for key, value in keys.items() if key not in ids} for keys in parts))
+
+
+@dataclass(frozen=True)
+class Base:
+    """The model that an adapter was trained over."""
+
+    name: str | None = None
+    dialect: str = "mamba-ssm"
 
 
 def save(
@@ -89,6 +99,9 @@ def save(
     for other in weights.ENTRY_FILES:
         if other != weights_name and os.path.exists(path / other):
             raise MambaError(f"{path / other} would be left with the old weights: save to another folder")
+    apart = [name for name in parameters.layouts if parameters.entries[name].format.factors]
+    if not apart and os.path.exists(path / adapter.CONFIG):
+        raise MambaError(f"{path / adapter.CONFIG} would be applied to the new weights: save to another folder")
     companions = [TRANSFORMERS_CONFIG, TRAINER_SETTINGS, *(tokenizer_files.NAMES if tokenizer else ())]
     with blame(path), _staging(path, companions) as staging:
         if parameters.layouts:
@@ -97,6 +110,8 @@ def save(
             _write_torch(staging / weights_name, parameters)
         else:
             _write_safetensors(staging / weights_name, parameters, config, families.family_of(keys).tensors)
+        if apart:
+            adapter.write(staging, config, parameters, {}, apart)
         write_json(staging / "config.json", keys)
         write_json(staging / GENERATION_CONFIG, generation)
         if old_keys and dialect != "transformers":
@@ -104,6 +119,29 @@ def save(
         if tokenizer:
             tokenizer.save(staging)
         add(staging)
+
+
+def save_adapter(
+    folder: str | os.PathLike[str],
+    config: ModelConfig,
+    parameters: Parameters,
+    base: Base,
+    inherited: Inherited | None = None,
+    tokenizer: Tokenizer | None = None,
+    stop_ids: Sequence[int] = (),
+) -> None:
+    """LoRA's matrices, and whatever else learns. Give a `tokenizer` if it is not that of the base."""
+    path, names = Path(os.path.expanduser(path_text(folder, "folder"))), Family.tensors
+    if any(os.path.exists(path / name) for name in weights.ENTRY_FILES):
+        raise MambaError(f"{str(path)!r} holds a model, to which the adapter would be applied: save to another folder")
+    if base.dialect == "transformers" and inherited:
+        names = families.family_of(inherited.transformers_keys).tensors
+    chosen = [name for name, entry in parameters.entries.items() if entry.format.factors or name in parameters.learned]
+    with blame(path), _staging(path, [GENERATION_CONFIG, *tokenizer_files.NAMES]) as staging:
+        adapter.write(staging, config, parameters, names, chosen, base.name)
+        if tokenizer:
+            tokenizer.save(staging)
+            write_json(staging / GENERATION_CONFIG, {"eos_token_id": list(stop_ids) or None})
 
 
 def _in_buffer_order(parameters: Parameters) -> list[str]:

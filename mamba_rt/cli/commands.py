@@ -21,7 +21,7 @@ from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.training import snapshot
-from mamba_rt.training.config import DataConfig, RunConfig
+from mamba_rt.training.config import DataConfig
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
@@ -88,7 +88,7 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
 
 def dry_run(settings: Settings) -> None:
     recipe = recipe_for(settings)
-    train_step = _planned(lambda: backends.planning_backend(recipe.config.dtype), recipe.config)
+    train_step = _planned(lambda: backends.planning_backend(recipe.config.dtype), recipe)
     _describe(recipe, train_step)
     memory = typing.cast(typing.Any, train_step.ops).memory
     total, temporary = memory.planned_bytes, memory.arena_wanted
@@ -124,14 +124,15 @@ def recipe_for(settings: Settings) -> Recipe:
 def _reserve(recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
     config = recipe.config
     opening = functools.partial(backends.open_backend, config.device, config.dtype, config.graphs, config.gemm)
-    train_step = _planned(opening, config, group)
+    train_step = _planned(opening, recipe, group)
     train_step.ops.reserve(ADVICE)
     return train_step
 
 
-def _planned(opening: Callable[[], Backend], config: RunConfig, group: ProcessGroup = ALONE) -> TrainStep:
+def _planned(opening: Callable[[], Backend], recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
+    config = recipe.config
     for recompute in typing.get_args(Recompute):  # from the fastest to the leanest
-        train_step = TrainStep(opening(), config, group, recompute)
+        train_step = TrainStep(opening(), config, group, recompute, recipe.init)
         if config.train.recompute != "auto" or all(group.all_gather(train_step.ops.fits())):
             break
     return train_step

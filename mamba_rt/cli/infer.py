@@ -81,6 +81,7 @@ def add_model_flags(made: Parser) -> None:
     flag("--dtype", default="auto", help="auto (bf16 on a GPU, f32 on the CPU), f32, tf32, bf16, f16 or f64")
     flag("--gemm", default="deterministic", help="on a GPU: deterministic (the default), cublas or cublas-pedantic")
     flag("--quantize", metavar="FORMAT", help="round the projections to int8, fp8 or int4 while loading")
+    flag("--adapter", metavar="NAME", help="a LoRA adapter in PEFT's format: a folder or a Hub name")
     flag("--tokenizer", metavar="NAME", help="in place of the model's own: bytes, a file, a folder or a Hub name")
     flag("--no-bos", action="store_true", help="do not open a text with the tokenizer's opening token")
     flag("--a-activation", metavar="NAME", help="heavy_tail or softplus, for a Mamba-3 checkpoint that does not say")

@@ -20,7 +20,7 @@ from mamba_rt.utils.resources import import_extra
 BATCH_STEPS = 1 << 14
 DIGITS = 7  # as many as f32 has
 PLOT_SUFFIXES = ".png", ".svg", ".pdf"
-TEXT_FLAGS = "json", "state", "save_state", "quantize", "tokenizer"
+TEXT_FLAGS = "json", "state", "save_state", "quantize", "tokenizer", "adapter"
 
 
 def check_options(options: argparse.Namespace) -> None:

@@ -31,7 +31,7 @@ Result = dict[str, Any]  # of one prompt, as it is written in JSON
 
 def load_model(options: argparse.Namespace) -> Model:
     given = options.model, options.device, options.dtype, options.tokenizer, options.a_activation
-    return load(*given, gemm=options.gemm, quantize=options.quantize, bos=not options.no_bos)
+    return load(*given, gemm=options.gemm, quantize=options.quantize, bos=not options.no_bos, adapter=options.adapter)
 
 
 class Session:

@@ -69,7 +69,8 @@ class WeightHasher:
 
     def fingerprints(self, config: ModelConfig) -> Fingerprints:
         """Weights that it did not see are read back."""
-        weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in self.entries}
+        unmerged = [name for name in self.adapters if name.rpartition(".")[0] in self.layouts]
+        weights = {name: self._digests.get(name) or _digest(self.read(name)) for name in [*self.entries, *unmerged]}
         version_1 = _hash(weights, _version_1_options(config), config.norm_eps)
         return Fingerprints(_hash(weights, _options(config)), version_1)
 

@@ -19,10 +19,16 @@ from mamba_rt.utils.errors import MambaError
 
 # From the shapes of a model's projections to the layouts of those that are to be quantised.
 ChooseLayouts = Callable[[Mapping[str, Shape]], Mapping[str, Layout]]
+# From the shapes of the quantised projections to the ranks of the adapters that come with them.
+AdapterRanks = Callable[[Mapping[str, Shape]], Mapping[str, int]]
 
 
 def choose_formats(
-    ops: Backend, config: ModelConfig, entries: Mapping[str, Entry], choose_layouts: ChooseLayouts | None
+    ops: Backend,
+    config: ModelConfig,
+    entries: Mapping[str, Entry],
+    choose_layouts: ChooseLayouts | None,
+    adapter_ranks: AdapterRanks | None = None,
 ) -> None:
     """Comes before the parameters get their memory. Fine-tuning may then wrap a format in `Lora`."""
     if ops.traits.fp8 and (config.ternary or config.is_dragon):
@@ -36,6 +42,10 @@ def choose_formats(
             entry.format = Ternary(ops, entry.parameter, entry.shape)
         elif ops.traits.fp8 and Fp8.suits(entry):
             entry.format = Fp8(ops, entry.parameter, entry.shape)
+    if adapter_ranks:
+        quantized = {name: entries[name].shape for name in layouts if not entries[name].experts}
+        for name, rank in adapter_ranks(quantized).items():
+            entries[name].format = Lora(ops, entries[name].format, entries[name].shape, rank, 1)
 
 
 class Dense(WeightFormat):

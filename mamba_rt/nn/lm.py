@@ -9,7 +9,7 @@ from mamba_rt.nn import dragon, init
 from mamba_rt.nn.blocks import ForwardContext
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig, prepare
-from mamba_rt.nn.formats import ChooseLayouts, choose_formats
+from mamba_rt.nn.formats import AdapterRanks, ChooseLayouts, choose_formats
 from mamba_rt.nn.layers import times
 from mamba_rt.nn.parameters import Parameters, Role, Scope
 from mamba_rt.nn.trunk import trunk
@@ -24,6 +24,7 @@ class LanguageModel:
         training: bool = False,
         finetune: FinetuneConfig = EVERYTHING,
         choose_layouts: ChooseLayouts | None = None,
+        adapter_ranks: AdapterRanks | None = None,
     ) -> None:
         if config.bidirectional:
             raise MambaError("'model.bidirectional' would let a language model see the tokens that it is to predict")
@@ -34,7 +35,7 @@ class LanguageModel:
         if not config.tie_embeddings:
             first = dragon.first_weights(*shape) if config.is_dragon else init.uniform(config.d_model**-0.5)
             self.head = scope.declare("lm_head.weight", shape, Role.MATRIX, first)
-        choose_formats(ops, config, scope.entries, choose_layouts)
+        choose_formats(ops, config, scope.entries, choose_layouts, adapter_ranks)
         prepare(ops, config, finetune, scope.entries, ends=[self.embedding, self.head])
         self.parameters = Parameters(ops, scope.entries, training)
 

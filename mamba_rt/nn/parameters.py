@@ -100,7 +100,7 @@ class Parameters:
     def __init__(self, ops: Backend, entries: dict[str, Entry], training: bool) -> None:
         self.ops, self.entries = ops, entries
         self.layouts = {name: entry.format.layout for name, entry in entries.items() if entry.format.layout}
-        # Model folders hold the adapters merged, so they are not among the `entries`.
+        # Model folders hold the adapters merged or apart, so they are not among the `entries`.
         self.adapters = {
             f"{name}.{part}": factor for name, entry in entries.items() for part, factor in entry.format.factors.items()
         }
@@ -138,8 +138,8 @@ class Parameters:
         return {name: entry.shape for name, entry in self.entries.items()}
 
     def add_gradients(self) -> None:
-        if self.layouts and not self.adapters:
-            raise MambaError("a quantised model has no gradients: load the original weights, without quantize")
+        if any(not self.entries[name].frozen for name in self.layouts):
+            raise MambaError("a quantised model has no gradients: use the original weights, or LoRA over these")
         if self.grads is None:
             self.grads = self.ops.zeros((self.size,), self.ops.wide)
             for entry in self.learned.values():

@@ -108,4 +108,5 @@ def _shaped(name: str, values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
 
 def _unmerged(parameters: Parameters) -> dict[str, Entry]:
     """The model folder holds LoRA's matrices merged, which cannot be undone exactly."""
-    return {name: entry for name, entry in parameters.entries.items() if entry.format.factors} | parameters.adapters
+    adapted = {name: entry for name, entry in parameters.entries.items() if entry.format.factors}
+    return {name: entry for name, entry in adapted.items() if name not in parameters.layouts} | parameters.adapters

@@ -106,6 +106,8 @@ class RunConfig:
             raise MambaError("'train.carry_state' is for text: with 'head.task', each sequence stands alone")
         if self.head.task and self.tokenizer:
             raise MambaError("'tokenizer' is for text: with 'head.task', the inputs are floats")
+        if self.head.task and self.finetune.quantize:
+            raise MambaError("'finetune.quantize' is for language models, not for a 'head.task'")
         if self.model.bidirectional and self.train.segment_len:
             raise MambaError("'train.segment_len' needs a state, which 'model.bidirectional' layers do not have")
         if self.model.rotates_by_position and self.train.carry_state:

@@ -89,10 +89,11 @@ class RunFolder:
         """Makes the newest checkpoint the folder's model, and perhaps the best, and drops old ones."""
         checkpoints = self.checkpoints()
         for home in [self.path, self.path / "best"] if progress.best_step == progress.step else [self.path]:
-            home.mkdir(exist_ok=True)
-            for file in checkpoints[-1].iterdir():
+            for file in checkpoints[-1].rglob("*"):
                 if file.name not in snapshot.OWN_FILES and file.is_file():
-                    with disk.replacing(home / file.name) as partial:
+                    link = home / file.relative_to(checkpoints[-1])
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    with disk.replacing(link) as partial:
                         try:
                             partial.hardlink_to(file)
                         except OSError:  # not every file system has links

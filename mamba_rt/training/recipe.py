@@ -53,7 +53,7 @@ class Data:
 class Recipe:
     """With `init`, that checkpoint defines the model. Without, `model.vocab_size` defaults to the tokenizer's."""
 
-    source: Any = Checkpoint  # opens what `save_model` writes
+    source: Any = staticmethod(functools.partial(Checkpoint, allow_quantized=True))  # opens what `save_model` writes
 
     def __init__(self, settings: Settings) -> None:
         given = settings.get("model") or {}
@@ -147,17 +147,22 @@ class Recipe:
 
     def start(self, parameters: Parameters) -> None:
         """Gives the parameters their first values."""
+        parameters.initialize(self.config.seed, adapters_only=bool(self.init))
         if self.init:
             self.init.load_into(parameters)
-        parameters.initialize(self.config.seed, adapters_only=bool(self.init))
 
     def save_model(self, folder: Path, parameters: Parameters) -> None:
-        """In the dialect that `init` came in, and with all that it brought."""
+        """In the dialect that `init` came in, and with all that it brought. An adapter is also saved apart."""
         dialect, inherited = "mamba-ssm", None
         if self.init:
-            dialect = self.init.dialect
+            dialect = dialect if parameters.layouts else self.init.dialect
             inherited = self.init.inherited if self._keeps_init_tokens else self.init.inherited.without_token_ids()
         checkpoint.save(folder, self.config.model, parameters, self.tokenizer, dialect, self.stop_ids, inherited)
+        if self.init and parameters.adapters:
+            base = checkpoint.Base(self.init.name, self.init.dialect)
+            tokenizer = None if self.tokenizer is self.init.own_tokenizer() else self.tokenizer
+            model = self.config.model
+            checkpoint.save_adapter(folder / "adapter", model, parameters, base, inherited, tokenizer, self.stop_ids)
 
 
 def find_files(

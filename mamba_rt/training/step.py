@@ -10,10 +10,14 @@ import numpy as np
 
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import Carry, Tensor
+from mamba_rt.checkpoint import Checkpoint
 from mamba_rt.data.batches import DataBatch
 from mamba_rt.distributed.group import ALONE, ProcessGroup
+from mamba_rt.nn import quantization
 from mamba_rt.nn.blocks import Recompute
+from mamba_rt.nn.finetune import FinetuneConfig
 from mamba_rt.nn.float_model import FloatModel
+from mamba_rt.nn.formats import ChooseLayouts
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.optim.adamw import AdamW
 from mamba_rt.training.config import RunConfig
@@ -37,10 +41,19 @@ class Loss:
         return sum(self.group.all_gather(total)) / max(1, self.scored)
 
 
-def _network(ops: Backend, config: RunConfig) -> tuple[Network, Objective]:
+def layouts_of(source: Checkpoint | None, finetune: FinetuneConfig) -> ChooseLayouts:
+    """Projections are quantised if they are stored so, or if `finetune` asks for it."""
+    if source:
+        return functools.partial(source.layouts, quantize=finetune.quantize)
+    return lambda shapes: quantization.layouts_for(shapes, finetune.quantize) if finetune.quantize else {}
+
+
+def _network(ops: Backend, config: RunConfig, init: Checkpoint | None) -> tuple[Network, Objective]:
     head = config.head
     if not head.task:
-        return LanguageModel(ops, config.model, True, config.finetune), CrossEntropy()
+        return LanguageModel(
+            ops, config.model, True, config.finetune, layouts_of(init, config.finetune)
+        ), CrossEntropy()
     network = FloatModel(ops, config.model, head.inputs, head.outputs, config.finetune)
     return network, CrossEntropy() if head.classifies else SquaredError()
 
@@ -49,12 +62,17 @@ class TrainStep:
     """Building one only plans its memory. It is given only its own `rows` of each of the group's batches."""
 
     def __init__(
-        self, ops: Backend, config: RunConfig, group: ProcessGroup = ALONE, automatic: Recompute = "none"
+        self,
+        ops: Backend,
+        config: RunConfig,
+        group: ProcessGroup = ALONE,
+        automatic: Recompute = "none",
+        init: Checkpoint | None = None,
     ) -> None:
         """`automatic` is what train.recompute=auto stands for."""
         self.ops, self.config, self.group, train = ops, config, group, config.train
         self.recompute = automatic if train.recompute == "auto" else train.recompute
-        self.network, objective = _network(ops, config)
+        self.network, objective = _network(ops, config, init)
         self.optimizer = AdamW(self.network.parameters, config.optim, group)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self._first_seed += group.rank << 44

@@ -50,7 +50,7 @@ def _lock(descriptor: int, wait: bool) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, alone: bool = True) -> Iterator[Path]:
-    """Gives the place to write a file or a flat folder. It becomes `path` whole and on disk, or not at all.
+    """Gives the place to write a file or a folder. It becomes `path` whole and on disk, or not at all.
 
     Pass `alone=False` if other processes may be writing the same path, so that each gets a place of its own.
     """
@@ -58,7 +58,7 @@ def replacing(path: Path, alone: bool = True) -> Iterator[Path]:
     _delete(partial)
     try:
         yield partial
-        for written in [*partial.glob("*"), partial]:
+        for written in [*partial.rglob("*"), partial]:
             _flush(written)
         partial.replace(path)
         _flush(path.parent)
@@ -67,7 +67,7 @@ def replacing(path: Path, alone: bool = True) -> Iterator[Path]:
 
 
 def discard(path: Path) -> None:
-    """Deletes a file or a flat folder, which is never seen half gone under its own name."""
+    """Deletes a file or a folder, which is never seen half gone under its own name."""
     _delete(path.replace(path.with_name(path.name.removesuffix(PARTIAL) + PARTIAL)))
 
 
