@@ -37,12 +37,14 @@ from workloads import fill
 
 ROWS = [
     "2.8b:mixed:256",
+    "2.8b:parts:256",
     "2.8b:memory",
     "2.8b:gap",
     "2.8b:prefix",
     "2.8b:http:256",
     "2.8b:drafts",
     "130m:mixed:1000",
+    "130m:parts:1000",
     "130m:sampling",
     "130m:drafts",
 ]
@@ -60,6 +62,20 @@ class Bench:
         """All requests are submitted at once."""
         self._serve(self._jobs(8))
         return summary(self._serve(self._jobs(count)))
+
+    def parts(self, count: int) -> str:
+        """The mixed load's prompts alone and its outputs alone, which shows where its time goes."""
+
+        def seconds(jobs: list[Job]) -> float:
+            began = time.perf_counter()
+            self._serve(jobs)
+            return time.perf_counter() - began
+
+        jobs = self._jobs(count)
+        reading = seconds([job._replace(new_tokens=1) for job in jobs])
+        decoding = seconds([job._replace(prompt=job.prompt[:1]) for job in jobs])
+        read, new = sum(len(job.prompt) for job in jobs), sum(job.new_tokens for job in jobs)
+        return f"{reading:.3f} s to read {read:,} tokens; {decoding:.3f} s to decode {new:,}"
 
     def http(self, count: int) -> str:
         """The mixed load, streamed to clients in another process, beside the same clients calling the engine."""
