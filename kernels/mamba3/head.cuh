@@ -51,6 +51,23 @@ struct Head {
     Left read_keys(int n, int tokens) const { return operands().keys[n][own_band()].first_rows(tokens * ROWS); }
     Left read_values(int strip) const { return operands().values[strip][own_band()].first_columns(count * ROWS); }
 
+    // Brings into L2 what a step will read. Only a chunk's first and last steps read Z.
+    void prefetch_step() const {
+        repeat<PIECES>([&](int n) { operands().keys[n][own_band()].prefetch_columns(first_row() < count * ROWS ? TILE : 0); });
+        repeat<HEAD_STRIPS>([&](int strip) {
+            repeat<PIECES>([&](int n) { operands().state[strip][n][own_band()].prefetch_columns(TILE); });
+            operands().values[strip][own_band()].prefetch_columns(count * ROWS);
+        });
+        if (int j = threadIdx.x / 2; j < count) prefetch(token(j) + (threadIdx.x % 2 ? TRAP_AT : DT_AT) - X_AT + index);
+        if (threadIdx.x < ANGLES) prefetch(last->turn + threadIdx.x), prefetch(operands().angles[0] + threadIdx.x);
+        if (count == 0 || count == SPAN - 1) prefetch_z();
+    }
+
+    void prefetch_z() const {
+        for (int i = threadIdx.x * 8; i < sizeof(Last) / 4; i += WARPGROUP * 8) prefetch(reinterpret_cast<const float*>(last) + i);
+        NO_UNROLL for (int i = threadIdx.x * 8; i < HEAD_DIM * STATE; i += WARPGROUP * 8) prefetch(z + i64(index) * HEAD_DIM * STATE + i);
+    }
+
     void write_key(int row, const Key& key) const {
         repeat<PIECES>([&](int n) { store<2>(&operands().keys[n][row / BAND].at(row % BAND, 2 * lane_id()), {key[n].re, key[n].im}); });
     }

@@ -1,5 +1,6 @@
 // One token of each sequence, as its rows of mamba3_scan.cu's products and then mamba3_gate.cu: the same sums in the same
 // order. The token joins the pending ones, and only a chunk's last token writes Z. A block takes one head.
+// A block's time is mostly latency, so it prefetches for the block that is `wave` later and will run after it.
 // Constants: also SLICE, and those of channels.cuh.
 #include "mamba3/channels.cuh"
 #include "mamba3/head.cuh"
@@ -19,11 +20,13 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE 
 mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<float> all_pending, Matrix<T> all_inputs,
             Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain, Vector<float> c_gain, Vector<float> b_bias,
             Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o, Vector<float> gain,
-            Matrix<int> positions, Vector<int> slots, float eps, float a_floor) {
+            Matrix<int> positions, Vector<int> slots, float eps, float a_floor, int wave) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int sequence = blockIdx.x / HEADS, index = blockIdx.x % HEADS, slot = slot_of(slots, sequence);
     int position = __ldcg(positions[sequence]), row = threadIdx.x % CHUNK, own_token = row / ROWS;
     float status = __ldcg(all_pending[slot] + STATUS_AT + index), in_operands = __ldcg(all_pending[slot] + COUNTS_AT + index);
+    int next = smaller(int(blockIdx.x) + wave, int(gridDim.x) - 1), next_slot = slot_of(slots, next / HEADS);
+    int next_count = pending_before(__ldcg(positions[next / HEADS]), SOME_PENDING);
     float bias = dt_bias[index], through = skip[index];
     // So that no load waits for those two, they assume that the operands hold the chunk's earlier tokens.
     Head head{index, pending_before(position, SOME_PENDING), all_z[slot], all_pending[slot], last_of(all_last, slot, index), mimo_x};
@@ -41,7 +44,10 @@ mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<f
         phase.angle[i] = __ldcg(&head.operands().angles[i][lane_id()]);
     });
     read_tokens();
+    if (head.count == 0 || head.count == SPAN - 1) head.prefetch_z();
     Step own_step = head.step(own_token, bias, a_floor);
+    if (next == blockIdx.x + wave)
+        Head{next % HEADS, next_count, all_z[next_slot], all_pending[next_slot], last_of(all_last, next_slot, next % HEADS)}.prefetch_step();
 
     bool in_step = head.count == pending_before(position, status);
     if (!in_step) head.count = 0, own_step = {};

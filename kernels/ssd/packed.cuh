@@ -21,6 +21,11 @@ struct PackedLeft {
         return left;
     }
 
+    void prefetch_columns(int cols) const {
+        UNROLL for (int i = 0; i < QUADS; i++)
+            if (i * (TILE / QUADS) < cols) prefetch(&quads[i][lane_id()]);
+    }
+
     // The tile's first `count` columns, or rows, and then zeros.
     Left first_columns(int count) const {
         Left left = read(count);

@@ -15,6 +15,7 @@ from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.utils.sizes import ceil_div, power_of_two, round_up
 
+STEP_BLOCKS = 3  # of mamba3_step that an SM holds
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 GATE_HELD = 16  # channels for each lane of the gate. It orders the norm's sums, so the step takes the same
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
@@ -83,6 +84,7 @@ class Mamba3(Reductions):
             batch.slots,
             scan.eps,
             scan.a_floor,
+            STEP_BLOCKS * self.device.multiprocessors,
             **constants,
         )
         return out
