@@ -69,7 +69,11 @@ struct PagedAttention {
       Floats keys = {pages[page_table[sequence][first / PAGE] * PAGE] + head / (heads / key_heads) * head_dim, pages.stride};
       for (Int t = 0; t < count; t++) {
         Int seen = min(PAGE, positions[t] + 1 - first);
-        if (seen > 0) attend(y[row + t] + column, softmax[t], q[row + t] + column, keys, seen);
+        float *out = y[row + t] + column, *query = q[row + t] + column;
+        if (seen <= 0) continue;
+        if (head_dim == 64) attend(out, softmax[t], query, keys, seen, 64);  // the usual sizes unroll
+        else if (head_dim == 128) attend(out, softmax[t], query, keys, seen, 128);
+        else attend(out, softmax[t], query, keys, seen, head_dim);
       }
     }
     for (Int t = 0; t < count && positions[t] >= 0; t++) {
@@ -78,8 +82,9 @@ struct PagedAttention {
     }
   }
 
-  void attend(float* out, Softmax& softmax, const float* query, Floats keys, Int seen) const {
-    float weights[PAGE], highest = softmax.highest;
+  INLINE void attend(float* out, Softmax& softmax, const float* query, Floats keys, Int seen, Int head_dim) const {
+    float weights[PAGE];
+    Quad highs = softmax.highest;
     for (Int key = 0; key < seen; key += 4) {
       Vec products[4] = {};
       EACH_VECTOR(i, n, head_dim) {
@@ -87,9 +92,10 @@ struct PagedAttention {
       }
       Quad scores = sums(products) * float(scale);
       store(weights + key, scores, 4);
-      highest = __builtin_fmaxf(highest, __builtin_reduce_max(scores));
+      highs = scores > highs ? scores : highs;
     }
 
+    float highest = __builtin_reduce_max(highs);
     Vec total = 0;
     EACH_VECTOR(i, n, seen) {
       store(weights + i, exp(load(weights + i, n) - highest));
