@@ -2,6 +2,14 @@
 // in turn, then the lanes are added, and the span joins the output.
 #include "weights.h"
 
+using Panel = Vec[SPAN / LANES][4];        // a span of four rows, in f32
+constexpr Int PANELS = 16;                 // that stay in the L2 cache
+constexpr int TILE = LANES == 16 ? 6 : 3;  // tokens whose sums fit the registers
+
+struct Range {
+  Int first, end;
+};
+
 struct Product {
   Floats y, x, bias;
   Int tokens, outputs, inputs;
@@ -30,11 +38,15 @@ struct Product {
     UNROLL for (int t = 0; t < TOKENS; t++) add_span(token + t, output, first, lanes[t]);
   }
 
-  __attribute__((noinline)) void multiply(const Vec (*panel)[4], Int token, Int last, Int output, Int first, Int end) const {
-    constexpr int TILE = LANES == 16 ? 6 : 3;  // tokens whose sums fit the registers
-    for (; token + TILE <= last; token += TILE) multiply_tile<TILE>(panel, token, output, first, end);
-    for (; token + 2 <= last; token += 2) multiply_tile<2>(panel, token, output, first, end);
-    if (token < last) multiply_tile<1>(panel, token, output, first, end);
+  // A tile's inputs stay in the L1 cache while the panels pass by. The tokens that fill no tile go in smaller ones.
+  template <int TOKENS = TILE>
+  __attribute__((noinline)) void multiply(const Panel* panels, Range among, Range rows, Range columns) const {
+    for (; among.first + TOKENS <= among.end; among.first += TOKENS) {
+      for (Int output = rows.first; output < rows.end; output += 4) {
+        multiply_tile<TOKENS>(panels[(output - rows.first) / 4], among.first, output, columns.first, columns.end);
+      }
+    }
+    if constexpr (TOKENS > 1) multiply<TOKENS == TILE ? 2 : 1>(panels, among, rows, columns);
   }
 };
 
@@ -45,7 +57,7 @@ struct Linear : Product {
   void run(Int task) const {
     Int across = ceil_div(outputs, task_outputs), token = task / across * task_tokens;
     Int begin = task % across * task_outputs, stop = min(outputs, begin + task_outputs);
-    if (tokens > 1) return through_panels(token, min(tokens, token + task_tokens), begin, stop);
+    if (tokens > 1) return through_panels({token, min(tokens, token + task_tokens)}, begin, stop);
 
     // One token takes the weights straight from memory.
     for (Int output = begin; output < stop; output += 4) {
@@ -61,18 +73,22 @@ struct Linear : Product {
     }
   }
 
-  // Several tokens share the work of unpacking.
-  void through_panels(Int token, Int last, Int begin, Int stop) const {
-    Vec panel[SPAN / LANES][4];
+  // Several tokens share the work of unpacking. Few of them take one panel at a time, so that prefetching keeps up.
+  void through_panels(Range among, Int begin, Int stop) const {
+    Panel panels[PANELS];
+    Int height = among.end - among.first > 8 * TILE ? 4 * PANELS : 4;
     for (Int first = 0; first < inputs; first += SPAN) {
       Int end = min(inputs, first + SPAN);
-      for (Int output = begin; output < stop; output += 4) {
-        Vec(*next)[4] = panel;
-        read(output, first, end, [&](Int, const Vec (&w)[4]) {
-          UNROLL for (int r = 0; r < 4; r++) (*next)[r] = w[r];
-          next++;
-        });
-        multiply(panel, token, last, output, first, end);
+      for (Int top = begin; top < stop; top += height) {
+        Int bottom = min(stop, top + height);
+        for (Int output = top; output < bottom; output += 4) {
+          Vec(*next)[4] = panels[(output - top) / 4];
+          read(output, first, end, [&](Int, const Vec (&w)[4]) {
+            UNROLL for (int r = 0; r < 4; r++) (*next)[r] = w[r];
+            next++;
+          });
+        }
+        multiply(panels, among, {top, bottom}, {first, end});
       }
     }
   }

@@ -8,7 +8,7 @@ from mamba_rt.backends.interface.quantized import Quantized
 from mamba_rt.backends.interface.runtime import Parameter, Tensor
 from mamba_rt.utils.sizes import ceil_div, round_up
 
-TASK_TOKENS = 96  # a span of their inputs stays in the L2 cache
+TASK_TOKENS = 258  # a span of their inputs stays in the L2 cache
 MIN_TASK_PRODUCTS = 1 << 15  # fewer take less time than handing them to another thread
 TASKS_PER_THREAD = 4  # so that a slow thread holds nobody up for long
 BACKWARD_TILE = 96, 128  # the rows and columns of a task
