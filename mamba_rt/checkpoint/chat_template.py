@@ -35,8 +35,10 @@ class ChatTemplate:
         """By default, the text ends where the assistant's reply begins. `variables` go to the template as they are."""
         _check(messages, tools)
         source = self.source(with_tools=tools is not None)
-        given = {"documents": None, **self.special_tokens, **(variables or {})}
-        given |= {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        own = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if taken := sorted(own.keys() & (variables or {}).keys()):
+            raise MambaError(f"the chat template's variable {taken[0]!r} cannot be set")
+        given = {"documents": None, **self.special_tokens, **(variables or {}), **own}
         try:
             plain = json.loads(json.dumps(given))  # so that the template reaches no object of the caller's
         except (TypeError, ValueError, RecursionError) as error:

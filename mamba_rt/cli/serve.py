@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from mamba_rt.api.engine import Drafts, Engine
-from mamba_rt.api.model import load
+from mamba_rt.api.model import Model, load
 from mamba_rt.cli import plain_errors
 from mamba_rt.cli.infer import Parser, add_model_flags
 from mamba_rt.cli.malloc import keep_freed_memory
@@ -34,7 +34,7 @@ KINDS = {
     "max_length": Count | None,
     "max_tokens": Count,
     "max_queue": Natural,
-    "max_body": Positive,
+    "max_body": Annotated[float, Rule("above 0, and up to 1024", lambda size: 0 < size <= 1024)],
     "max_sequences": Count,
     "memory": Positive | None,
     "cached_prefixes": Natural,
@@ -56,7 +56,11 @@ def parser() -> Parser:
     flag("--grace", default=120, metavar="SECONDS", help="how long SIGTERM waits for running requests (default: 120)")
 
     flag = made.add_argument_group("limits").add_argument
-    flag("--max-length", metavar="N", help=f"tokens in a prompt and its reply (default: up to {USUAL_LENGTH})")
+    flag(
+        "--max-length",
+        metavar="N",
+        help=f"tokens in a prompt and its reply (default: the model's, up to {USUAL_LENGTH})",
+    )
     flag("--max-tokens", default=4096, metavar="N", help="of a chat's reply, unless its request says (default: 4096)")
     flag("--max-queue", default=1024, metavar="N", help="sequences that may wait for their turn (default: 1024)")
     flag("--max-body", default=4, metavar="MIB", help="the size of a request (default: 4)")
@@ -96,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             speculate=options.speculate,
             draft=load(options.draft, options.device, options.dtype, gemm=options.gemm) if options.draft else None,
         )
-        length = options.max_length or min(engine.max_length, USUAL_LENGTH)
+        length = options.max_length or min(engine.max_length, _trained_length(model) or USUAL_LENGTH, USUAL_LENGTH)
         sequences = engine.max_sequences + options.max_queue
         limits = Limits(length, options.max_tokens, sequences, int(options.max_body * 2**20))
         _allow_connections(sequences)
@@ -116,6 +120,15 @@ def _check(options: argparse.Namespace) -> None:
         options.api_key = os.environ.get("MAMBA_RT_API_KEY")
     if (key := options.api_key) is not None and not (key.isascii() and key.isprintable() and key.split() == [key]):
         raise MambaError("the API key must be ASCII with no spaces, and not empty")
+
+
+def _trained_length(model: Model) -> int | None:
+    """What the checkpoint says, if it has rotary positions: past that, they make its text fall apart."""
+    attention = model._network.config.attention
+    stated = model._source.inherited.transformers_keys.get("max_position_embeddings") if model._source else None
+    if not (attention.rotary_emb_dim and isinstance(stated, int) and stated > 1):
+        return None
+    return int(stated * attention.rotary_factor) if attention.rotary_scaling == "linear" else stated
 
 
 def _listen(host: str, port: int) -> socket.socket:

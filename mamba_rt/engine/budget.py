@@ -14,6 +14,7 @@ from mamba_rt.utils.sizes import ceil_div, power_of_two
 GIB = 1 << 30
 USUAL_SHARE, LEAST_SPARE = 0.9, 2 * GIB  # of a GPU's free memory; activations and graphs need the rest
 USUAL_CPU_BYTES = 4 * GIB
+MOST_GIB = 1 << 33  # a budget beyond this is as good as none
 USUAL_LENGTH = 32768  # of a sequence, if the model has attention
 PASS_WORK = 6e12  # parameters times tokens in a pass, for which an H100 needs some 25 ms
 SHORTEST_PASS = 512
@@ -26,7 +27,7 @@ PassTokens = Annotated[
 def room_for(model: LanguageModel, gib: float | None, sequences: int, length: int | None, prefixes: int) -> Room:
     """Pages for one sequence of `length` come first, then slots, and the rest goes to more pages."""
     ops, layout = model.ops, model.stack.layout
-    budget = _usual_budget(ops.free_bytes()) if gib is None else int(gib * GIB)
+    budget = _usual_budget(ops.free_bytes()) if gib is None else int(min(gib, MOST_GIB) * GIB)
     per_slot, page_bytes = slot_bytes(model), PAGE * layout.token_width() * ops.dtype.itemsize
 
     if any(layout.packings):

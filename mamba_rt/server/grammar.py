@@ -43,16 +43,20 @@ class Vocabulary:
     """The bytes of each token."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: Sequence[int]) -> None:
-        self._tokenizer, self._size, self._stop_ids = tokenizer, max(size, tokenizer.vocab_size), list(stop_ids)
+        self._tokenizer, self._size, self._spare = tokenizer, size, tokenizer.vocab_size
+        # llguidance needs an end-of-text token, so a tokenizer without one gets its next id for that.
+        self._ends = [token for token in stop_ids if token < self._spare] or [self._spare]
+        self.end_ids = tuple(token for token in self._ends if token < size)  # that a grammar may let the model draw
 
     @functools.cached_property
     def table(self) -> LLTokenizer:
-        """llguidance needs an end-of-text token, so a model without one gets an id that it cannot draw."""
-        definition, spare = self._tokenizer.definition(), self._size
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-        added = [*definition.get("added_tokens", []), {"id": spare, "content": "<|spare|>", "special": True, **flags}]
+        definition = self._tokenizer.definition()
+        if self._spare in self._ends:
+            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+            spare = {"id": self._spare, "content": "<|spare|>", "special": True, **flags}
+            definition = definition | {"added_tokens": [*definition.get("added_tokens", []), spare]}
         try:
-            return LLTokenizer(json.dumps(definition | {"added_tokens": added}), spare + 1, self._stop_ids or [spare])
+            return LLTokenizer(json.dumps(definition), max(self._size, self._spare + 1), self._ends)
         except ValueError as error:
             raise MambaError(f"schemas and log-probabilities do not work with this tokenizer: {error!s:.200}") from None
 

@@ -148,7 +148,8 @@ class OrderReader:
         ignore_eos = fields.take("ignore_eos", bool, False)
         if ignore_eos and grammar:
             raise fields.error("ignore_eos", "does not go with a schema")
-        params = _with_sampling(fields, params, () if ignore_eos else self._stop_ids)
+        ends = self.vocabulary.end_ids if grammar else self._stop_ids
+        params = _with_sampling(fields, params, () if ignore_eos else ends)
         if tools.callable and not tools.parallel and not grammar:
             params = dataclasses.replace(params, stop=(*params.stop, CLOSE))
         if params.logprobs:

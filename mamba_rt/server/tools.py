@@ -39,6 +39,8 @@ def read_tools(fields: Fields) -> Tools:
         if (name := function.take("name", Name, REQUIRED)) in schemas:
             raise function.error("name", "is that of an earlier tool")
         schemas[name] = {"type": "object"} | (function.take("parameters", dict) or NO_PARAMETERS)
+        if schemas[name]["type"] != "object":
+            raise function.error("parameters", "must describe an object")
         strict |= function.take("strict", bool, False)
     if len(schemas) > MAX_TOOLS:
         raise fields.error("tools", f"may have up to {MAX_TOOLS} tools")

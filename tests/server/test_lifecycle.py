@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from backends import backend
-from mamba_rt.api.model import Model
+from checkpoints import copy_of
+from mamba_rt.api.model import Model, load
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
 from mamba_rt.cli import serve
 from servers import openai, serving
@@ -22,9 +23,9 @@ PAIR = {"type": "json_schema", "json_schema": {"schema": {"enum": [[1, 2], "ab"]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A Mamba-2 on bytes, with no template and no end-of-text token."""
+    """A Mamba-2 on bytes, with no template, no end-of-text token, and more ids than its tokenizer."""
     path = tmp_path_factory.mktemp("server") / "mamba2"
-    Model(network("mamba2", "cpu-f32", vocab_size=256, n_layer=1), ByteTokenizer()).save(path)
+    Model(network("mamba2", "cpu-f32", vocab_size=260, n_layer=1), ByteTokenizer()).save(path)
     return path
 
 
@@ -37,6 +38,10 @@ def server(folder):
 def test_a_model_with_no_template_and_no_end_completes_json_and_refuses_to_chat(server):
     (choice,) = server.complete(extra_body={"response_format": PAIR}).choices
     assert json.loads(choice.text) in ([1, 2], "ab") and choice.finish_reason == "stop"
+    number = {"type": "json_schema", "json_schema": {"schema": {"type": "integer", "minimum": 0}}}
+    (choice,) = server.complete(logit_bias={256: 100}, logprobs=0, extra_body={"response_format": number}).choices
+    assert choice.logprobs.tokens == [str(json.loads(choice.text))] and choice.finish_reason == "stop"
+    assert len(server.complete([271, 259], echo=True, logprobs=2, max_tokens=0).choices[0].logprobs.tokens) == 2
     with pytest.raises(openai.BadRequestError, match="no chat template"):
         server.chat()
 
@@ -139,12 +144,25 @@ main()"""
         assert (server.process.wait(60), server.process.stderr.read()) == (1, "error: the GPU has gone\n")
 
 
+@pytest.mark.parametrize(
+    ("case", "changes", "length"),
+    [
+        ("llama", {}, 256),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2}, "rope_scaling": None}, 512),
+        ("nemotron-h", {}, None),  # which has no positions
+    ],
+)
+def test_rotary_positions_limit_the_length_to_the_checkpoints(tmp_path, case, changes, length):
+    assert serve._trained_length(load(copy_of(f"hybrids/{case}", tmp_path, **changes), "cpu")) == length
+
+
 def test_a_bad_start_is_one_line(folder, monkeypatch):
     monkeypatch.setattr(serve.signal, "signal", lambda *_: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in [
             (["--port", str(taken.getsockname()[1])], "cannot listen on port"),
             (["--port", "70000"], "'--port' must be from 0 to 65535"),
+            (["--max-body", "1e308"], "'--max-body' must be above 0, and up to 1024"),
             (["--api-key", ""], "not empty"),
             (["--speculate", "8"], "'--speculate' must be from 0 to 7"),
             (["--port", "0", "--device", "cpu", "--memory", "1e-9"], "one sequence needs"),

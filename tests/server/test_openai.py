@@ -217,6 +217,8 @@ def user(content):
         ({"response_format": json_format({"type": "integer", "minimum": 2, "maximum": 1})}, "cannot be enforced"),
         ({"tool_choice": "required"}, "there are no 'tools'"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "not among the 'tools'"),
+        ({"tools": [{"function": {"name": "a", "parameters": {"type": "integer"}}}]}, "must describe an object"),
+        ({"chat_template_kwargs": {"add_generation_prompt": False}}, "'add_generation_prompt' cannot be set"),
         ({"tools": TOOLS * 2}, "an earlier tool"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "1 to 64 letters"),
         ({"prompt": ["a", []]}, "must not be empty"),
@@ -268,7 +270,8 @@ def test_smollm2_answers_in_words_in_json_and_with_a_tool():
         if "Hub gave" in str(error):
             pytest.skip(str(error))
         raise
-    with serving(name, "--speculate", 4, "--max-length", 1024) as server:
+    with serving(name, "--speculate", 4, "--memory", 1) as server:
+        assert server.client.models.retrieve("m").max_model_len == 8192
         question, fields = "What is the capital of France?", {"temperature": 0, "max_tokens": 50}
         (words,) = server.chat(question, **fields).choices
         assert "Paris" in words.message.content and words.finish_reason == "stop"
