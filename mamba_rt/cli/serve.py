@@ -56,11 +56,7 @@ def parser() -> Parser:
     flag("--grace", default=120, metavar="SECONDS", help="how long SIGTERM waits for running requests (default: 120)")
 
     flag = made.add_argument_group("limits").add_argument
-    flag(
-        "--max-length",
-        metavar="N",
-        help=f"tokens in a prompt and its reply (default: the model's, up to {USUAL_LENGTH})",
-    )
+    flag("--max-length", metavar="N", help=f"of a prompt and its reply (default: the model's, up to {USUAL_LENGTH})")
     flag("--max-tokens", default=4096, metavar="N", help="of a chat's reply, unless its request says (default: 4096)")
     flag("--max-queue", default=1024, metavar="N", help="sequences that may wait for their turn (default: 1024)")
     flag("--max-body", default=4, metavar="MIB", help="the size of a request (default: 4)")

@@ -150,6 +150,7 @@ def test_the_budget_decides_how_much_runs_at_a_time():
     cache = engine._loop.runner.cache
     assert 1 < engine.max_sequences < 64 and engine.max_length == 128
     assert cache.states.nbytes + sum(pool.nbytes for pool in cache._pools.values()) <= 0.002 * 2**30
+    assert Engine(specimen, 64, memory=1e308, max_length=128).max_sequences == 64
     with pytest.raises(MambaError, match=r"one sequence needs .* lower 'max_length'"):
         Engine(specimen, memory=0.002, max_length=10**6)
 
