@@ -6,35 +6,31 @@ import math
 import typing
 from collections.abc import Callable
 
-import numpy as np
-
 from mamba_rt import backends
-from mamba_rt.api.model import Model
 from mamba_rt.backends.interface import Backend
 from mamba_rt.backends.interface.runtime import DTYPES
-from mamba_rt.checkpoint.tokenizer import with_bos
-from mamba_rt.cli import profiling, terminal
+from mamba_rt.cli import profiling, samples, terminal
 from mamba_rt.data.arrays import Examples
 from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.finetune import EVERYTHING
 from mamba_rt.nn.float_model import HeadConfig
-from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.training import snapshot
 from mamba_rt.training.config import DataConfig
 from mamba_rt.training.config_file import Settings
+from mamba_rt.training.dpo import DpoStep
 from mamba_rt.training.folder import FollowedFolder, RunFolder, default_out
 from mamba_rt.training.head_recipe import HeadRecipe
 from mamba_rt.training.loop import TrainLoop, steps_after
-from mamba_rt.training.recipe import DIGEST_MARK, Data, Recipe
+from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.reports import check_extras
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import TrainStep
+from mamba_rt.training.text_data import DIGEST_MARK, Data
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=layers, or use a smaller model"
-PROMPT_TOKENS = 16  # taken from the data, if the closing sample has no prompt
 
 
 def train(settings: Settings, config_name: str, resume: bool, group: ProcessGroup = ALONE) -> int:
@@ -42,13 +38,15 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
     recipe = recipe_for(settings)
     out = group.all_gather(recipe.config.out or default_out(config_name, resume))[0]
     together = dataclasses.replace(recipe.config.train, batch_size=recipe.config.train.batch_size * group.size)
-    config = recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
+    recipe.config = dataclasses.replace(recipe.config, out=out, train=together)
     recipe.check_paths()
-    check_extras(config.train)
+    check_extras(together)
     folder = (RunFolder if group.is_main else FollowedFolder)(out, resume)
     train_step = _reserve(recipe, group)
     data = recipe.open_data(_digest_mark(folder))
-    prompt = [] if config.head.task else _prompt(recipe, data)
+    recipe.count_steps(data)
+    config = train_step.config = recipe.config
+    prompt = [] if config.head.task else samples.prompt_of(recipe, data)
     if len(set(group.all_gather((data.digest, *(path.name for path in folder.checkpoints()))))) > 1:
         raise MambaError("the ranks see different data or checkpoints: they need a file system that they all share")
     if not folder.checkpoints():
@@ -78,7 +76,7 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
         print(f"best validation loss: {progress.best_loss:.4f} at step {progress.best_step}")
     print(f"saved the model in {out}", flush=True)
     if group.is_main:
-        _print_sample(recipe, train_step, prompt)
+        samples.print_sample(recipe, train_step.network, prompt)
         if config.data.targets and isinstance(data.val, Examples) and not config.head.classifies:
             from mamba_rt.cli.table_report import report  # needs pyarrow, which is optional
 
@@ -89,12 +87,20 @@ def train(settings: Settings, config_name: str, resume: bool, group: ProcessGrou
 def dry_run(settings: Settings) -> None:
     recipe = recipe_for(settings)
     train_step = _planned(lambda: backends.planning_backend(recipe.config.dtype), recipe)
-    _describe(recipe, train_step)
+    _describe(recipe, train_step, counted=False)
     memory = typing.cast(typing.Any, train_step.ops).memory
     total, temporary = memory.planned_bytes, memory.arena_wanted
     print(f"planned GPU memory: {total:,} bytes ({total / 2**30:.2f} GiB)")
     print(f"  weights, gradients, moments and states: {(total - temporary) / 2**30:.2f} GiB")
     print(f"  activations: {temporary / 2**30:.2f} GiB")
+
+
+def show(settings: Settings, number: int) -> None:
+    recipe = recipe_for(settings)
+    if recipe.config.head.task:
+        raise MambaError("--show prints text, and this run has a 'head.task'")
+    recipe.check_paths()
+    samples.print_example(recipe, number)
 
 
 def profile(settings: Settings) -> None:
@@ -105,7 +111,7 @@ def profile(settings: Settings) -> None:
         raise MambaError("--profile times GPU kernels, and this run is on the 'cpu'")
     windows = next(steps_after(0, train_step, recipe.open_data()))
     _start_afresh(recipe, train_step)
-    _describe(recipe, train_step)
+    _describe(recipe, train_step, counted=False)
     train_step.step(1, windows).wait()
     print(profiling.table(train_step.profile()))
 
@@ -126,13 +132,16 @@ def _reserve(recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
     opening = functools.partial(backends.open_backend, config.device, config.dtype, config.graphs, config.gemm)
     train_step = _planned(opening, recipe, group)
     train_step.ops.reserve(ADVICE)
+    if recipe.init:
+        train_step.load_reference(recipe.init)
     return train_step
 
 
 def _planned(opening: Callable[[], Backend], recipe: Recipe, group: ProcessGroup = ALONE) -> TrainStep:
     config = recipe.config
+    kind = DpoStep if config.dpo.beta else TrainStep
     for recompute in typing.get_args(Recompute):  # from the fastest to the leanest
-        train_step = TrainStep(opening(), config, group, recompute, recipe.init)
+        train_step = kind(opening(), config, group, recompute, recipe.init)
         if config.train.recompute != "auto" or all(group.all_gather(train_step.ops.fits())):
             break
     return train_step
@@ -166,7 +175,8 @@ def _resume(folder: RunFolder, recipe: Recipe, train_step: TrainStep, data: Data
     return progress, changes
 
 
-def _describe(recipe: Recipe, train_step: TrainStep) -> None:
+def _describe(recipe: Recipe, train_step: TrainStep, counted: bool = True) -> None:
+    """`counted` says whether epochs have been turned into steps."""
     model, train = recipe.config.model, recipe.config.train
     kinds = " + ".join(f"{model.layer_kinds.count(kind)} {kind}" for kind in dict.fromkeys(model.layers))
     automatic = next(name for name, dtype in DTYPES.items() if dtype == train_step.ops.dtype)
@@ -185,25 +195,10 @@ def _describe(recipe: Recipe, train_step: TrainStep) -> None:
         print(f"finetune: {learned:,} parameters learn" + (f", with LoRA on {adapted} matrices" if adapted else ""))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
-    print(f"steps: {train.steps:,} of {train.step_tokens:,} tokens")
+    steps = f"{train.steps:,} " if counted or not train.epochs else ""
+    print(
+        f"steps: {steps}of {train.step_tokens:,} tokens"
+        + (f", for train.epochs={train.epochs:g}" if train.epochs else "")
+    )
     if train.recompute == "auto":
         print(f"recompute: {train_step.recompute}")
-
-
-def _prompt(recipe: Recipe, data: Data) -> list[int]:
-    text, vocabulary = recipe.config.sample.prompt, recipe.config.model.vocab_size
-    ids = []
-    if text and (tokenizer := recipe.tokenizer):
-        ids = with_bos(tokenizer.encode(text), tokenizer.bos if recipe.config.data.bos and data.mark else None).tolist()
-    if ids and max(ids) >= vocabulary:
-        raise MambaError(f"'sample.prompt' has the token id {max(ids)}, but 'model.vocab_size' is {vocabulary}")
-    return ids or data.train.windows(np.array(0), PROMPT_TOKENS).tokens.tolist()
-
-
-def _print_sample(recipe: Recipe, train_step: TrainStep, prompt: list[int]) -> None:
-    sample, tokenizer = recipe.config.sample, recipe.tokenizer
-    if tokenizer and sample.max_tokens and isinstance(train_step.network, LanguageModel):
-        model, seed = Model(train_step.network), recipe.config.seed
-        [new] = model.generate([prompt], sample.max_tokens, sample.temperature, seed=seed, stop_ids=recipe.stop_ids)
-        text = "".join(map(tokenizer.decoder(), [*prompt, *new, None]))
-        terminal.write(f"\nsample:\n{text}\n")

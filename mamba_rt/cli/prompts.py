@@ -3,7 +3,6 @@
 import dataclasses
 import difflib
 import io
-import itertools
 import json
 import re
 import sys
@@ -15,7 +14,8 @@ from typing import Any, BinaryIO
 from mamba_rt.api.arguments import KINDS
 from mamba_rt.cli.terminal import say
 from mamba_rt.data import records, text
-from mamba_rt.data.sources import USUAL_READER, TextChunk
+from mamba_rt.data.formats import Document
+from mamba_rt.data.sources import USUAL_READER, Example
 from mamba_rt.engine.request import SamplingParams
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -65,21 +65,24 @@ def checked(content: str, name: str) -> str:
     return content
 
 
-def read_documents(name: str) -> list[list[TextChunk]]:
-    """The documents that training would find in a file. Each has one chunk, or a prompt and a completion."""
-    documents: list[list[TextChunk]] = []
-    chunks: list[TextChunk] = []
+def read_documents(name: str) -> list[Document]:
+    """The documents that training would find in a file."""
+    documents: list[Document] = []
+    pieces: list[str] = []
     with _opened(name) as file:
         try:
             for chunk in USUAL_READER.chunks(file, Path(name)):
-                chunks.append(chunk)
+                if isinstance(chunk, Example):
+                    documents.append(chunk.content)
+                    continue
+                pieces.append(chunk.text)
                 if chunk.last:
-                    documents.append(_joined(chunks))
-                    chunks = []
+                    documents.append("".join(pieces))
+                    pieces = []
         except MambaError:
             if documents or text.suffix(Path(name)) not in records.JSON_SUFFIXES:
                 raise
-            documents = [[TextChunk(checked(read_text(name), repr(name)), last=True)]]
+            documents = [checked(read_text(name), repr(name))]
             say(f"note: {name!r} does not start with a record of text, so it is scored as plain text")
     if not documents:
         raise MambaError(f"{name!r} is empty")
@@ -130,11 +133,6 @@ def _opened(name: str) -> BinaryIO:
     if name == "-":
         return io.BufferedReader(io.BytesIO(sys.stdin.buffer.read()))
     return open(name, "rb")
-
-
-def _joined(chunks: list[TextChunk]) -> list[TextChunk]:
-    groups = itertools.groupby(chunks, lambda chunk: chunk.scored)
-    return [TextChunk("".join(chunk.text for chunk in group), scored, scored) for scored, group in groups]
 
 
 def _lines_of(found: Iterable[records.Record], name: str) -> list[Line]:

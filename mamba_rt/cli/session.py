@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import math
 import secrets
@@ -14,8 +15,9 @@ import numpy as np
 from mamba_rt.api.model import Model, load, progress_bar
 from mamba_rt.cli import prompts
 from mamba_rt.cli.terminal import say, write
+from mamba_rt.data.formats import Completion, Conversation, Document, Ready
 from mamba_rt.data.listing import some_of
-from mamba_rt.data.sources import TextChunk
+from mamba_rt.data.marking import Marker
 from mamba_rt.engine.meter import Meter
 from mamba_rt.engine.output import Output
 from mamba_rt.engine.request import Request, SamplingParams
@@ -129,12 +131,12 @@ class Session:
         if failed := sum("error" in result for result in results):
             raise MambaError(f"{failed} of {sum(not line.is_blank for line in lines)} prompts failed")
 
-    def score(self, documents: list[list[TextChunk]]) -> None:
+    def score(self, documents: list[Document]) -> None:
         windows, masks, size = [], [], 0
         for document in documents:
             ids, scored, scored_bytes = self._to_score(document)
             size += scored_bytes
-            length = self.options.window or len(ids)
+            length = self.options.window or len(ids) or 1
             for first in range(0, len(ids) - 1, length):
                 windows.append(ids[first : first + length + 1])
                 masks.append(scored[first + 1 : first + length + 1])
@@ -156,19 +158,32 @@ class Session:
             write("".join(f"{name.replace('_', ' ')}: {value:.4f}\n" for name, value in figures.items()))
         self._report()
 
-    def _to_score(self, document: list[TextChunk]) -> tuple[np.ndarray, np.ndarray, int]:
+    def _to_score(self, document: Document) -> tuple[np.ndarray, np.ndarray, int]:
         """A document's ids, whether each counts, and the bytes that those stand for.
 
         The first token is scored after a BOS or else an end-of-text. If the model has neither, it is only read.
         """
-        parts = [self.inference.ids(chunk.text, repr(self.options.score)) for chunk in document]
-        scored = np.repeat([chunk.scored for chunk in document], [len(part) for part in parts])
-        size = sum(len(chunk.text.encode()) for chunk in document if chunk.scored)
-        if opening := [] if self.memory else self._opening(int(parts[0][0])):
-            return np.concatenate([opening, *parts], dtype=np.int32), np.append(False, scored), size
+        ids, scored, size = self._encoded(document)
+        if not len(ids):
+            return ids, scored, 0
+        ids = self.inference.ids(ids, repr(self.options.score))
+        is_complete = self.memory or isinstance(document, Conversation | Ready)
+        if opening := [] if is_complete else self._opening(int(ids[0])):
+            return np.concatenate([opening, ids], dtype=np.int32), np.append(False, scored), size
         if scored[0]:
-            size -= len(self.tokenizer.decoder()(int(parts[0][0])).encode()) or 1
-        return np.concatenate(parts), scored, size
+            size -= len(self.tokenizer.decoder()(int(ids[0])).encode()) or 1
+        return ids, scored, size
+
+    def _encoded(self, document: Document) -> tuple[np.ndarray, np.ndarray, int]:
+        if isinstance(document, Ready):
+            return *document, len(self.model.decode(document.ids[document.scored]).encode())
+        marked = self._marker.mark(Completion("", document) if isinstance(document, str) else document)
+        [(ids, scored)] = self._marker.encode([marked._replace(ends=False)])
+        return ids, scored, sum(len(marked.text[start:end].encode()) for start, end in marked.spans)
+
+    @functools.cached_property
+    def _marker(self) -> Marker:
+        return Marker(self.tokenizer)
 
     def _opening(self, first: int) -> list[int]:
         if (bos := self.inference.bos) is None:

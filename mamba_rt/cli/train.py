@@ -36,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     mode.add_argument("--resume", action="store_true", help="continue the run in `out` from its last checkpoint")
     mode.add_argument("--dry-run", action="store_true", help="print parameters and planned GPU memory; needs no GPU")
     mode.add_argument("--profile", action="store_true", help="print one step's time for each kernel")
+    mode.add_argument("--show", type=int, metavar="N", help="print the data's Nth example, with what is learned marked")
     given = parser.parse_intermixed_args(arguments)
     if given.config is None:
         parser.error(f"name a YAML file, or one of the shipped configs: {configs}")
@@ -48,8 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if group.is_main:
             write_example_data(given.config, settings)
         group.all_gather(None)  # the other ranks wait for that file
-        if not (given.dry_run or given.profile):
+        if not (given.dry_run or given.profile or given.show is not None):
             signal = commands.train(settings, given.config, given.resume, group)
+        elif group.is_main and given.show is not None:
+            commands.show(settings, given.show)
         elif group.is_main:
             (commands.dry_run if given.dry_run else commands.profile)(settings)
     if signal:

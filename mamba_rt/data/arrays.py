@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mamba_rt.data.batches import DataBatch
+from mamba_rt.data.batches import DataBatch, shuffled_starts
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.utils.errors import MambaError
 
@@ -126,7 +126,7 @@ class Sequences(Protocol):
 
 @dataclass(frozen=True)
 class Examples:
-    """A range of sequences. `batches.training` treats it like a `Split`, and gets a whole sequence for each window."""
+    """A range of sequences, as a `Source` whose rows are whole sequences."""
 
     corpus: Sequences
     first: int
@@ -140,12 +140,19 @@ class Examples:
     def width(self) -> int:
         return self.corpus.width
 
+    @property
+    def digest(self) -> str:
+        return self.corpus.digest
+
+    def draw(self, numbers: np.ndarray, length: int, seed: int) -> DataBatch:
+        return self.windows(shuffled_starts(numbers, self.length, length, seed), length)
+
     def sample(self, most_steps: int) -> np.ndarray:
         """The sequences' numbers, or an evenly spread part of them if they have over `most_steps`."""
         count = min(self.count, math.ceil(most_steps / self.corpus.length))
         return np.arange(count) * self.count // max(count, 1)
 
-    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
+    def windows(self, starts: np.ndarray, length: int) -> DataBatch:
         return self.corpus.windows(self.first + starts // length % self.count)
 
     def validation(self, shape: tuple[int, int], most_steps: int) -> Iterator[DataBatch]:

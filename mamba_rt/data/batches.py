@@ -33,16 +33,23 @@ class DataBatch(NamedTuple):
 
 
 class Source(Protocol):
-    """What training cuts its windows from."""
+    """What a run takes its rows from."""
 
     @property
-    def length(self) -> int: ...
+    def length(self) -> int:
+        """The steps of all the rows of an epoch."""
 
     @property
     def width(self) -> int:
-        """How many values a step of a window has."""
+        """How many values a step of a row has."""
 
-    def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch: ...
+    @property
+    def digest(self) -> str: ...
+
+    def draw(self, numbers: np.ndarray, length: int, seed: int) -> DataBatch:
+        """The rows with these numbers, which count on through the epochs."""
+
+    def validation(self, shape: tuple[int, int], most_tokens: int, /) -> Iterator[DataBatch]: ...
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,25 @@ class Split:
     start: int
     length: int
     width = 1
+
+    @property
+    def digest(self) -> str:
+        return self.corpus.digest
+
+    def draw(self, numbers: np.ndarray, length: int, seed: int) -> DataBatch:
+        """Each epoch visits every token, in windows with a new offset and order."""
+        return self.windows(shuffled_starts(numbers, self.length, length, seed), length)
+
+    def validation(self, shape: tuple[int, int], most_tokens: int) -> Iterator[DataBatch]:
+        """Batches that predict each token once, or an evenly spread part of them if there are over `most_tokens`."""
+        sequences, length = shape
+        whole = math.ceil((self.length - 1) / length)
+        count = min(whole, math.ceil(most_tokens / length))
+        for first in range(0, count, sequences):
+            starts = np.arange(first, first + sequences) * whole // count * length
+            batch = self.windows(starts, length)
+            padding = starts[:, None] + np.arange(length) >= self.length - 1
+            yield DataBatch(batch.tokens, np.where(padding, -1, batch.targets), np.where(padding, -1, batch.positions))
 
     def windows(self, starts: np.ndarray, length: int, history: int = 0) -> DataBatch:
         """Positions count from 0 at each window's start, or from `history` tokens before it."""
@@ -67,42 +93,31 @@ class Split:
 
 
 def training(
-    split: Source, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
+    source: Source, shape: tuple[int, int, int], seed: int, done: int, carry: bool, rows: slice = ALL_ROWS
 ) -> Iterator[DataBatch]:
-    """The windows of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
+    """The batches of every step after the first `done`, shaped (batches, sequences, length), or some `rows` of them.
 
-    Each epoch visits every token, in windows with a new offset and order. With `carry`, each row instead
-    continues where its last window ended.
+    With `carry`, each row continues where its last window ended.
     """
     batches, sequences, length = shape
-    steps = max(1, BLOCK // (math.prod(shape) * split.width))
+    steps = max(1, BLOCK // (math.prod(shape) * source.width))
     for first in itertools.count(done, steps):
         numbers = np.arange(first * batches * sequences, (first + steps) * batches * sequences)
+        numbers = numbers.reshape(steps, batches, sequences)[..., rows]
         if carry:
-            offset = np.random.default_rng(seed).integers(split.length)
-            starts = offset + numbers % sequences * (split.length // sequences) + numbers // sequences * length
+            assert isinstance(source, Split)
+            offset = np.random.default_rng(seed).integers(source.length)
+            starts = offset + numbers % sequences * (source.length // sequences) + numbers // sequences * length
+            yield from map(DataBatch, *source.windows(starts, length, HISTORY))
         else:
-            starts = _shuffled_starts(numbers, split.length, length, seed)
-        block = split.windows(starts.reshape(steps, batches, sequences)[..., rows], length, HISTORY if carry else 0)
-        yield from map(DataBatch, *block)
+            drawn = source.draw(numbers.ravel(), length, seed)
+            yield from map(DataBatch, *(array.reshape(*numbers.shape, *array.shape[1:]) for array in drawn))
 
 
-def validation(split: Split, shape: tuple[int, int], most_tokens: int) -> Iterator[DataBatch]:
-    """Batches that predict each token once, or an evenly spread part of them if there are over `most_tokens`."""
-    sequences, length = shape
-    whole = math.ceil((split.length - 1) / length)
-    count = min(whole, math.ceil(most_tokens / length))
-    for first in range(0, count, sequences):
-        starts = np.arange(first, first + sequences) * whole // count * length
-        batch = split.windows(starts, length)
-        padding = starts[:, None] + np.arange(length) >= split.length - 1
-        yield DataBatch(batch.tokens, np.where(padding, -1, batch.targets), np.where(padding, -1, batch.positions))
-
-
-def _shuffled_starts(numbers: np.ndarray, tokens: int, length: int, seed: int) -> np.ndarray:
+def shuffled_starts(numbers: np.ndarray, tokens: int, length: int, seed: int) -> np.ndarray:
     count = math.ceil(tokens / length)
     epochs, starts = np.divmod(numbers, count)
-    for epoch in range(epochs[0], epochs[-1] + 1):
+    for epoch in np.unique(epochs).tolist():
         random, within = np.random.default_rng([seed, epoch]), epochs == epoch
         keys = random.integers(1 << 64, size=ROUNDS, dtype=np.uint64)
         starts[within] = _permuted(starts[within], count, keys) * length + random.integers(tokens)

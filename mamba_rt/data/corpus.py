@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from mamba_rt.checkpoint.tokenizer import Tokenizer, with_bos
+from mamba_rt.checkpoint.tokenizer import ByteTokenizer, Tokenizer, with_bos
 from mamba_rt.data import token_files
+from mamba_rt.data.formats import Ready
 from mamba_rt.data.listing import Listing
-from mamba_rt.data.sources import USUAL_READER, Reader, TextChunk
+from mamba_rt.data.marking import Marked, Marker
+from mamba_rt.data.sources import USUAL_READER, Example, Reader, TextChunk, blame_record
 from mamba_rt.data.token_files import FIRST, FLAG_BITS, UNSCORED, Summary, TokenFile
 from mamba_rt.utils import disk
 from mamba_rt.utils.errors import MambaError
@@ -23,6 +25,8 @@ from mamba_rt.utils.resources import cache_folder
 CACHE_VERSION = 1  # part of each file's name, so a release never reads another format
 GROUP = 1 << 20  # characters that go to the tokenizer's threads together
 CHUNK_COST = 64  # counted for each chunk of a group beside its characters, since even an empty one takes memory
+
+Chunk = TextChunk | Marked | Ready
 
 
 class Part(NamedTuple):
@@ -48,8 +52,9 @@ class Corpus:
             if binary:
                 self._parts += [_binary(path, token_bits, tokenizer) for path in paths]
             else:
-                assert tokenizer is not None
-                self._parts.append(_cached(list(paths), tokenizer, reader, self.name, tokenizer.bos if bos else None))
+                marker = Marker(tokenizer or ByteTokenizer(), tokenizer.bos if tokenizer and bos else None)
+                id_limit = tokenizer.vocab_size if tokenizer else vocab_size
+                self._parts.append(_cached(list(paths), marker, reader, self.name, id_limit))
         for part in self._parts:
             self._check(part.file, part.summary.largest)
         self.edges = np.cumsum([0, *(part.file.length for part in self._parts)])
@@ -72,6 +77,10 @@ class Corpus:
             codes[owned] = self._read(index, places[owned] - self.edges[index])
         return codes
 
+    def scan(self) -> Iterator[np.ndarray]:
+        """Every code, a block at a time."""
+        return (codes for part in self._parts for codes in part.file.scan())
+
     def _read(self, index: int, places: np.ndarray) -> np.ndarray:
         file = self._parts[index].file
         codes = file.codes(places)
@@ -90,16 +99,17 @@ def _binary(path: Path, bits: int | None, tokenizer: Tokenizer | None) -> Part:
     return Part(file, summary, bytes.fromhex(summary.digest))
 
 
-def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str, bos: int | None) -> Part:
+def _cached(paths: list[Path], marker: Marker, reader: Reader, name: str, id_limit: int) -> Part:
     """A cache file's name has two hashes: of what was tokenised and how, and of the state that those files were in."""
+    tokenizer = marker.tokenizer
     facts: list[object] = [CACHE_VERSION, tokenizer.fingerprint, [os.path.abspath(path) for path in paths]]
-    if reader.field or any(map(reader.has_text_columns, paths)):
-        facts += ["fields", reader.field]
-    if bos is not None:
-        facts += ["bos", bos]
+    if not reader.as_released and any(map(reader.has_records, paths)):
+        facts += [reader, tokenizer.files, id_limit]
+    if marker.bos is not None:
+        facts += ["bos", marker.bos]
     subject = _hash(*facts)
     path = cache_folder() / "tokens" / f"{subject}-{_state(paths)}"
-    dtype = np.dtype("<u2" if tokenizer.vocab_size << FLAG_BITS <= 1 << 16 else "<u4")
+    dtype = np.dtype("<u2" if id_limit << FLAG_BITS <= 1 << 16 else "<u4")
     try:
         if not (found := token_files.open_cached(path, dtype, name)):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,7 +117,9 @@ def _cached(paths: list[Path], tokenizer: Tokenizer, reader: Reader, name: str, 
                 if not token_files.open_cached(path, dtype, name):  # another process may have written it meanwhile
                     _delete_stale(path, subject, alone)
                     with disk.replacing(path, alone) as partial, partial.open("wb") as file:
-                        token_files.write_cached(file, _tokenised(paths, tokenizer, reader, bos), dtype)
+                        token_files.write_cached(
+                            file, _tokenised(_chunks(paths, reader, marker, id_limit), marker), dtype
+                        )
                 found = token_files.open_cached(path, dtype, name)
     except OSError as error:
         if error.filename in map(str, paths):
@@ -127,42 +139,60 @@ def _delete_stale(path: Path, subject: str, alone: bool) -> None:
                 stale.unlink(missing_ok=True)
 
 
-def _tokenised(paths: list[Path], tokenizer: Tokenizer, reader: Reader, bos: int | None) -> Iterator[np.ndarray]:
+def _tokenised(chunks: Iterable[Chunk], marker: Marker) -> Iterator[np.ndarray]:
+    tokenizer, first = marker.tokenizer, True
     ending = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], np.uint32)
-    first = True
-    for group in _groups(_chunks(paths, reader)):
+    for group in _groups(chunks):
+        texts = iter(tokenizer.encode_batch([each.text for each in group if isinstance(each, TextChunk)]))
+        examples = iter(marker.encode([each for each in group if isinstance(each, Marked)]))
         pieces = []
-        for chunk, ids in zip(group, tokenizer.encode_batch([each.text for each in group]), strict=True):
-            if first:
-                ids = with_bos(ids, bos)
-            codes = (np.append(ids, ending) if chunk.last else ids).astype(np.uint32) << FLAG_BITS
-            if not chunk.scored:
-                codes |= UNSCORED
+        scored: bool | np.ndarray
+        for chunk in group:
+            if isinstance(chunk, TextChunk):
+                ids, scored, last = with_bos(next(texts), marker.bos if first else None), chunk.scored, chunk.last
+                ids = np.append(ids, ending) if last else ids
+            else:
+                (ids, scored), last = chunk if isinstance(chunk, Ready) else next(examples), True
+            codes = ids.astype(np.uint32) << FLAG_BITS
+            codes[np.logical_not(scored)] |= UNSCORED
             if first and len(codes):
                 codes[0] |= FIRST
-            first = chunk.last or (first and not len(codes))
+            first = last or (first and not len(codes))
             pieces.append(codes)
         yield np.concatenate(pieces)
 
 
-def _chunks(paths: list[Path], reader: Reader) -> Iterator[TextChunk]:
+def _chunks(paths: list[Path], reader: Reader, marker: Marker, id_limit: int) -> Iterator[Chunk]:
     total = sum(path.stat().st_size for path in paths)
     with tqdm(desc="tokenising", total=total, unit="B", unit_scale=True, leave=False, delay=1) as bar:
         for path in paths:
             with path.open("rb") as file:
                 done = 0
                 for chunk in reader.chunks(file, path):
-                    yield chunk
+                    yield chunk if isinstance(chunk, TextChunk) else _checked(chunk, path, marker, id_limit, reader)
                     if (now := file.tell()) > done:
                         bar.update(now - done)
                         done = now
 
 
-def _groups(chunks: Iterable[TextChunk]) -> Iterator[list[TextChunk]]:
+def _checked(example: Example, path: Path, marker: Marker, id_limit: int, reader: Reader) -> Marked | Ready:
+    with blame_record(path, example.origin):
+        if isinstance(content := example.content, Ready):
+            if len(outside := content.ids[(content.ids < 0) | (content.ids >= id_limit)]):
+                raise MambaError(f"'input_ids' has {outside[0]}, which is outside the vocabulary of {id_limit:,}")
+            return content
+        marked = marker.mark(content)
+        if not marked.text.encode() and reader.pairs:
+            raise MambaError("'chosen' or 'rejected' is empty, and so is the prompt")
+        return marked
+
+
+def _groups(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     group, size = [], 0
     for chunk in chunks:
         group.append(chunk)
-        size += len(chunk.text) + CHUNK_COST
+        copies = 1 + len(chunk.spans) if isinstance(chunk, Marked) else 1  # about how often its text is encoded
+        size += copies * len(chunk[0]) + CHUNK_COST
         if size >= GROUP:
             yield group
             group, size = [], 0

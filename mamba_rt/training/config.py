@@ -5,23 +5,37 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from mamba_rt.backends import Device, Dtype, GemmMode
+from mamba_rt.data.formats import Format
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.optim.config import OptimConfig
 from mamba_rt.utils.errors import MambaError
-from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Rule, Seed
+from mamba_rt.utils.schema import Count, Fraction, Natural, NotNegative, Positive, Rule, Seed
 
 Name = Annotated[str, Rule("a name or a path", lambda value: value != "" and "\0" not in value)]
+
+Epochs = Annotated[float, Rule("above 0 and at most 1e9", lambda value: 0 < value <= 1e9)]
+
+# The keys that each of these rules out.
+EXCLUSIONS = {
+    "head.task": ["dpo.beta", "finetune.quantize", "added_tokens", "data.weights", "data.format", "data.chat_template"],
+    "train.carry_state": ["dpo.beta", "data.weights", "data.packing=whole"],
+    "dpo.beta": ["data.text", "data.format", "data.packing=windows", "train.segment_len", "train.balance_loss"],
+}
 
 
 @dataclass(frozen=True)
 class DataConfig:
     path: tuple[Name, ...] = ()
+    weights: tuple[Positive, ...] = ()  # of the entries of `path`, which are then mixed
     val_path: tuple[Name, ...] = ()
     val_fraction: Fraction = 0.1  # of the end of `path`, unless there is a `val_path`
     text: Name | None = None  # the field of a record that holds its text
+    format: Format = "auto"
+    chat_template: Name | None = None  # None: the tokenizer's
+    packing: Literal["auto", "whole", "windows"] = "auto"
     token_bits: Annotated[int, Rule("16, 32 or 64", lambda value: value in (16, 32, 64))] | None = None
     bos: bool = True  # whether a document of text gets the tokenizer's opening token
     # The rest is for tables.
@@ -33,6 +47,12 @@ class DataConfig:
     time_format: Name | None = None
     decimal: Literal["point", "comma"] | None = None
 
+    def __post_init__(self) -> None:
+        if self.weights and len(self.weights) != len(self.path):
+            raise MambaError(f"'data.weights' needs a number for each of the {len(self.path)} entries of 'data.path'")
+        if self.text and self.format != "auto":
+            raise MambaError("'data.text' and 'data.format' both say what to read of a record: leave one out")
+
     @property
     def names_columns(self) -> bool:
         return bool(self.targets or self.inputs or self.time or self.series)
@@ -41,6 +61,7 @@ class DataConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     steps: Count = 1000
+    epochs: Epochs | None = None  # decides `steps`, once the data is read
     batch_size: Count = 16
     seq_len: Count = 256
     accumulate: Count = 1  # batches in a step
@@ -73,6 +94,11 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class DpoConfig:
+    beta: NotNegative = 0.0  # 0 is off
+
+
+@dataclass(frozen=True)
 class SampleConfig:
     prompt: str = ""  # empty: the first tokens of the data
     max_tokens: Natural = 300
@@ -90,11 +116,13 @@ class RunConfig:
     out: Name | None = None
     init: Name | None = None
     tokenizer: Name | None = None
+    added_tokens: tuple[Name, ...] = ()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = dataclasses.field(default_factory=OptimConfig)
     sample: SampleConfig = SampleConfig()
     finetune: FinetuneConfig = EVERYTHING
+    dpo: DpoConfig = DpoConfig()
     head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
 
     def __post_init__(self) -> None:
@@ -106,8 +134,7 @@ class RunConfig:
             raise MambaError("'train.carry_state' is for text: with 'head.task', each sequence stands alone")
         if self.head.task and self.tokenizer:
             raise MambaError("'tokenizer' is for text: with 'head.task', the inputs are floats")
-        if self.head.task and self.finetune.quantize:
-            raise MambaError("'finetune.quantize' is for language models, not for a 'head.task'")
+        self._check_combinations()
         if self.model.bidirectional and self.train.segment_len:
             raise MambaError("'train.segment_len' needs a state, which 'model.bidirectional' layers do not have")
         if self.model.rotates_by_position and self.train.carry_state:
@@ -115,6 +142,29 @@ class RunConfig:
         if "attention" in self.model.kinds and (self.train.carry_state or self.train.segments > 1):
             key = "train.carry_state" if self.train.carry_state else "train.segment_len"
             raise MambaError(f"{key!r} needs a state of fixed size, which 'attention' layers do not have")
+
+    def _check_combinations(self) -> None:
+        data, train = self.data, self.train
+        is_set = {
+            "head.task": self.head.task,
+            "dpo.beta": self.dpo.beta,
+            "finetune.quantize": self.finetune.quantize,
+            "added_tokens": self.added_tokens,
+            "data.weights": data.weights,
+            "data.text": data.text,
+            "data.format": data.format != "auto",
+            "data.chat_template": data.chat_template,
+            f"data.packing={data.packing}": True,
+            "train.carry_state": train.carry_state,
+            "train.segment_len": train.segments > 1,
+            "train.balance_loss": train.balance_loss,
+        }
+        for key, others in EXCLUSIONS.items():
+            for other in others:
+                if is_set.get(key) and is_set.get(other):
+                    raise MambaError(f"{other!r} cannot be used with {key!r}")
+        if self.dpo.beta and not self.init:
+            raise MambaError("missing key 'init': DPO starts from a model, which is also its reference")
 
 
 def plain(value: Any) -> Any:

@@ -38,7 +38,7 @@ def read_settings(name: str, overrides: Sequence[str]) -> Settings:
             raise MambaError(f"{override!r} must have the form key=value, such as train.steps=200")
         structured = text.startswith(("[", "{")) and not os.path.exists(text)
         value = parse(text, repr(override)) if structured else WORDS.get(text.lower(), text)
-        settings = merged(settings, _nested(key.strip(), value))
+        settings = _overridden(settings, _nested(key.strip(), value))
     return settings
 
 
@@ -79,7 +79,15 @@ def _read_file(name: str, beside: Path, depth: int) -> Settings:
         return settings
     if not isinstance(base, str) or not depth:
         raise MambaError(f"'extends' in {str(path)!r} must name one file, and must not lead back to itself")
-    return merged(_read_file(base, path.parent, depth - 1), settings)
+    return _overridden(_read_file(base, path.parent, depth - 1), settings)
+
+
+def _overridden(base: Settings, changes: Settings) -> Settings:
+    """`train.epochs` overrules `train.steps`, but not one that is given later."""
+    match base, changes:
+        case {"train": {"epochs": _}}, {"train": {"steps": _}}:
+            base = merged(base, {"train": {"epochs": None}})
+    return merged(base, changes)
 
 
 def _value(node: yaml.Node, allowance: Iterator[int], depth: int) -> Any:

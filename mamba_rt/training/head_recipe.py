@@ -15,7 +15,8 @@ from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.nn.parameters import Parameters
 from mamba_rt.training.config import DataConfig, plain
 from mamba_rt.training.config_file import Settings, merged
-from mamba_rt.training.recipe import DIGEST_MARK, Data, Recipe
+from mamba_rt.training.recipe import Recipe
+from mamba_rt.training.text_data import DIGEST_MARK, Data
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame
@@ -91,7 +92,7 @@ class HeadRecipe(Recipe):
         description = f"data: {arrays.count - held:,} sequences to train on, {val.count if val else 0:,} held out"
         data = Data(Examples(arrays, 0, arrays.count - held), val, [description], mark)
         if data.val and not any(batch.scored for batch in data.validation(train)):
-            raise MambaError(f"{data.val.corpus.name} has no target to validate on")
+            raise MambaError(f"{self._arrays[-1].name} has no target to validate on")
         return data
 
     def start(self, parameters: Parameters) -> None:

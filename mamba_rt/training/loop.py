@@ -16,10 +16,11 @@ from mamba_rt.data.batches import DataBatch
 from mamba_rt.training import flops
 from mamba_rt.training.diagnosis import first_fault
 from mamba_rt.training.folder import RunFolder
-from mamba_rt.training.recipe import Data, Recipe
+from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.reports import Reports
 from mamba_rt.training.snapshot import Progress
 from mamba_rt.training.step import Loss, Pending, TrainStep
+from mamba_rt.training.text_data import Data
 from mamba_rt.utils.errors import MambaError
 
 WATCH_TOKENS = 1 << 14  # on a GPU, the host checks about one step in every this many tokens
@@ -103,10 +104,10 @@ class TrainLoop:
         self._lap = step, self._lap[1] + seconds
         if step > self._first_step:
             self.timed_steps, self.timed_seconds = self.timed_steps + steps, self.timed_seconds + seconds
-        record: dict[str, Any] = {"step": step, "loss": loss}
+        record: dict[str, Any] = {"step": step, "loss": loss} if watched.loss.scored else {"step": step}
         if validating:
             record["val_loss"] = self._validate(step)
-            if self.train_step.config.head.classifies:
+            if self.train_step.has_accuracy:
                 record["val_accuracy"] = self.train_step.accuracy(self._held_out())
         record["lr"] = self.train_step.config.optim.learning_rate(step, self.train.steps)
         if math.isfinite(status.gradient_norm):

@@ -46,9 +46,11 @@ class Reports:
         speed = f"{record['tokens_per_second']:,} tokens/s"
         if self.peak_speed:
             speed += f", {record['tokens_per_second'] / self.peak_speed:.0%} of peak"
-        self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
+        if "loss" in record:  # a step with nothing to score has none
+            self.bar.set_postfix_str(f"loss {record['loss']:.3f}, {speed}", refresh=False)
         if "val_loss" in record:
-            line = f"step {record['step']}: loss {record['loss']:.4f}, validation loss {record['val_loss']:.4f}"
+            loss = f"loss {record['loss']:.4f}, " if "loss" in record else ""
+            line = f"step {record['step']}: {loss}validation loss {record['val_loss']:.4f}"
             tqdm.write(line + (f", accuracy {record['val_accuracy']:.2%}" if "val_accuracy" in record else ""))
             sys.stdout.flush()
         if self.events:

@@ -29,7 +29,7 @@ FIXED: tuple[str, ...] = (
     "train.accumulate",
     "train.carry",
 )
-FIXED += ("finetune.", "head.", "optim.method")
+FIXED += ("finetune.", "head.", "optim.method", "data.weights", "data.packing")
 NOTES = {"train.batch_size": ", for all ranks together"}
 
 
@@ -85,7 +85,8 @@ def changes(folder: Path, config: RunConfig) -> list[str]:
     for key, value in dotted(plain(config)).items():
         if value != before[key] and key != "out":
             found.append(f"{key!r} was {before[key]} and is now {value}" + NOTES.get(key, ""))
-            if key.startswith(FIXED) and key != "model.dropout":
+            is_reference = key == "init" and config.dpo.beta
+            if is_reference or (key.startswith(FIXED) and key != "model.dropout"):
                 raise MambaError(f"cannot resume: {found[-1]}; for a new run from these weights, use init={folder}")
     return found
 

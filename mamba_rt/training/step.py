@@ -51,9 +51,8 @@ def layouts_of(source: Checkpoint | None, finetune: FinetuneConfig) -> ChooseLay
 def _network(ops: Backend, config: RunConfig, init: Checkpoint | None) -> tuple[Network, Objective]:
     head = config.head
     if not head.task:
-        return LanguageModel(
-            ops, config.model, True, config.finetune, layouts_of(init, config.finetune)
-        ), CrossEntropy()
+        layouts = layouts_of(init, config.finetune)
+        return LanguageModel(ops, config.model, True, config.finetune, layouts), CrossEntropy()
     network = FloatModel(ops, config.model, head.inputs, head.outputs, config.finetune)
     return network, CrossEntropy() if head.classifies else SquaredError()
 
@@ -89,7 +88,10 @@ class TrainStep:
         self.carried = new_state() if train.carry_state else None  # from one batch to the next
         self._starts = [new_state() for _ in self.segments[1:]]  # of all but the last segment
         self._no_gradient = new_state() if segmented else None
+        self._compile(objective, init)
 
+    def _compile(self, objective: Objective, init: Checkpoint | None) -> None:
+        config, train, segmented = self.config, self.config.train, len(self.segments) > 1
         balance_loss = train.balance_loss if "moe" in config.model.kinds else 0.0
         program = functools.partial(
             LossProgram, self.network, self.shape, objective=objective, balance_loss=balance_loss
@@ -97,17 +99,29 @@ class TrainStep:
         learn = functools.partial(
             program, self.optimizer.loss_scale, True, self.recompute, Carried(self.state, self.d_state, compact=True)
         )
-        self._backward = self._last_backward = learn()
+        self._backward: Program = learn()
+        self._last_backward: Program = self._backward
         if self.optimizer.collectives:
             self._last_backward = learn(then=self.optimizer.all_reduce_gradients)
         carried = Carried(self.state, compact=True) if segmented else Carried()
         self._forward = program(dropout=True, carried=carried) if segmented else None
-        self._score = program(carried=carried)
+        self._score: Program = program(carried=carried)
         self._logits = OutputPrograms(self.network, self.shape, False, carried) if config.head.classifies else None
+
+    @property
+    def has_accuracy(self) -> bool:
+        return self.config.head.classifies
+
+    def load_reference(self, init: Checkpoint) -> None:
+        """For an objective that compares the model with another."""
+
+    def count(self, batch: DataBatch) -> int:
+        """How many of the losses that are averaged it has."""
+        return batch.scored
 
     def step(self, step: int, windows: DataBatch, meanwhile: Callable[[], None] = lambda: None) -> Loss:
         """Calls `meanwhile` whenever the device has just been given a pass to work on."""
-        parts, scored = [], sum(self.group.all_gather(windows.scored))
+        parts, scored = [], sum(self.group.all_gather(self.count(windows)))
         for part in self.passes(step, windows, scored):
             parts.append(part)
             meanwhile()
@@ -116,7 +130,7 @@ class TrainStep:
 
     def passes(self, step: int, windows: DataBatch, scored: int | None = None) -> Iterator[Pending]:
         """Adds the gradients of the mean loss over a step's batches, and gives the losses of each backward pass."""
-        scored = sum(self.group.all_gather(windows.scored)) if scored is None else scored
+        scored = sum(self.group.all_gather(self.count(windows))) if scored is None else scored
         weight, train = 1 / max(1, scored), self.config.train
         for number, batch in enumerate(map(DataBatch, *windows), step * train.accumulate):
             ending = self._backward if (number + 1) % train.accumulate else self._last_backward
@@ -144,7 +158,7 @@ class TrainStep:
         total, scored = 0.0, 0
         waiting: deque[Pending] = deque()
         for batch in batches:
-            scored += batch.scored
+            scored += self.count(batch)
             for segment in self.segments:
                 waiting.append(program(*batch.part(segment)))
                 if self._starts:
@@ -155,10 +169,14 @@ class TrainStep:
 
     def profile(self) -> list[tuple[Any, float]]:
         """Each launch of a GPU's step, with its seconds."""
-        batches, segments = self.config.train.accumulate, len(self.segments)
-        runs: list[tuple[Any, int]] = [(self._backward, batches * segments), (self.optimizer, 1)]
-        runs += [(self._forward, batches * (segments - 1))] if self._forward else []
+        runs: list[tuple[Any, int]] = [*self._launches(), (self.optimizer, 1)]
         return [timing for owner, count in runs for timing in owner.program.profile() * count]
+
+    def _launches(self) -> list[tuple[Any, int]]:
+        """The owner of each program of the passes, and how often a step runs it."""
+        batches, segments = self.config.train.accumulate, len(self.segments)
+        forward = [(self._forward, batches * (segments - 1))] if self._forward else []
+        return [(self._backward, batches * segments), *forward]
 
     def _through_time(self, batch: DataBatch, weight: float, seed: int, ending: Program) -> Iterator[Pending]:
         """Forward over the segments, keeping the state that each starts from; then back, handing on its gradient."""

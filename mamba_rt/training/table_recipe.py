@@ -17,7 +17,7 @@ from mamba_rt.nn.float_model import HeadConfig
 from mamba_rt.training.config import DataConfig, Name, TrainConfig, plain
 from mamba_rt.training.config_file import Settings
 from mamba_rt.training.head_recipe import HeadRecipe
-from mamba_rt.training.recipe import DIGEST_MARK, Data, find_files
+from mamba_rt.training.text_data import DIGEST_MARK, Data, find_files
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 

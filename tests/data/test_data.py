@@ -74,7 +74,7 @@ def test_folders_and_globs_give_their_files_in_order():
 
 def test_parquet_gives_the_tokens_of_json_lines():
     pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    rows = [dict.fromkeys(sources.FIELDS) | json.loads(line) for line in RECORDS.split("\n")[:-1]]
+    rows = [dict.fromkeys(["text", "prompt", "completion"]) | json.loads(line) for line in RECORDS.split("\n")[:-1]]
     parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet", row_group_size=2)
     assert Corpus(find(["a.parquet"]), ByteTokenizer(), 256).digest == corpus_of({"a.jsonl": RECORDS}).digest
     with pytest.raises(MambaError, match=r"'b\.parquet' is not a whole Parquet file"):
@@ -205,7 +205,7 @@ def test_carried_rows_read_on():
 
 def test_validation_predicts_each_held_out_token_once():
     held_out = Split(counting(100).corpus, 62, 38)
-    targets = np.array([batch.targets for batch in batches.validation(held_out, (3, 5), 1000)])
+    targets = np.array([batch.targets for batch in held_out.validation((3, 5), 1000)])
     assert targets[targets >= 0].tolist() == list(range(63, 100))
-    targets = np.array([batch.targets for batch in batches.validation(held_out, (3, 5), 10)])
+    targets = np.array([batch.targets for batch in held_out.validation((3, 5), 10)])
     assert targets[targets >= 0].tolist() == [*range(63, 68), *range(83, 88)]

@@ -1,6 +1,7 @@
 """Data parallelism, under a real MPI on this machine."""
 
 import importlib.util
+import json
 import os
 import shutil
 import signal
@@ -94,6 +95,17 @@ def test_two_ranks_match_one_with_twice_the_batch():
     done = mpirun(f"out=two {options}")
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("saved the model") == done.stdout.count("ranks: 2") == 1
+    train(f"out=one train.batch_size=4 {options}")
+    assert_alike("two", "one", "cpu-f64")
+
+
+def test_two_ranks_share_the_pairs_of_dpo():
+    pairs = ({"prompt": "?" * (n % 9 + 1), "chosen": str(n), "rejected": "no"} for n in range(40))
+    Path("pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    train("out=base train.steps=1")
+    options = "init=base dpo.beta=0.5 dtype=f64 data.path=pairs.jsonl train.seq_len=80 train.steps=3 optim.eps=1e-3"
+    done = mpirun(f"out=two {options}")
+    assert done.returncode == 0, done.stderr
     train(f"out=one train.batch_size=4 {options}")
     assert_alike("two", "one", "cpu-f64")
 

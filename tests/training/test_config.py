@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints import GOLDEN
 from mamba_rt.nn.stack import MIXERS
 from mamba_rt.training.config import dotted, plain
 from mamba_rt.training.config_file import read_settings
@@ -118,7 +119,8 @@ def test_bad_settings_are_refused_before_any_folder_is_made(override, message):
 
 @pytest.mark.parametrize("path", sorted(shipped("configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_configs_are_found_from_anywhere(path):
-    assert Recipe(read_settings(f"configs/{path.name}", [])).config == Recipe(read_settings(str(path), [])).config
+    keys = [] if "model" in read_settings(str(path), []) else [f"init={GOLDEN / 'mamba2-hf'}"]
+    assert Recipe(read_settings(f"configs/{path.name}", keys)).config == Recipe(read_settings(str(path), keys)).config
 
 
 @pytest.mark.parametrize("kind", sorted(MIXERS.keys() - {"attention"}))
