@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mamba_rt.backends.cpu.runtime import CompiledRuntime
+from mamba_rt.backends.cpu.runtime import CompiledRuntime, with_own_rows
 from mamba_rt.backends.interface.mamba1 import BareGradients, BareInputs, BareScan, Mamba1Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor, split
 from mamba_rt.backends.reference import CpuBackend
@@ -29,6 +29,7 @@ class Mamba1(CompiledRuntime):
     def bare_scan(self, scan: BareScan, inputs: BareInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
         if not self._knows(batch):
             return CpuBackend.bare_scan(self, scan, inputs, batch, state)
+        batch, state = with_own_rows(batch, state)
         (x, z, raw_dt, b, c), y, size = inputs, self.empty(inputs.x.shape), scan.channels * scan.state
         checkpoints = self.empty((batch.sequences * ceil_div(batch.length, CHUNK), size)) if batch.backward else None
         common = batch, scan.channels, scan.state, x, raw_dt, b, c, scan.dt_bias, scan.a_log, scan.skip, checkpoints

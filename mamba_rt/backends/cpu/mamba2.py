@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from mamba_rt.backends.cpu.runtime import with_own_rows
 from mamba_rt.backends.cpu.ssd import Recurrence, Ssd
 from mamba_rt.backends.interface.mamba2 import PENDING_TOKENS, Mamba2Scan, ScanInputs
 from mamba_rt.backends.interface.runtime import Batch, Carry, Tensor
@@ -16,7 +17,7 @@ class Mamba2(Ssd):
     ) -> tuple[Tensor, Any]:
         if not self._knows(batch):
             return super().mamba2_scan(scan, inputs, batch, state, pending)
-        shape = scan.shape
+        shape, (batch, state) = scan.shape, with_own_rows(batch, state)
         sizes = shape.heads, shape.head_dim, shape.groups, shape.state
         if pending is not None:
             tokens = pending[:, : scan.saved_tokens_width]

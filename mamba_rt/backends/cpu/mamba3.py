@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from mamba_rt.backends.cpu.runtime import with_own_rows
 from mamba_rt.backends.cpu.ssd import Recurrence, Ssd
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor, split
@@ -15,6 +16,7 @@ class Mamba3(Ssd):
     ) -> tuple[Tensor, Any]:
         if not self._knows(batch):
             return super().mamba3_scan(scan, inputs, batch, state, pending)
+        batch, state = with_own_rows(batch, state)
         shape, (scan_state, last) = scan.shape, state.split(*scan.shape.state_widths)
         if pending is not None:
             add_pending = functools.partial(through_slots(self._add_pending), scan, batch, state, pending)

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from mamba_rt.backends.cpu.compiler import instruction_set
 from mamba_rt.backends.cpu.pool import allowed_threads, encode, shared_pool
-from mamba_rt.backends.interface.runtime import Batch, Result, Tensor
+from mamba_rt.backends.interface.runtime import Batch, Carry, Result, Tensor
 from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.backends.reference.runtime import CpuRuntime
 from mamba_rt.utils.sizes import ceil_div
@@ -144,6 +144,14 @@ class CompiledRuntime(Recorder):
         """Adds each row of x to `total`, or to the row of it that `targets` names."""
         columns = max(64, TASK_SIZE // max(1, len(x)) // 64 * 64)
         self._launch("add_rows", ceil_div(x.shape[1], columns), total, x, targets, *x.shape, columns)
+
+
+def with_own_rows(batch: Batch, state: Carry) -> tuple[Batch, Carry]:
+    """Slots that a scan may only read are copied, since a scratch state has no row for a slot."""
+    if batch.slots is None or state.final is not None:
+        return batch, state
+    rows = state.initial[batch.slots]
+    return replace(batch, slots=None), Carry(rows, rows)
 
 
 def row_tasks(shape: tuple[int, ...]) -> int:
