@@ -13,10 +13,12 @@ from specimens import model, tokens
 # The reference backend rounds by the batch, but in f64 too little to change a token.
 RUNS = [
     *((case, "cpu-f64", 24) for case in ("mamba1", "mamba2", "mamba3", "attention", "dragon")),
+    *((case, "cpu-f32", 24) for case in ("mamba1", "mamba3", "attention", "moe")),
     *((case, "emulator-bf16", 9) for case in ("mamba3", "attention")),
     *((case, "cuda-bf16", 60) for case in ("mamba1", "mamba3", "attention")),
 ]
 SPECULATING = [
+    *((case, "cpu-f32") for case in ("mamba1", "mamba2-odd", "mamba3-odd")),
     *((case, "emulator-bf16") for case in ("mamba1", "mamba2-odd", "mamba3-odd")),
     ("mamba2-tiles", "hopper-bf16"),
     *((case, "cuda-bf16") for case in ("mamba1", "mamba2-130m", "mamba3-odd")),
@@ -82,7 +84,7 @@ def assert_same(found, expected, name):
         values = [getattr(each, field) or [] for each in (found, expected)]
         if field == "top_logprobs":
             values = [[list(top.items()) for top in each] for each in values]
-        np.testing.assert_allclose(*values, atol=1e-5) if name.startswith("cpu") else assert_same_bits(*values)
+        np.testing.assert_allclose(*values, atol=1e-5) if name == "cpu-f64" else assert_same_bits(*values)
 
 
 @pytest.mark.parametrize(("case", "name", "count"), RUNS)

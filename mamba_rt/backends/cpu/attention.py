@@ -16,8 +16,7 @@ class Attention(CompiledRuntime):
         self._by_rows("rotate", x.shape, x, batch, rates, rotary.pairs, rotary.heads, rotary.head_dim)
 
     def paged_attention(self, shape: AttentionShape, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        if not self._knows(batch):
-            return super().paged_attention(shape, qkv, batch, pages)
+        self._note_mode(batch)
         q, kv = split(qkv, shape.channels, shape.kv_width)
         y, cache = self.empty(q.shape), (pages, batch, batch.page_table)
         self._by_rows("kv_append", kv.shape, kv, *cache)

@@ -82,8 +82,7 @@ class Layers(CompiledRuntime):
         self, x: Tensor, weight: Parameter, bias: Parameter | None, batch: Batch, state: Carry, silu: bool = True
     ) -> Tensor:
         (channels, taps), out = weight.value.shape, self.empty(x.shape)
-        if not self._knows(batch):
-            return super().conv(x, weight, bias, batch, state, silu)
+        self._note_mode(batch)
         tasks = batch.sequences * ceil_div(channels, CONV_BLOCK)
         self._launch("conv", tasks, batch, channels, taps, silu, x, weight, bias, state, out)
         return out

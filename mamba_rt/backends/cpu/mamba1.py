@@ -7,7 +7,6 @@ import numpy as np
 from mamba_rt.backends.cpu.runtime import CompiledRuntime, with_own_rows
 from mamba_rt.backends.interface.mamba1 import BareGradients, BareInputs, BareScan, Mamba1Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter, Tensor, split
-from mamba_rt.backends.reference import CpuBackend
 from mamba_rt.utils.sizes import ceil_div
 
 BLOCK, CHUNK = 32, 64  # as in mamba1.cpp
@@ -15,7 +14,8 @@ BLOCK, CHUNK = 32, 64  # as in mamba1.cpp
 
 class Mamba1(CompiledRuntime):
     def mamba1_scan(self, scan: Mamba1Scan, x: Tensor, z: Tensor, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        if not self._knows(batch) or batch.mode == "train":
+        self._note_mode(batch)
+        if batch.mode == "train":
             return super().mamba1_scan(scan, x, z, batch, state)
         parts = split(self.linear(x, scan.x_proj), *scan.widths)
         if scan.eps:
@@ -27,8 +27,7 @@ class Mamba1(CompiledRuntime):
         return self.bare_scan(scan.bare, BareInputs(x, z, self.linear(r, scan.dt_proj), b, c), batch, state)
 
     def bare_scan(self, scan: BareScan, inputs: BareInputs, batch: Batch, state: Carry) -> tuple[Tensor, Any]:
-        if not self._knows(batch):
-            return CpuBackend.bare_scan(self, scan, inputs, batch, state)
+        self._note_mode(batch)
         batch, state = with_own_rows(batch, state)
         (x, z, raw_dt, b, c), y, size = inputs, self.empty(inputs.x.shape), scan.channels * scan.state
         checkpoints = self.empty((batch.sequences * ceil_div(batch.length, CHUNK), size)) if batch.backward else None

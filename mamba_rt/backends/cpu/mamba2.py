@@ -15,8 +15,7 @@ class Mamba2(Ssd):
     def mamba2_scan(
         self, scan: Mamba2Scan, inputs: ScanInputs, batch: Batch, state: Carry, pending: Tensor = None
     ) -> tuple[Tensor, Any]:
-        if not self._knows(batch):
-            return super().mamba2_scan(scan, inputs, batch, state, pending)
+        self._note_mode(batch)
         shape, (batch, state) = scan.shape, with_own_rows(batch, state)
         sizes = shape.heads, shape.head_dim, shape.groups, shape.state
         if pending is not None:

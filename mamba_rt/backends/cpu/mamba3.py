@@ -14,8 +14,7 @@ class Mamba3(Ssd):
     def mamba3_scan(
         self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor = None
     ) -> tuple[Tensor, Any]:
-        if not self._knows(batch):
-            return super().mamba3_scan(scan, inputs, batch, state, pending)
+        self._note_mode(batch)
         batch, state = with_own_rows(batch, state)
         shape, (scan_state, last) = scan.shape, state.split(*scan.shape.state_widths)
         if pending is not None:

@@ -20,7 +20,6 @@ from mamba_rt.utils.sizes import ceil_div
 ALIGNMENT = 64  # bytes, so that no vector straddles two cache lines
 TASK_SIZE = 1 << 14  # values in a task of a kernel that goes row by row
 MAX_RECORDED_BYTES = 64 << 20  # of temporaries. A step with more is so long that Python's share does not matter
-MODES = "train", "prefill", "decode"  # that the kernels know
 
 
 @dataclass
@@ -117,13 +116,12 @@ class CompiledRuntime(Recorder):
 
         return replay
 
-    def _knows(self, batch: Batch) -> bool:
-        """Whether the kernels serve this batch. Every op that takes one asks, so a recording learns its mode here."""
+    def _note_mode(self, batch: Batch) -> None:
+        """Every op that takes a batch calls this, since only a decode program is recorded."""
         if self._recording and batch.mode == "decode":
             self._recording.decodes = True
         elif batch.mode != "decode":
             self._recording = None
-        return batch.mode in MODES
 
     def _launch(self, kernel: str, tasks: int, *arguments: Any) -> None:
         launch = encode(kernel, tasks, arguments)
