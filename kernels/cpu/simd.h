@@ -14,6 +14,8 @@ constexpr Int LANES = 16;
 constexpr Int LANES = 8;  // one register of AVX2, or two of NEON
 #endif
 
+constexpr Int LINE = 16;  // floats in a cache line
+
 template <class T, Int N = LANES>
 using Vector = T __attribute__((ext_vector_type(N)));
 using Vec = Vector<float>;

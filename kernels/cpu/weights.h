@@ -1,5 +1,5 @@
 // The forms of a weight matrix. Each reads four rows side by side, as f32: `read(rows, first, end, use)` calls
-// `use(column, vectors)` for ascending columns, and meanwhile prefetches the next four rows.
+// `use(column, vectors)` for ascending columns, and meanwhile prefetches rows that follow.
 #pragma once
 #include "kernel.h"
 
@@ -32,6 +32,14 @@ INLINE Vec from_e4m3(Words code) {
   return Vec(Words(magnitude) | (code & 128) << 24);
 }
 
+// The whole numbers from -255 up. Loading them is cheaper than converting them.
+constexpr struct Ramp {
+  float values[256 + LANES];
+  constexpr Ramp() {
+    for (int i = 0; i < 256 + LANES; i++) values[i] = i - 255;
+  }
+} RAMP;
+
 template <Format FORMAT>
 struct Quantized {
   Matrix<u8> codes;
@@ -40,6 +48,7 @@ struct Quantized {
   Int group_size;
 
   static constexpr bool WHOLE_VECTORS = true;
+  static constexpr Int AHEAD = 8192;  // bytes of codes that are prefetched
   // Of int4, the low nibbles hold a group's first half, and the high ones its second.
   static constexpr int PARTS = FORMAT == Format::INT4 ? 2 : 1;
 
@@ -52,42 +61,38 @@ struct Quantized {
   template <int SIZE>
   INLINE void read_groups(const Int (&rows)[4], Int first, Int end, auto use) const {
     constexpr int BYTES = SIZE / PARTS;
-    Int groups = (end - first) / SIZE;
-    float scale[4][SPAN / SIZE + LANES], offset[4][SPAN / SIZE + LANES];
     const u8* from[4];
-    UNROLL for (int r = 0; r < 4; r++) {
-      from[r] = codes[rows[r]] + first / PARTS;
-      EACH_VECTOR(i, n, groups) {
-        Vec own = load(scales[rows[r]] + first / SIZE + i, n);
-        store(scale[r] + i, own);
-        store(offset[r] + i, -own * __builtin_convertvector(load(zeros[rows[r]] + first / SIZE + i, n), Vec));
-      }
-    }
+    UNROLL for (int r = 0; r < 4; r++) from[r] = codes[rows[r]];
 
-    // The rows that come after the next four are prefetched in the order in which they lie.
-    const u8* ahead = codes[rows[0]] + 8 * codes.stride + 4 * first / PARTS;
-    for (Int group = 0; group < groups; group++) {
+    // Later rows are prefetched in the order in which they lie.
+    const u8* ahead = codes[rows[0]] + AHEAD;
+    __builtin_prefetch(scales[rows[0]] + AHEAD / BYTES);
+    __builtin_prefetch(scales[rows[0]] + AHEAD / BYTES + LINE);
+    __builtin_prefetch(zeros[rows[0]] + AHEAD / BYTES);
+    for (Int group = u32(first) / SIZE; group < u32(end) / SIZE; group++) {
+      float scale[4];
+      u8 zero[4];
+      UNROLL for (int r = 0; r < 4; r++) scale[r] = scales[rows[r]][group], zero[r] = zeros[rows[r]][group];
       UNROLL for (int column = 0; column < SIZE; column += LANES) {
-        if (column % (16 * PARTS) == 0) __builtin_prefetch(ahead + 4 * (group * SIZE + column) / PARTS);
+        if (column % (16 * PARTS) == 0) __builtin_prefetch(ahead + 4 * (group * BYTES + column / PARTS));
         Vec w[4];
         UNROLL for (int r = 0; r < 4; r++) {
           Words code = __builtin_convertvector(load(from[r] + group * BYTES + column % BYTES), Words);
-          w[r] = weights_of(column < BYTES ? code : code >> 4, scale[r][group], offset[r][group]);
+          w[r] = weights_of(column < BYTES ? code : code >> 4, scale[r], zero[r]);
         }
-        use(first + group * SIZE + column, w);
+        use(group * SIZE + column, w);
       }
     }
   }
 
   // int4 ignores all but the low nibble.
-  static INLINE Vec weights_of(Words code, float scale, float offset) {
-    auto scaled = [&](Vector<int> numbers) { return __builtin_convertvector(numbers, Vec) * scale + offset; };
+  static INLINE Vec weights_of(Words code, Vec scale, u8 zero) {
     if (FORMAT == Format::FP8) return from_e4m3(code) * scale;
-    if (FORMAT == Format::INT8) return scaled(Vector<int>(code));
+    const float* levels = RAMP.values + 255 - zero;  // code - zero, for each code in turn
 #ifdef __AVX512F__
-    return __builtin_ia32_permvarsf512(scaled(lane_numbers()), Vector<int>(code));  // one vector holds all 16 weights
-#else
-    return scaled(Vector<int>(code & 15));
+    if (FORMAT == Format::INT4) return __builtin_ia32_permvarsf512(load(levels) * scale, Vector<int>(code));
 #endif
+    Vec offset = levels[0] * scale;
+    return __builtin_convertvector(Vector<int>(FORMAT == Format::INT4 ? code & 15 : code), Vec) * scale + offset;
   }
 };
