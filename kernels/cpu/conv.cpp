@@ -46,6 +46,8 @@ struct Convolution {
 };
 
 struct Conv : Convolution {
+  static constexpr Int AHEAD = 4;  // tokens that are prefetched: their rows lie too far apart for the hardware to do it
+
   Floats out;
 
   void run(Int task) const {
@@ -56,6 +58,8 @@ struct Conv : Convolution {
       window_at(window, part, t);
       float* to = token(out, {}, part, t);
       EACH_VECTOR(i, n, part.width) {
+        __builtin_prefetch(token(x, {}, part, t + AHEAD) + i);
+        __builtin_prefetch(to + AHEAD * out.stride + i);
         Vec total = filtered(window, filter, part, i, n);
         store(to + i, activate ? silu(total) : total, n);
       }

@@ -5,6 +5,7 @@
 struct SsdScan : Ssd {
   static constexpr Int RUN = 16;                   // tokens times the rank, whose keys and queries stay in the L1 cache
   static constexpr int WIDE = LANES == 16 ? 4 : 2;  // vectors
+  static constexpr Int AHEAD = 1024;                // floats of the state that are prefetched
 
   Floats y;
   Carry state;
@@ -70,7 +71,10 @@ struct SsdScan : Ssd {
     Vec s[VECTORS][4];
     UNROLL for (int j = 0; j < 4; j++) {
       const float* from = tile + min(j, channels - 1) * size + first;
-      UNROLL for (int i = 0; i < VECTORS; i++) s[i][j] = load(from + i * LANES, n);
+      UNROLL for (int i = 0; i < VECTORS; i++) {
+        s[i][j] = load(from + i * LANES, n);
+        __builtin_prefetch(from + i * LANES + AHEAD);
+      }
     }
     for (; token < end; token += rank) {
       for (Step* step = token; step < token + rank; step++) {
