@@ -1,6 +1,6 @@
 """Train and run Mamba models.
 
-These names, `mamba_rt.operators` and `mamba_rt.harness` are the public API; other submodules are private.
+These names and the modules `operators`, `pytorch` and `harness` are the public API; other submodules are private.
 """
 
 import importlib
