@@ -150,6 +150,7 @@ class Bench:
         began, before = time.perf_counter(), self.ops.free_bytes()
         engine = Engine(self.model, self.options.max_sequences, prefill_tokens=self.options.prefill_tokens)
         self._engine_bytes = before - self.ops.free_bytes() if before else engine._loop.runner.cache.states.nbytes
+        gc.freeze()  # as the server does
         print(f"an engine for {engine.max_sequences} started in {time.perf_counter() - began:.0f} s", flush=True)
         return engine
 
@@ -225,7 +226,7 @@ def _tokenizer(size: int) -> JsonTokenizer:
 
 def _benches(options: argparse.Namespace) -> Iterator[tuple[Bench, list[str]]]:
     for size, rows in itertools.groupby(options.rows, key=lambda row: row.split(":")[0]):
-        gc.unfreeze()  # after a server
+        gc.unfreeze()  # the last size's engine
         gc.collect()
         network = LanguageModel(open_backend(options.device), model_config("mamba2", size))
         network.ops.reserve("use a smaller model")
