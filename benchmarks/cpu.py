@@ -23,7 +23,8 @@ from mamba_rt.cli.malloc import keep_freed_memory
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.lm import LanguageModel
 from mamba_rt.nn.quantization import layouts_for, quantize
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from mamba_rt.utils import schema
 from timing import model_config
@@ -91,7 +92,7 @@ def inference(options: argparse.Namespace, name: str) -> None:
 def our_step(device: str, family: str) -> tuple[LanguageModel, Callable[[], None]]:
     network = LanguageModel(open_backend(device, "f32"), model_config(family, "tiny"), training=True)
     network.parameters.initialize(0)
-    optimizer = AdamW(network.parameters, OptimConfig())
+    optimizer = Optimizer(network.parameters, OptimConfig())
     optimizer.reset()
     learn = LossProgram(network, (BATCH, LENGTH), optimizer.loss_scale)
     ids = np.random.default_rng(0).integers(256, size=(BATCH, LENGTH + 1))

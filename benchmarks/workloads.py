@@ -23,8 +23,8 @@ from mamba_rt.cli import plain_errors
 from mamba_rt.cli.profiling import table
 from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from timing import model_config, seconds
 
@@ -61,7 +61,7 @@ def fill(network: LanguageModel) -> None:
 
 def train(network: LanguageModel, batch: int, length: int, recompute: Recompute = "none") -> Measured:
     """The whole step: upload, forward, loss, backward, clipping and AdamW."""
-    optimizer = AdamW(network.parameters, OptimConfig())
+    optimizer = Optimizer(network.parameters, OptimConfig())
     learn = LossProgram(network, (batch, length), optimizer.loss_scale, recompute=recompute)
     network.ops.reserve("use a smaller batch")
     fill(network)

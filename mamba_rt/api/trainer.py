@@ -22,7 +22,8 @@ from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training import archive
 from mamba_rt.training.config import plain
 from mamba_rt.training.sequences import SequencePasses
@@ -84,7 +85,7 @@ class Trainer:
 
         ops = open_backend(device, dtype)
         network = LanguageModel(ops, config, True, settings.finetune, layouts_of(source, settings.finetune))
-        self._parameters, self._optimizer = network.parameters, AdamW(network.parameters, settings.optim)
+        self._parameters, self._optimizer = network.parameters, Optimizer(network.parameters, settings.optim)
         self._passes = SequencePasses(network, self._optimizer.loss_scale, settings.recompute, settings.batch_tokens)
         ops.reserve("use LoRA, perhaps over quantised weights, or a smaller model")
         self._parameters.initialize(seed, adapters_only=source is not None)

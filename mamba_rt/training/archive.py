@@ -10,7 +10,7 @@ import numpy as np
 from mamba_rt.backends.interface.runtime import Tensor
 from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.parameters import Entry, Parameters
-from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.utils.errors import MambaError
 
 NAME = "training.npz"
@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 class Archive:
     """Arrays go by the parameters' names, so the file depends on neither the flat buffers' layout nor the ranks."""
 
-    def __init__(self, optimizer: AdamW, group: ProcessGroup = ALONE, extra: Iterable[Stored] = ()) -> None:
+    def __init__(self, optimizer: Optimizer, group: ProcessGroup = ALONE, extra: Iterable[Stored] = ()) -> None:
         self.optimizer, self.parameters, self.ops = optimizer, optimizer.parameters, optimizer.ops
         self.group, self.extra = group, list(extra)
 

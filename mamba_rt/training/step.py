@@ -19,7 +19,7 @@ from mamba_rt.nn.finetune import FinetuneConfig
 from mamba_rt.nn.float_model import FloatModel
 from mamba_rt.nn.formats import ChooseLayouts
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.config import RunConfig
 from mamba_rt.training.objectives import CrossEntropy, Network, Objective, SquaredError
 from mamba_rt.training.passes import Carried, LossProgram, OutputPrograms
@@ -72,7 +72,7 @@ class TrainStep:
         self.ops, self.config, self.group, train = ops, config, group, config.train
         self.recompute = automatic if train.recompute == "auto" else train.recompute
         self.network, objective = _network(ops, config, init)
-        self.optimizer = AdamW(self.network.parameters, config.optim, group)
+        self.optimizer = Optimizer(self.network.parameters, config.optim, group)
         self._first_seed = int(np.random.default_rng(config.seed).integers(1 << 63))  # each pass's dropout has the next
         self._first_seed += group.rank << 44
         self.rows = group.shards(slice(0, train.batch_size))[group.rank]

@@ -6,8 +6,8 @@ import pytest
 from backends import GPU, assert_same_bits, tensor
 from families import MAIN, WIDE, paired
 from mamba_rt.api.model import Model
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import logits_in_pieces, model, network, tokens
 
@@ -23,7 +23,7 @@ DECODES_ALIKE = [(case, name) for case, name in DECODES_ALIKE if "dragon" not in
 def test_the_same_seed_gives_the_same_checkpoint_with_or_without_graphs(case, name, tmp_path):
     def trained(graphs):
         net = network(case, name, training=True, graphs=graphs, dropout=0.1, vocab_size=61)
-        optimizer = AdamW(net.parameters, OptimConfig())
+        optimizer = Optimizer(net.parameters, OptimConfig())
         learn = LossProgram(net, (4, 130), optimizer.loss_scale, dropout=True)
         net.ops.write(optimizer.loss_scale, np.array([256]))
         for step in range(3):

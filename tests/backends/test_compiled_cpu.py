@@ -17,7 +17,8 @@ from mamba_rt.api.model import Model
 from mamba_rt.backends import open_backend
 from mamba_rt.backends.cpu import compiler, pool
 from mamba_rt.backends.interface.runtime import DTYPES, Parameter
-from mamba_rt.optim.adamw import AdamW, OptimConfig
+from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import logits_in_pieces, model, network, tokens, train_pass
 
@@ -134,7 +135,7 @@ def test_later_decode_steps_are_replayed_without_python(case, monkeypatch):
 @pytest.mark.parametrize("case", MAIN)
 def test_bf16_weights_act_as_their_values_in_f32(case):
     narrow, wide = (network(case, name, training=True) for name in ("cpu-bf16", "cpu-f32"))
-    optimizer, ids = AdamW(narrow.parameters, OptimConfig()), tokens(2, 20)
+    optimizer, ids = Optimizer(narrow.parameters, OptimConfig()), tokens(2, 20)
     optimizer.reset()
     LossProgram(narrow, (2, 19), optimizer.loss_scale)(ids[:, :-1], ids[:, 1:])
     optimizer.step(1e-2)

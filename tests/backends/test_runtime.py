@@ -17,8 +17,8 @@ from mamba_rt.backends.cuda.planner import plan
 from mamba_rt.backends.cuda.tensor import Buffer
 from mamba_rt.backends.interface.runtime import Parameter
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import model, network, tokens
 
@@ -73,7 +73,7 @@ def test_a_program_survives_the_arena_growing(name):
 
 def test_a_step_allocates_nothing():
     net, ids = network("mamba2", "emulator-f32", training=True), tokens(1, 9)
-    optimizer = AdamW(net.parameters, OptimConfig())
+    optimizer = Optimizer(net.parameters, OptimConfig())
     learn = LossProgram(net, (1, 8), optimizer.loss_scale)
     net.ops.reserve("")
     optimizer.reset()
@@ -86,7 +86,7 @@ def test_a_step_allocates_nothing():
 def test_what_does_not_fit_is_refused_before_anything_is_allocated():
     ops = CudaBackend(Emulator(free=1 << 30), np.float32)
     net = LanguageModel(ops, config_of("mamba2-130m"), training=True)
-    LossProgram(net, (64, 2048), AdamW(net.parameters, OptimConfig()).loss_scale)
+    LossProgram(net, (64, 2048), Optimizer(net.parameters, OptimConfig()).loss_scale)
     with pytest.raises(MambaError, match=r"needs [\d,]+ bytes .* and [\d,]+ bytes .* are free: lower the batch"):
         ops.reserve("lower the batch")
     assert ops.device.allocations == 0

@@ -12,8 +12,8 @@ from checkpoints import CASES, GOLDEN, HYBRIDS, copy_of, opened
 from families import paired
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint import Checkpoint
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from rounding import BITS
 from tolerances import assert_loss_close, assert_within_rounding, failing
@@ -126,7 +126,7 @@ def test_greedy_tokens(case, name):
 def test_adamw_losses(case, name):
     net, expected = opened(GOLDEN / case, name, training=True), expected_of(case)
     inputs, targets = expected["tokens"][:, :-1], expected["tokens"][:, 1:]
-    optimizer = AdamW(net.parameters, OptimConfig(betas=(0.9, 0.95), weight_decay=0.1, vector_decay=0.1, clip=0.5))
+    optimizer = Optimizer(net.parameters, OptimConfig(betas=(0.9, 0.95), weight_decay=0.1, vector_decay=0.1, clip=0.5))
     learner = LossProgram(net, inputs.shape, optimizer.loss_scale)
     # In f16, a modest loss scale: a step that overflowed would be skipped.
     net.ops.write(optimizer.loss_scale, np.array([256 if optimizer.scales_loss else 1]))

@@ -7,8 +7,8 @@ from backends import assert_same_bits, backend, tensor
 from mamba_rt import MambaError
 from mamba_rt.api.model import Model
 from mamba_rt.backends.interface.runtime import DTYPES, Parameter
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import network, tokens
 
@@ -52,7 +52,7 @@ def test_the_three_products_round_as_numpy_does(name, shape):
 
 def trained(name):
     net = network("mamba2", name, training=True, d_model=128, n_layer=1, vocab_size=61)
-    optimizer, ids = AdamW(net.parameters, OptimConfig()), tokens(2, 41)
+    optimizer, ids = Optimizer(net.parameters, OptimConfig()), tokens(2, 41)
     learn = LossProgram(net, (2, 40), optimizer.loss_scale)
     optimizer.reset()
     losses = []

@@ -14,8 +14,8 @@ from families import STACKED, config_of
 from mamba_rt.backends import planning_backend
 from mamba_rt.nn.finetune import FinetuneConfig
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import network, positions, tokens, train_pass, weights_of
 from tolerances import assert_within_rounding
@@ -73,7 +73,7 @@ def test_frozen_matrices_cost_two_bytes_a_value_and_no_product():
     def plan(**keys):
         ops = planning_backend("bf16")
         net = LanguageModel(ops, config_of("mamba2", d_model=768), True, FinetuneConfig(**keys))
-        optimizer = AdamW(net.parameters, OptimConfig())
+        optimizer = Optimizer(net.parameters, OptimConfig())
         launches = LossProgram(net, (1, 256), optimizer.loss_scale).program.launches
         lasting = ops.memory.planned_bytes - ops.memory.arena_wanted
         return lasting / net.parameters.count, sum(

@@ -16,8 +16,8 @@ from mamba_rt.backends.interface.extras import projections
 from mamba_rt.engine.loop import Loop
 from mamba_rt.engine.runner import Room
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from runs import metrics, move_in, refusal, train
 from specimens import logits_in_pieces, model, network, positions, share_projections, tokens, train_pass, weights_of
@@ -76,7 +76,7 @@ def test_a_training_pass_matches_the_reference(case, name):
 @pytest.mark.parametrize(("case", "name"), [("mamba2", "cpu-f32"), ("dragon", "cpu-f32"), *KERNELS])
 def test_the_codes_follow_each_update(case, name):
     net, ids = network(case, name, training=True, ternary=True), BATCH[0]
-    optimizer = AdamW(net.parameters, OptimConfig())
+    optimizer = Optimizer(net.parameters, OptimConfig())
     optimizer.reset()
     LossProgram(net, (2, 20), optimizer.loss_scale)(ids[:, :-1], ids[:, 1:])
     optimizer.step(0.05)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from backends import ALL, assert_same_bits
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from specimens import network
 
 RATE = 0.02
@@ -14,7 +14,7 @@ RATE = 0.02
 def stepped(case, name, method="muon", spoiled=False):
     """How far two steps move each parameter, and the weights and gradients that they had."""
     parameters = network(case, name, training=True, n_layer=2).parameters
-    optimizer, ops = AdamW(parameters, OptimConfig(method=method, clip=0.0)), parameters.ops
+    optimizer, ops = Optimizer(parameters, OptimConfig(method=method, clip=0.0)), parameters.ops
     optimizer.reset()
     before = {key: parameters.read(key) for key in parameters.learned}
     gradients = np.random.default_rng(0).normal(0, 0.01, (2, parameters.size)).astype(np.float32)

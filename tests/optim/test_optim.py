@@ -5,15 +5,14 @@ import pytest
 
 from backends import ALL, assert_same_bits
 from mamba_rt.backends.interface.core import Status
-from mamba_rt.optim import adamw
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from specimens import network
 
 
 def prepared(name, **settings):
     net = network("mamba2", name, training=True)
-    optimizer = AdamW(net.parameters, OptimConfig(**settings))
+    optimizer = Optimizer(net.parameters, OptimConfig(**settings))
     optimizer.reset()
     return net.ops, net.parameters, optimizer
 
@@ -40,7 +39,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing(name):
 
 @pytest.mark.parametrize("name", ["emulator-f16", "cuda-f16"])
 def test_the_loss_scale_follows_overflows(name, monkeypatch):
-    monkeypatch.setattr(adamw, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("mamba_rt.optim.optimizer.GROWTH_INTERVAL", 2)
     ops, parameters, optimizer = prepared(name)
     scales = []
     for value in (np.inf, np.inf, 1, 1, 1):

@@ -11,8 +11,8 @@ from checkpoints import GOLDEN, HYBRIDS, assert_same_weights, copy_of, opened, w
 from mamba_rt import checkpoint, load
 from mamba_rt.api.model import Model
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer
-from mamba_rt.optim.adamw import AdamW
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
 from specimens import network, tokens
 
@@ -45,7 +45,7 @@ MODELS = {
 
 
 def trained(net):
-    optimizer, ids = AdamW(net.parameters, OptimConfig()), tokens(2, 33, seed=1)
+    optimizer, ids = Optimizer(net.parameters, OptimConfig()), tokens(2, 33, seed=1)
     learner = LossProgram(net, (2, 32), optimizer.loss_scale)
     optimizer.reset()
     for _ in range(5):

@@ -22,7 +22,7 @@ from mamba_rt.backends.interface.core import Status
 from mamba_rt.checkpoint import backbone
 from mamba_rt.checkpoint.backbone import Settings
 from mamba_rt.nn.float_model import FloatModel
-from mamba_rt.optim.adamw import AdamW
+from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, path_text
@@ -64,7 +64,7 @@ class Backbone:
         self._rules = StateRules(self._network, settings.capacity)
         self._make_passes = functools.partial(ArrayPasses, self._network, self._rules)
         self._parameters = self._network.parameters
-        self._optimizer = AdamW(self._parameters, settings.optim)
+        self._optimizer = Optimizer(self._parameters, settings.optim)
         ops.reserve("use a smaller model")
         self._optimizer.reset()
         self._inference = functools.lru_cache(KEPT_SHAPES)(functools.partial(self._make_passes, learning=False))

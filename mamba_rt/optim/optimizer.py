@@ -16,7 +16,7 @@ FIRST_LOSS_SCALE = 2.0**16  # in f16; other types have the range to do without
 GROWTH_INTERVAL = 1000  # clean updates before the loss scale doubles
 
 
-class AdamW:
+class Optimizer:
     """Building one takes no memory yet; `reset` comes before the first step, unless the tensors are restored.
 
     In a group, each rank keeps the moments of one shard of the weights, updates that shard and sends it to the others.
