@@ -7,6 +7,7 @@ dpo:
 
 train:
   epochs: 1
+  batch_size: 1
   seq_len: 4096  # a pair shares a row
 
 optim:

@@ -8,7 +8,7 @@ data:
 
 train:
   epochs: 2
-  batch_size: 4
+  batch_size: 2
   seq_len: 2048
   recompute: auto
   eval_every: 200

@@ -91,11 +91,11 @@ class Adapter:
 
 class _Scales:
     def __init__(self, keys: Keys) -> None:
-        self.alpha = schema.convert(float, keys.get("lora_alpha", 8), "lora_alpha")
+        self.alpha = schema.convert(schema.NotNegative, keys.get("lora_alpha", 8), "lora_alpha")
         self.by_root = schema.convert(bool, keys.get("use_rslora", False), "use_rslora")
         try:
             self.patterns = {
-                re.compile(rf"(.*\.)?({pattern})"): schema.convert(float, alpha, "alpha_pattern")
+                re.compile(rf"(.*\.)?({pattern})"): schema.convert(schema.NotNegative, alpha, "alpha_pattern")
                 for pattern, alpha in section_of(keys, "alpha_pattern").items()
             }
         except re.error as error:

@@ -31,6 +31,7 @@ from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
 
 ADVICE = "lower 'train.batch_size' and raise 'train.accumulate', set train.recompute=layers, or use a smaller model"
+FEW_STEPS = 10
 
 
 def train(settings: Settings, config_name: str, resume: bool, group: ProcessGroup = ALONE) -> int:
@@ -200,5 +201,7 @@ def _describe(recipe: Recipe, train_step: TrainStep, counted: bool = True) -> No
         f"steps: {steps}of {train.step_tokens:,} tokens"
         + (f", for train.epochs={train.epochs:g}" if train.epochs else "")
     )
+    if counted and train.epochs and train.steps < FEW_STEPS:
+        print("note: for more steps from so little data, lower 'train.seq_len' or 'train.batch_size'")
     if train.recompute == "auto":
         print(f"recompute: {train_step.recompute}")

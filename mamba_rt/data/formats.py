@@ -164,9 +164,13 @@ def _text(fields: Fields, name: str) -> str:
 
 def _integers(fields: Fields, name: str) -> np.ndarray:
     values = _structured(fields, name)
-    if not isinstance(values, list) or not all(isinstance(each, int) and abs(each) < 1 << 31 for each in values):
+    if not isinstance(values, list) or not all(map(_is_whole, values)):
         raise MambaError(f"{name!r} must be a list of whole numbers")
     return np.array(values, np.int64)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1 << 31 and value == int(value)
 
 
 def _text_or_messages(fields: Fields, name: str) -> str | list[Message]:

@@ -6,7 +6,7 @@ import pytest
 from backends import ALL, assert_same_bits
 from mamba_rt.backends.interface.core import Status
 from mamba_rt.optim.config import OptimConfig
-from mamba_rt.optim.optimizer import Optimizer
+from mamba_rt.optim.optimizer import FIRST_LOSS_SCALE, Optimizer
 from specimens import network
 
 
@@ -45,7 +45,7 @@ def test_the_loss_scale_follows_overflows(name, monkeypatch):
     for value in (np.inf, np.inf, 1, 1, 1):
         ops.write(parameters.grads, np.full(parameters.size, value))
         optimizer.step(0.1)
-        scales.append(ops.read(optimizer.loss_scale)[0] / adamw.FIRST_LOSS_SCALE)
+        scales.append(ops.read(optimizer.loss_scale)[0] / FIRST_LOSS_SCALE)
     assert scales == [0.5, 0.25, 0.25, 0.5, 0.5]
     assert Status(*ops.read(optimizer.status))[:2] == (3, 2)
 
