@@ -24,6 +24,7 @@ CUT_TRIES = 64  # neighbouring places tried for a cut
 AGREEMENT = 8  # tokens before a cut that must come out the same from the whole piece and from its margin alone
 CONTEXT = 4  # tokens of a prompt that a decoder sees first: some tokenizers drop a text's leading space
 CHARACTER_TOKENS = 4  # a character takes at most one token for each of its UTF-8 bytes
+LONG_WAIT = 64  # tokens of broken text. More are decoded only as their number doubles, or the time would be quadratic
 
 
 class Tokenizer(Protocol):
@@ -162,6 +163,8 @@ class JsonTokenizer:
             known = token is not None and 0 <= token < self.vocab_size and self._library.id_to_token(token) is not None
             if token is not None and known:
                 waiting.append(int(token))
+            if known and len(waiting) > LONG_WAIT and len(waiting).bit_count() > 1:
+                return ""
             before, after = self._decode(given), self._decode(given + waiting)
             if known and after.endswith(REPLACEMENT):  # perhaps in the middle of a character
                 return ""

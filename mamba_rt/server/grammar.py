@@ -43,14 +43,14 @@ class Vocabulary:
     """The bytes of each token."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: Sequence[int]) -> None:
-        self._tokenizer, self._size, self._spare = tokenizer, size, tokenizer.vocab_size
+        self.tokenizer, self._size, self._spare = tokenizer, size, tokenizer.vocab_size
         # llguidance needs an end-of-text token, so a tokenizer without one gets its next id for that.
         self._ends = [token for token in stop_ids if token < self._spare] or [self._spare]
         self.end_ids = tuple(token for token in self._ends if token < size)  # that a grammar may let the model draw
 
     @functools.cached_property
     def table(self) -> LLTokenizer:
-        definition = self._tokenizer.definition()
+        definition = self.tokenizer.definition()
         if self._spare in self._ends:
             flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
             spare = {"id": self._spare, "content": "<|spare|>", "special": True, **flags}
@@ -93,7 +93,7 @@ class Vocabulary:
         return ["start: TEXT | lead calls", "TEXT: /(.|\\n)*/", lead, *rules]
 
     def _tag(self, text: str) -> str:
-        first, *others = self._tokenizer.encode(text).tolist()
+        first, *others = self.tokenizer.encode(text).tolist()
         return f"<[{first}]>" if not others and self.table.is_special_token(first) else json.dumps(text)
 
 

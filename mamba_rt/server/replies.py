@@ -1,9 +1,8 @@
 """Turns the engine's outputs into OpenAI's objects. A whole reply is made as one chunk of all its outputs would be."""
 
-import codecs
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from mamba_rt.engine.output import Alternatives, Output
@@ -119,7 +118,10 @@ class CompletionReply(Reply):
                 ids = prompt.ids.tolist()
                 echoed = [Scored(ids[0], None, {}), *map(Scored, ids[1:], first.prompt_logprobs, tops)]
                 scored = echoed[prompt.hidden :] + scored
-            logprobs = self._logprobs(scored, self._offsets.setdefault(index, _Offsets()))
+            if is_first:
+                unsaid = prompt.ids[: prompt.hidden] if self.order.params.prompt_logprobs else prompt.ids
+                self._offsets[index] = _Offsets(self.vocabulary.tokenizer.decoder(unsaid))
+            logprobs = self._logprobs(scored, self._offsets[index])
         text = (prompt.echo if is_first else "") + _text(outputs)
         return {"text": text, "logprobs": logprobs, "finish_reason": outputs[-1].finish}
 
@@ -134,19 +136,19 @@ class CompletionReply(Reply):
             "tokens": [self.spelling(each.token) for each in scored],
             "token_logprobs": [each.logprob for each in scored],
             "top_logprobs": list(map(likeliest, scored)),
-            "text_offset": [offsets.of_next(self.vocabulary.bytes_of(each.token)) for each in scored],
+            "text_offset": [offsets.of_next(each.token) for each in scored],
         }
 
 
 class _Offsets:
     """Counts the characters before each token of a choice."""
 
-    def __init__(self) -> None:
-        self._utf8, self._length = codecs.getincrementaldecoder("utf-8")(errors="replace"), 0
+    def __init__(self, decode: Callable[[int], str]) -> None:
+        self._decode, self._length = decode, 0
 
-    def of_next(self, token: bytes) -> int:
+    def of_next(self, token: int) -> int:
         offset = self._length
-        self._length += len(self._utf8.decode(token))
+        self._length += len(self._decode(token))
         return offset
 
 

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from chat_models import sentence_piece
 from checkpoints import assert_refused
 from mamba_rt import MambaError
 from mamba_rt.checkpoint import Checkpoint
@@ -29,23 +30,6 @@ def byte_level():
     definition = ByteTokenizer.definition() | {"added_tokens": [special(257, "<|endoftext|>"), special(258, "<stop>")]}
     definition["model"]["vocab"]["th"], definition["model"]["merges"] = 256, ["t h"]
     return definition
-
-
-def sentence_piece():
-    """In Mistral's style: a mark for spaces, of which the first is dropped, and bytes for unknown characters."""
-    pytest.importorskip("tokenizers")
-    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "▁a"]
-    vocab = {piece: token for token, piece in enumerate(pieces)}
-    mark = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    unmark = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
-    unmark += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "normalizer": {"type": "Sequence", "normalizers": mark},
-        "decoder": {"type": "Sequence", "decoders": unmark},
-        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": ["▁ a"]},
-    }
 
 
 def gpt2():
@@ -163,6 +147,15 @@ def test_a_git_lfs_pointer_is_named(tmp_path):
 def test_a_decoder_gives_just_what_follows_the_prompt(tokenizer, prompt, sequel):
     ids, start = tokenizer.encode(prompt + sequel).tolist(), len(tokenizer.encode(prompt))
     assert "".join(map(tokenizer.decoder(ids[:start]), [*ids[start:], None])) == sequel
+
+
+@pytest.mark.parametrize("definition", [byte_level, sentence_piece])
+def test_a_long_run_of_broken_text_takes_linear_work_and_loses_nothing(definition, monkeypatch):
+    tokenizer, lengths, text = JsonTokenizer(definition()), [], "\ufffd" * 1000 + "漢 a"
+    decode = tokenizer._decode
+    monkeypatch.setattr(tokenizer, "_decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    assert "".join(streamed(tokenizer, tokenizer.encode(text))) == text
+    assert sum(lengths) < 20_000
 
 
 def test_a_decoder_finishes_a_character_that_the_prompt_began(tokenizer):

@@ -50,3 +50,20 @@ def chat_model(folder):
         (folder / name).write_text(json.dumps(keys))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def sentence_piece():
+    """In Mistral's style: a mark for spaces, of which the first is dropped, and bytes for unknown characters."""
+    pytest.importorskip("tokenizers")
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "a", "▁a"]
+    vocab = {piece: token for token, piece in enumerate(pieces)}
+    mark = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    unmark = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}]
+    unmark += [{"type": "Fuse"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": {"type": "Sequence", "normalizers": mark},
+        "decoder": {"type": "Sequence", "decoders": unmark},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": ["▁ a"]},
+    }

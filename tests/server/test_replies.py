@@ -1,4 +1,4 @@
-"""Calls of tools, in replies that a model with random weights would never write."""
+"""Calls of tools, and other replies that a model with random weights would never write."""
 
 import json
 
@@ -8,10 +8,13 @@ pytest.importorskip("llguidance")
 pytest.importorskip("tokenizers")
 
 import mamba_rt
-from chat_models import HELLO, chat_model
+from chat_models import HELLO, chat_model, sentence_piece
+from mamba_rt import SamplingParams
 from mamba_rt.checkpoint.tokenizer import ByteTokenizer, JsonTokenizer
+from mamba_rt.engine.output import Output
 from mamba_rt.server.grammar import Vocabulary
-from mamba_rt.server.orders import Limits, OrderReader
+from mamba_rt.server.orders import Limits, Order, OrderReader, Prompt
+from mamba_rt.server.replies import CompletionReply
 from mamba_rt.server.tools import CLOSE, OPEN, CallReader, Tools
 
 
@@ -59,6 +62,15 @@ def test_what_a_grammar_for_calls_allows(tags):
     assert allowed(required=True, parallel=False) == {"one"}
     assert allowed() == {"text", "json", "one", "two", "both"}
     assert allowed({"type": "array"}) == {"json", "one", "two"}
+
+
+def test_offsets_follow_the_text_of_a_tokenizer_that_adds_a_space():
+    tokenizer = JsonTokenizer(sentence_piece())
+    ids = tokenizer.encode("a é a")
+    order = Order([Prompt(ids, "a é a")], SamplingParams(1, logprobs=True, prompt_logprobs=True), 1, False, False)
+    output = Output(0, ids[:1].tolist(), " a", [0.0], None, "length", len(ids), 0, prompt_logprobs=[0.0] * 4)
+    (choice,) = CompletionReply(order, "m", Vocabulary(tokenizer, 259, [])).whole({0: [output]})["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("a é a a", [0, 1, 2, 2, 3, 5])
 
 
 def test_a_template_that_knows_tools_gets_them_and_earlier_calls_as_objects(tmp_path):
