@@ -196,11 +196,9 @@ def _describe(recipe: Recipe, train_step: TrainStep, counted: bool = True) -> No
         print(f"finetune: {learned:,} parameters learn" + (f", with LoRA on {adapted} matrices" if adapted else ""))
     if recipe.overruled:
         print(f"note: the model is that of {recipe.config.init!r}, which overrules {', '.join(recipe.overruled)}")
-    steps = f"{train.steps:,} " if counted or not train.epochs else ""
-    print(
-        f"steps: {steps}of {train.step_tokens:,} tokens"
-        + (f", for train.epochs={train.epochs:g}" if train.epochs else "")
-    )
+    steps = f"{train.steps:,}" if counted or not train.epochs else "each"
+    cause = f", for train.epochs={train.epochs:g}" if train.epochs else ""
+    print(f"steps: {steps} of {train.step_tokens:,} tokens{cause}")
     if counted and train.epochs and train.steps < FEW_STEPS:
         print("note: for more steps from so little data, lower 'train.seq_len' or 'train.batch_size'")
     if train.recompute == "auto":

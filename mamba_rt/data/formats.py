@@ -54,7 +54,8 @@ Document = str | Completion | Conversation | Ready
 
 def fitting(fields: Fields) -> list[str]:
     """The formats that a record could have. A table leaves the cells of the others empty."""
-    present = [name for name, needed in REQUIRED.items() if all(fields.get(each) is not None for each in needed)]
+    given = {name for name, value in fields.items() if value is not None}
+    present = [name for name, needed in REQUIRED.items() if given.issuperset(needed)]
     return [name for name in present if any(fields[each] != "" for each in REQUIRED[name])] or present[:1]
 
 

@@ -12,6 +12,7 @@ from mamba_rt.checkpoint.tokenizer import PIECE, Tokenizer, with_bos
 from mamba_rt.data.formats import Completion, Conversation, Ready
 from mamba_rt.utils.errors import MambaError
 
+BATCH = 1 << 22  # the most characters that are encoded together, which takes the library's threads and much memory
 STAND_IN = "<the reply to find>"
 EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
 
@@ -45,7 +46,7 @@ class Marker:
         """A token is learned if any of its characters is. Encoding the text up to an edge shows where the edge lies."""
         ends = [{len(each.text), *(edge for span in each.spans for edge in span)} for each in examples]
         texts = [each.text[:end] for each, own in zip(examples, ends, strict=True) for end in own]
-        are_short = max(map(len, texts), default=0) <= PIECE
+        are_short = max(map(len, texts), default=0) <= PIECE and sum(map(len, texts)) <= BATCH
         encoded = iter(self.tokenizer.encode_batch(texts) if are_short else map(self.tokenizer.encode, texts))
         return [
             self._ready(each, {end: next(encoded) for end in own}) for each, own in zip(examples, ends, strict=True)
@@ -65,13 +66,15 @@ class Marker:
         if example.ends and end_of_text is not None and end_of_text not in ids[-1:]:
             ids, scored = np.append(ids, end_of_text), np.append(scored, bool(example.spans))
         opened = with_bos(ids, self.bos if example.opens else None)
-        return Ready(opened, np.pad(scored, (len(opened) - len(ids), 0)))
+        return Ready(opened, np.append(False, scored) if len(opened) > len(ids) else scored)
 
     def _reply(self, example: Conversation, index: int, text: str) -> tuple[int, int]:
         """Where a message lies in the text: in what changes if it is replaced.
 
         The lengths of shorter conversations would not do, as a template may write a turn otherwise once more follow.
         """
+        if example.messages[index].get("tool_calls") and "tool_calls" not in self._template.source(bool(example.tools)):
+            raise MambaError(f"the chat template would leave out the 'tool_calls' of message {index}")
         earlier, later = example.messages[:index], example.messages[index + 1 :]
         replaced = self._render(example, [*earlier, {"role": "assistant", "content": STAND_IN}, *later])
         before, found, after = replaced.partition(STAND_IN)
@@ -106,5 +109,6 @@ def _characters(text: str) -> np.ndarray:
 def _shared(ids: np.ndarray, others: np.ndarray) -> int:
     """How many values both begin with."""
     count = min(len(ids), len(others))
-    differing = np.flatnonzero(ids[:count] != others[:count])
-    return int(differing[0]) if len(differing) else count
+    if ids[:count].tobytes() == others[:count].tobytes():  # as is usual, and found faster so
+        return count
+    return int(np.argmax(ids[:count] != others[:count]))

@@ -94,7 +94,9 @@ class Recipe:
         """With no `mark`, reads the files as version 0.1 did."""
         if not mark:
             self.text = TextData(self.config, mark)
-        return self.text.open(self.tokenizer)
+        data = self.text.open(self.tokenizer)
+        _ = self.stop_ids  # a template that cannot give its end token must fail now, and not at the first save
+        return data
 
     def count_steps(self, data: Data) -> None:
         """Turns `train.epochs` into `train.steps`."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
-from mamba_rt.data import formats, listing, records, text
+from mamba_rt.data import batches, formats, listing, records, text
 from mamba_rt.data.batches import DataBatch, Source, Split
 from mamba_rt.data.corpus import Corpus
 from mamba_rt.data.listing import Listing
@@ -155,7 +155,7 @@ class TextData:
             if source.length <= (length := self.config.train.seq_len):
                 left = f"{max(0, source.length)} of its {corpus.length} tokens are for training"
                 raise MambaError(f"{corpus.name} is too short: {left}, and 'train.seq_len' needs {length + 1}")
-            if not any(batch.scored for batch in source.validation((16, length), source.length)):
+            if not any(batch.scored for batch in source.validation((1, batches.BLOCK), source.length)):
                 raise _nothing_to_learn(corpus)
 
     def _notes(self) -> Iterator[str]:

@@ -154,6 +154,7 @@ def test_an_example_is_tokenised_as_one_text():
         ({"messages": talk("a", 3)}, "message 1 needs text"),
         ({"messages": talk("a", "\ud800")}, "half of a surrogate pair"),
         ({"messages": talk([{"type": "image"}])}, "a part that is not text"),
+        ({"messages": [TALK[0], CALL]}, "would leave out the 'tool_calls'"),
         ({"instruction": "a", "output": 3}, "'output', as a string"),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "do not shift"),
         ({"input_ids": [1, 2], "labels": [1]}, "'labels' has 1 values"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import runpy
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from checkpoints import GOLDEN
 from mamba_rt import Trainer, load
 from mamba_rt.cli import commands, infer
 from mamba_rt.training.config_file import read_settings
+from mamba_rt.utils.resources import shipped
 from runs import assert_same_run, metrics, move_in, refusal, train
 
 CHAT = "init=model data.path=chat.jsonl train.seq_len=128"
@@ -48,6 +50,15 @@ def test_a_model_learns_to_reply_and_to_stop_with_a_new_template_and_token(capsy
     for model in load("run", "cpu"), load("model", "cpu", adapter="run/adapter"):
         assert model.encode("<over>") == [259] and model.vocab_size == 260
         assert model.chat([exchange("5")], temperature=0) == ["ok"]
+
+
+def test_the_example_runs_with_the_shipped_config(capsys):
+    example = runpy.run_path(str(shipped("examples") / "json_answers.py"))
+    example["write"]("answers.jsonl")
+    train("init=model data.path=answers.jsonl device=cpu train.seq_len=1024 sample.max_tokens=0 out=run", "sft")
+    example["test"]("model", "run/adapter")
+    out = capsys.readouterr().out
+    assert "46 examples" in out and "for more steps" in out and "of 10 replies are JSON" in out
 
 
 def test_a_new_token_takes_a_spare_row():
