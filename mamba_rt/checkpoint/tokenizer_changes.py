@@ -40,7 +40,10 @@ def with_chat_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
         with blame(path):
             donor = TokenizerFiles(copied={TEMPLATE: path.read_bytes()})
     else:
-        donor = TokenizerFiles.read(open_folder(name))
+        try:
+            donor = TokenizerFiles.read(open_folder(name))
+        except MambaError as error:
+            raise MambaError(f"a chat template is 'plain', a Jinja file or a model's, and {error}") from None
     if not (sources := donor.chat_template().sources):
         raise MambaError(f"{name!r} has no chat template")
 

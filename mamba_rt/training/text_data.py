@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from mamba_rt.checkpoint.tokenizer import Tokenizer
 from mamba_rt.data import batches, formats, listing, records, text
 from mamba_rt.data.batches import DataBatch, Source, Split
@@ -127,7 +125,7 @@ class TextData:
             return False
         if str in kinds:
             cause = "it also has plain text"
-        elif formats.Conversation not in kinds and np.median(Index.of(corpus).sizes) > train.seq_len:
+        elif formats.Conversation not in kinds and _are_mostly_longer(corpus, train.seq_len):
             cause = "most are longer than 'train.seq_len'"
         else:
             return True
@@ -191,6 +189,10 @@ def _real(path: str) -> str:
 
 def _holds(folder: str, path: str) -> bool:
     return Path(_real(path)).is_relative_to(_real(folder))
+
+
+def _are_mostly_longer(corpus: Corpus, length: int) -> bool:
+    return 2 * int((Index.of(corpus).sizes > length).sum()) > corpus.documents
 
 
 def _nothing_to_learn(corpus: Corpus) -> MambaError:

@@ -108,6 +108,7 @@ def test_a_step_with_nothing_to_score_logs_no_loss(capsys):
         (f"{CHAT} train.seq_len=8", "they need 22 to 23 tokens"),
         (f"{CHAT} --show 21", "there is no example 21"),
         (f"{CHAT} data.chat_template=gone.jinja", "gone.jinja"),
+        (f"{CHAT} data.chat_template=chatml", "is 'plain', a Jinja file"),
         (f"{CHAT} dpo.beta=1", "line 1: a record needs 'chosen' and 'rejected'"),
         ("init=model dpo.beta=1", "'book.txt' has no records"),
         ("data.path=chat.jsonl", "set data.chat_template=plain"),
