@@ -22,7 +22,7 @@ from mamba_rt.nn.blocks import Recompute
 from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.finetune import EVERYTHING, FinetuneConfig
 from mamba_rt.nn.lm import LanguageModel
-from mamba_rt.optim.config import OptimConfig
+from mamba_rt.optim.config import SCHEDULE_KEYS, OptimConfig
 from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training import archive
 from mamba_rt.training.config import plain
@@ -33,7 +33,6 @@ from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.files import blame, read_json, write_json
 
 VERSION = 1
-SCHEDULE_KEYS = "warmup_steps", "final_lr_fraction"
 
 
 @dataclass(frozen=True)

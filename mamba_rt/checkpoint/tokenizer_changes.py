@@ -15,7 +15,8 @@ from mamba_rt.utils.files import blame
 PLAIN = """\
 {{- bos_token if bos_token != eos_token -}}
 {%- for message in messages -%}
-{{- message.role | capitalize }}: {{ message.content }}{{ eos_token if message.role == "assistant" }}{{ "\\n\\n" -}}
+{{- message.role | capitalize }}: {{ message.content | trim }}
+{{- eos_token if message.role == "assistant" }}{{ "\\n\\n" -}}
 {%- endfor -%}
 {{- "Assistant:" if add_generation_prompt -}}
 """

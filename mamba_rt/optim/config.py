@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from mamba_rt.utils.schema import Fraction, Natural, NotNegative, Positive, Rule
 
+SCHEDULE_KEYS = "warmup_steps", "decay_steps", "final_lr_fraction"
+
 
 @dataclass(frozen=True)
 class OptimConfig:

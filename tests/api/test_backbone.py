@@ -262,6 +262,7 @@ def test_bad_calls_name_their_cause(tmp_path):
         (lambda: Backbone.load(tmp_path / "absent", device="cpu"), "no such file"),
         (lambda: Backbone(sizes | {"d_modle": 1}), "model.d_model"),
         (lambda: Backbone(sizes, optim={"warmup_steps": 3}), "no schedule"),
+        (lambda: Backbone(sizes, optim={"decay_steps": 3}), "no schedule"),
         (lambda: Backbone(sizes | {"layers": "attention"}, device="cpu").stepper(), "'capacity'"),
         (lambda: backbone("mamba2", "emulator-f16").vjp(x), "f16"),
     ]:

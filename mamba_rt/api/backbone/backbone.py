@@ -22,6 +22,7 @@ from mamba_rt.backends.interface.core import Status
 from mamba_rt.checkpoint import backbone
 from mamba_rt.checkpoint.backbone import Settings
 from mamba_rt.nn.float_model import FloatModel
+from mamba_rt.optim.config import SCHEDULE_KEYS
 from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.utils import schema
 from mamba_rt.utils.errors import MambaError
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from mamba_rt.api.backbone.tables import Prediction
 
 KEPT_SHAPES, KEPT_LEARNING_SHAPES = 4, 2  # the second kind holds on to its activations
-SCHEDULE_KEYS = "warmup_steps", "final_lr_fraction"
 MOMENTS = "optimizer.mean.", "optimizer.square."
 
 
