@@ -3,6 +3,7 @@
 
 struct Convolution {
   static constexpr Int BLOCK = 256, MAX_TAPS = 8;
+  static constexpr Int AHEAD = 4;  // tokens that are prefetched: their rows lie too far apart for the hardware to do it
   using Taps = float[MAX_TAPS][BLOCK];
 
   Batch batch;
@@ -46,8 +47,6 @@ struct Convolution {
 };
 
 struct Conv : Convolution {
-  static constexpr Int AHEAD = 4;  // tokens that are prefetched: their rows lie too far apart for the hardware to do it
-
   Floats out;
 
   void run(Int task) const {
@@ -93,6 +92,8 @@ struct ConvBackward : Convolution {
       window_at(window, part, t);
       const float* from = token(d_out, {}, part, t);
       EACH_VECTOR(i, n, part.width) {
+        __builtin_prefetch(token(x, {}, part, t + AHEAD) + i);
+        __builtin_prefetch(from + AHEAD * d_out.stride + i);
         Vec slope = activate ? silu_slope(filtered(window, filter, part, i, n)) : Vec(1);
         store(d + i, load(from + i, n) * slope);
         add_to(d_bias + i, load(d + i), n);

@@ -2,8 +2,8 @@
 //
 //     S = decay S + weight sum of v_r k_r^T          y_r = S q_r + skip v_r
 //
-// It goes a token at a time, which on a CPU costs about what chunks of matrix products do, and gives prefill and decoding
-// the same bits. A row of v is (heads, rank, head_dim), and one of k or q is (groups, rank, size).
+// Forward it goes a token at a time, which on a CPU costs about what chunks of matrix products do, and gives prefill and
+// decoding the same bits. A row of v is (heads, rank, head_dim), and one of k or q is (groups, rank, size).
 #pragma once
 #include "kernel.h"
 

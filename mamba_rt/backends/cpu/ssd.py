@@ -66,9 +66,8 @@ class Ssd(CompiledRuntime):
     def _recur_backward(self, dv: Tensor, dy: Tensor, saved: Any, d_state: Carry) -> Gradients:
         """Also fills `dv` and `d_state.initial`."""
         scan, checkpoints = saved
-        widths = [scan.heads * scan.rank * scan.state] * 2 + [scan.heads] * 3
-        d = Gradients(*(self.zeros((len(dy), width), self.wide) for width in widths))
-        dv[...] = 0
+        by_key = (self.empty((len(dy), scan.heads * scan.rank * scan.state)) for _ in range(2))
+        d = Gradients(*by_key, *(self.zeros((len(dy), scan.heads), self.wide) for _ in range(3)))
         d_initial = self._or_scratch(d_state.initial, scan.batch, scan.state_size)
         tasks = scan.batch.sequences * scan.heads
         self._launch("ssd_scan_backward", tasks, *scan, checkpoints, dv, *d, dy, d_initial, d_state.final)
