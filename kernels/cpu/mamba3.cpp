@@ -13,6 +13,8 @@ struct Mamba3Prepare : Mamba3 {
       bool starts = batch.positions[sequence][t] == 0;
       if (starts) clear(last.k, last_width());
 
+      prefetch(row + 2, head, size, keys, queries, earlier_keys);
+      prefetch(row + 2, head, head_dim, values, earlier_values, x, turns);
       Step step = step_at(row, head);
       float own = step.lam * step.dt, kept = decay[row][head] = exp(Vec(-step.dt * step.rate))[0];
       weight[row][head] = starts ? 0 : kept * (*last.own + step.dt - own);
@@ -77,6 +79,8 @@ struct Mamba3Finish : Mamba3 {
   }
 
   void finish(Int row, Int head) const {
+    prefetch(row + 2, head, size, keys, queries);
+    prefetch(row + 2, head, head_dim, values, y, z, out);
     Step step = step_at(row, head);
     for (Int r = 0; r < rank; r++) {
       float* total = value(y, row, head, r);

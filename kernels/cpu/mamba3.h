@@ -44,6 +44,11 @@ struct Mamba3 {
     return rows[row] + (r * groups + head / (heads / groups)) * size;
   }
 
+  // A head's rows lie too far apart for the hardware to foresee them. It has `width` values for each rank in a row.
+  INLINE void prefetch(Int row, Int head, Int width, auto... tensors) const {
+    for (Int i = 0; i < rank * width; i += LINE) (__builtin_prefetch(tensors[row] + head * rank * width + i), ...);
+  }
+
   // Of mimo_x, mimo_z or mimo_o.
   INLINE Vec factor(Floats factors, Int head, Int r, Int i, Int n) const {
     return factors ? load(factors[head] + r * head_dim + i, n) : Vec(1);

@@ -55,6 +55,8 @@ struct Mamba3PrepareBackward : Mamba3 {
     for (Int t = tokens - 1; t >= 0; t--) {
       Place at = {sequence, first + t, head};
       bool starts = batch.positions[sequence][t] == 0;
+      prefetch(at.row - 2, head, size, keys, queries, d_earlier_keys, d_queries, db, dc);
+      prefetch(at.row - 2, head, head_dim, values, dy, d_earlier_values, dx, x, turns);
       Step step = step_at(at.row, head);
       float d_own = *d_last.own + mix_backward(at, d_last, step.lam * step.dt);
       for (Int r = 0; r < rank; r++) {
