@@ -20,7 +20,7 @@ from mamba_rt.backends.interface.runtime import DTYPES, Parameter
 from mamba_rt.optim.config import OptimConfig
 from mamba_rt.optim.optimizer import Optimizer
 from mamba_rt.training.passes import LossProgram
-from specimens import logits_in_pieces, model, network, tokens, train_pass
+from specimens import logits_in_pieces, model, network, positions, tokens, train_pass
 
 NOT_DRAGON = [case for case in SMALL if not case.startswith("dragon")]
 
@@ -103,6 +103,22 @@ def test_products_of_any_shape_are_right_and_alike_in_any_batch(rows, outputs, i
     assert_close(ops.linear_backward(dy, x, weight, bias), dy @ exact, "cpu-f32")
     assert_close(weight.grad, 1 + dy.T.astype(np.float64) @ x, "cpu-f32")
     assert_close(bias.grad, dy.sum(axis=0, dtype=np.float64), "cpu-f32")
+
+
+@pytest.mark.parametrize(
+    ("case", "keys"),
+    [("mamba2", {"ngroups": 2}), ("mamba3", {}), ("mamba3", {"is_mimo": True, "mimo_rank": 3})],
+)
+def test_scans_wider_than_a_tile_have_the_references_gradients(case, keys):
+    sizes = {"d_model": 88, "n_layer": 1, case: {"d_state": 148, "headdim": 88, **keys}}
+    compiled, exact = (network(case, name, training=True, **sizes) for name in ("cpu-f32", "cpu-f64"))
+    initial = train_pass(exact, tokens(2, 6), positions([5], [5], length=5)).final
+    where = positions([140], [64, 30, 41], length=140)
+    where[0] += 5
+    inputs = tokens(2, 141), where, initial, np.random.default_rng(0).normal(0, 0.01, initial.shape)
+    found = train_pass(compiled, *inputs).tensors
+    for key, values in train_pass(exact, *inputs).tensors.items():
+        assert_close(found[key], values, "cpu-f32", key)
 
 
 @pytest.mark.parametrize("case", MAIN)
