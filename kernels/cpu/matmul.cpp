@@ -17,7 +17,7 @@ struct Matmul {
     for (Int row = 0; row < rows && !accumulate; row++) clear(own[row], columns);
     auto number = [&](Int row, Int k) {
       const float* at = a.data + (top + row) * row_step + k * depth_step;
-      __builtin_prefetch(at + 12 * row_step);
+      __builtin_prefetch(at + 12 * row_step);  // two tiles on
       return *at;
     };
     matmul(rows, columns, depth, number, vectors(right), added_to(own));

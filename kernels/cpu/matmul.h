@@ -3,10 +3,11 @@
 #include "kernel.h"
 
 // `a(row, k)` is a number, and `b(k, column, n)` the vector from that column on. `add(row, column, n, vector)` takes the
-// product in parts. A panel of b stays in the L1 cache, and a tile of the product in registers.
+// product in parts. A panel of b stays in the L1 cache, and a tile of the product in registers. The columns that fill no
+// tile go in narrower ones.
 template <int WIDE = LANES == 16 ? 4 : 2>
 void matmul(Int height, Int width, Int depth, auto a, auto b, auto add, Int left = 0) {
-  constexpr int DEPTH = 64, TILE = 6;
+  constexpr int DEPTH = 256 / WIDE, TILE = 6;
   Vec panel[DEPTH][WIDE];
   for (; left + (WIDE - 1) * LANES < width; left += WIDE * LANES) {
     for (Int first = 0; first < depth; first += DEPTH) {
@@ -29,17 +30,16 @@ void matmul(Int height, Int width, Int depth, auto a, auto b, auto add, Int left
       }
     }
   }
-  if constexpr (WIDE > 1) matmul<1>(height, width, depth, a, b, add, left);
+  if constexpr (WIDE > 1) matmul<WIDE / 2>(height, width, depth, a, b, add, left);
 }
 
-// A matrix's forms as an argument of `matmul`. It is anything whose `[]` gives a row.
-#define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
-INLINE auto numbers(const auto& m) { return LAMBDA(Int row, Int k) { return m[row][k]; }; }
-INLINE auto numbers_transposed(const auto& m) { return LAMBDA(Int row, Int k) { return m[k][row]; }; }
-INLINE auto vectors(const auto& m) { return LAMBDA(Int k, Int column, Int n) { return load(m[k] + column, n); }; }
+// These make arguments of `matmul` from anything whose `[]` gives a row.
+INLINE auto numbers(const auto& m) { return [&m](Int row, Int k) { return m[row][k]; }; }
+INLINE auto numbers_transposed(const auto& m) { return [&m](Int row, Int k) { return m[k][row]; }; }
+INLINE auto vectors(const auto& m) { return [&m](Int k, Int column, Int n) { return load(m[k] + column, n); }; }
 
 INLINE auto vectors_transposed(const auto& m) {
-  return LAMBDA(Int k, Int column, Int n) {
+  return [&m](Int k, Int column, Int n) {
     Vec lanes;
     UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = m[column + min(lane, n - 1)][k];
     return lanes;

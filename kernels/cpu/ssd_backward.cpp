@@ -32,7 +32,8 @@ struct SsdScanBackward : Ssd {
   struct Chunk {
     alignas(Vec) float mask[STEPS][STEPS];
     float *v[STEPS], *k[STEPS], *q[STEPS], *dy[STEPS], *dk[STEPS], *dq[STEPS], *d_written[STEPS];
-    float weight[STEPS] = {}, from_start[STEPS], d_log_decay[STEPS] = {};  // the last counts at a token's first step
+    float weight[STEPS] = {}, from_start[STEPS];
+    float d_log_decay[STEPS] = {};  // only a token's first step counts
     Int steps, head_dim, size;
 
     Chunk(const SsdScanBackward& scan, Int sequence, Int head, Int start, Int tokens)
