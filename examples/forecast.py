@@ -38,4 +38,6 @@ def test(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in ("write", "test"):
+        sys.exit(__doc__)
     {"write": write, "test": test}[sys.argv[1]](sys.argv[2])

@@ -1,7 +1,8 @@
 """Teaches a chat model to answer in JSON, from 48 examples, and tests it on questions about other things.
 
 python examples/json_answers.py write answers.jsonl
-python examples/json_answers.py test MODEL [ADAPTER]
+python train.py sft init=MODEL data.path=answers.jsonl train.seq_len=64 train.batch_size=4 out=runs/json
+python examples/json_answers.py test MODEL [runs/json/adapter]
 """
 
 import json

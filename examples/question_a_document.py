@@ -8,6 +8,8 @@ from pathlib import Path
 
 import mamba_rt
 
+if len(sys.argv) != 4:
+    sys.exit(__doc__)
 folder, document, saved = sys.argv[1:]
 model = mamba_rt.load(folder)
 if not Path(saved).exists():

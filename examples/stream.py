@@ -7,6 +7,8 @@ import sys
 
 import mamba_rt
 
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
 model = mamba_rt.load(sys.argv[1])
 prompts = ["def ", "class ", "import "]
 texts, totals = [""] * len(prompts), [0.0] * len(prompts)

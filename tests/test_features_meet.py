@@ -9,7 +9,7 @@ import pytest
 
 import runs
 from backends import assert_close, backend
-from mamba_rt import State, load
+from mamba_rt import Backbone, MambaError, State, Trainer, load
 from servers import serving
 
 MODEL = """
@@ -100,3 +100,32 @@ def test_a_state_goes_on_on_another_backend(device, quantised):
     ids = first.encode(SYSTEM["content"] + REPLY)
     first.read([ids[:70]]).save("state")
     assert_close(second.score([ids[70:]], State.load("state"))[0], first.score([ids])[0][70:], "cpu-f32")
+
+
+def test_an_adapter_that_learned_over_quantised_weights_loads_over_them(device, base):
+    trainer = Trainer(base, device, "f32", finetune={"lora_rank": 2, "quantize": "int4"})
+    trainer.backward([REPLY], [1])
+    trainer.update(0.1)
+    trainer.save_adapter("over-int4")
+    assert_close(load("over-int4", device, quantize="int4").score([REPLY])[0], trainer.logprobs([REPLY])[0], "cpu-f32")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("init=base finetune.lora_rank=2 optim.method=muon", "'optim.method=muon' is for"),
+        ("init=base train.carry_state=true", "'attention' layers do not have"),
+        ("init=int8", "set 'finetune.lora_rank'"),
+        ("init=base head.task=regression data.path=numbers.npz", "holds a language model"),
+    ],
+)
+def test_features_that_do_not_combine_are_refused_before_the_start(device, quantised, keys, message):
+    np.savez("numbers.npz", x=np.ones((4, 16, 1)), y=np.ones((4, 16, 1)))
+    assert message in runs.refusal(f"device={device} out=refused {keys}")
+    assert not Path("refused").exists()
+
+
+def test_a_model_of_numbers_is_no_language_model(tmp_path):
+    Backbone({"d_model": 16, "n_layer": 1, "layers": "mamba1"}, device="cpu").save(tmp_path / "backbone.safetensors")
+    with pytest.raises(MambaError, match="reads numbers and not text"):
+        load(tmp_path, "cpu")

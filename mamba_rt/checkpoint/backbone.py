@@ -57,7 +57,8 @@ def write(path: Path, settings: Settings, tensors: Mapping[str, np.ndarray]) -> 
 
 def read(path: Path) -> tuple[Settings, dict[str, np.ndarray]]:
     if not path.is_file():
-        raise MambaError("there is no such file")
+        is_language_model = path.name == BACKBONE and path.with_name("config.json").is_file()
+        raise MambaError("there is no such file" + (": the folder holds a language model" if is_language_model else ""))
     try:
         with safe_open(path, "numpy") as file:
             header = file.metadata() or {}

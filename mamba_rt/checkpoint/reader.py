@@ -12,6 +12,7 @@ from mamba_rt.backends.interface.quantized import Layout
 from mamba_rt.checkpoint import configs, families, quantized, tensor_names, tokenizer_files, weights
 from mamba_rt.checkpoint.adapter import CONFIG as ADAPTER_CONFIG
 from mamba_rt.checkpoint.adapter import Adapter, base_of
+from mamba_rt.checkpoint.backbone import BACKBONE
 from mamba_rt.checkpoint.families.family import TransformersFamily
 from mamba_rt.checkpoint.hub import open_folder
 from mamba_rt.checkpoint.keys import Keys, section_of, translate
@@ -160,6 +161,8 @@ class Checkpoint:
         for name in names:
             if path := self._folder(name):
                 return path
+        if Path(self._source, BACKBONE).is_file():
+            raise MambaError(f"{self._source!r} reads numbers and not text: it is for 'head.task' and Backbone.load")
         raise MambaError(f"{self._source!r} has no {' or '.join(names)}")
 
     def _optional_json(self, name: str) -> Keys:

@@ -139,7 +139,7 @@ class Parameters:
 
     def add_gradients(self) -> None:
         if any(not self.entries[name].frozen for name in self.layouts):
-            raise MambaError("a quantised model has no gradients: use the original weights, or LoRA over these")
+            raise MambaError("a quantised model has no gradients: use the original, or set 'finetune.lora_rank'")
         if self.grads is None:
             self.grads = self.ops.zeros((self.size,), self.ops.wide)
             for entry in self.learned.values():

@@ -10,6 +10,7 @@ from mamba_rt.distributed.group import ALONE, ProcessGroup
 from mamba_rt.nn.parameters import ALIGNMENT, Entry, Parameters, Role
 from mamba_rt.optim import muon
 from mamba_rt.optim.config import OptimConfig
+from mamba_rt.utils.errors import MambaError
 from mamba_rt.utils.sizes import round_up
 
 FIRST_LOSS_SCALE = 2.0**16  # in f16; other types have the range to do without
@@ -28,6 +29,8 @@ class Optimizer:
         self.collectives = group.connect(self.ops)
         self._shards = {role: group.shards(span, ALIGNMENT) for role, span in parameters.spans.items()}
         self._hidden = [entry for entry in parameters.learned.values() if entry.projection and config.method == "muon"]
+        if config.method == "muon" and not self._hidden:
+            raise MambaError("'optim.method=muon' is for the blocks' matrices, which 'finetune' freezes: use adamw")
         self._shards[Role.MATRIX] = [
             slice(*map(self._edge, (each.start, each.stop))) for each in self._shards[Role.MATRIX]
         ]

@@ -140,7 +140,8 @@ class TextData:
             raise _nothing_to_learn(corpus)
         if (idle | long).all():
             least, most = index.sizes[long].min(), index.sizes[long].max()
-            raise MambaError(f"no example of {corpus.name} fits 'train.seq_len': they need {least} to {most} tokens")
+            needed = least if least == most else f"{least} to {most}"
+            raise MambaError(f"no example of {corpus.name} fits 'train.seq_len': they need {needed} tokens")
         too_long = f"too long for 'train.seq_len', which would have to be {index.sizes[long].max(initial=0)}"
         for unfit, reason in (idle, "nothing to learn"), (long, too_long):
             if unfit.any():
