@@ -5,7 +5,6 @@ import pytest
 
 from backends import EMULATED, GPU, assert_close, assert_same_bits, tensor
 from families import mamba2, mamba3
-from mamba_rt.backends.cuda.launch import mamba2 as launches
 from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.engine.cache import Cache
 from mamba_rt.nn.blocks import ForwardContext
@@ -59,19 +58,6 @@ def test_blocks_that_share_a_walk_change_no_bit(name, monkeypatch):
         monkeypatch.setattr(net.ops.device, "multiprocessors", multiprocessors)
         results.append(serve(net, ids, where + 300, serve(net, ids, where)[1]))
     assert_same_bits(results[1][0], results[0][0])
-    np.testing.assert_array_equal(results[1][1], results[0][1])
-
-
-@pytest.mark.parametrize("name", ["emulator-bf16", "cuda-bf16", "cuda-f32"])
-@pytest.mark.parametrize("case", ["mamba2", "mamba2-tiles"])
-def test_strips_that_share_a_steps_block_change_no_bit(case, name, monkeypatch):
-    """The rows start a document, lie within a chunk, end a chunk, and are idle."""
-    net, ids, where = network(case, name, n_layer=1), tokens(4, 64), np.array([[0], [20], [63], [-1]])
-    state, results = serve(net, ids, np.where(np.arange(64) < np.maximum(where, 1), np.arange(64), -1))[1], []
-    for share in (lambda *_: 1, lambda strips, in_group, _: in_group):
-        monkeypatch.setattr(launches, "step_share", share)
-        results.append(serve(net, ids[:, :1], where, state))
-    assert_same_bits(results[1][0][:3], results[0][0][:3])
     np.testing.assert_array_equal(results[1][1], results[0][1])
 
 

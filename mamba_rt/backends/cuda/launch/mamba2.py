@@ -12,7 +12,6 @@ from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.utils.sizes import ceil_div
 
 BAND, REST_WORDS = 16, {"bfloat16": 17, "float16": 32, "float32": 0}  # as in kernels/ssd/packed.cuh
-STEP_BLOCKS, STEP_SHARES = 4, (4, 2)  # of mamba2_step that an SM holds, and the strips that each may take
 
 
 class Mamba2(Reductions):
@@ -91,10 +90,8 @@ class Mamba2(Reductions):
         y, tiles = self.empty(inputs.x.shape, self.dtype), ChunkedScan(self, scan.shape, batch)
         weights = scan.dt_bias.value, scan.a_log.value, scan.skip.value
         arguments = y, state, pending, *inputs, *weights, batch.positions, batch.slots, *scan.dt_limit
-        strips = y.shape[0] * tiles.strips
-        share = step_share(strips, tiles.strips // scan.shape.groups, self.device.multiprocessors)
-        constants = {**tiles.constants(), "LENGTH": batch.length, "SHARE": share}
-        self.launch("mamba2/mamba2_step", strips // share, *arguments, **constants)
+        constants = {**tiles.constants(), "LENGTH": batch.length}
+        self.launch("mamba2/mamba2_step", y.shape[0] * tiles.strips, *arguments, **constants)
         return y
 
     def _behind_pending(
@@ -104,12 +101,6 @@ class Mamba2(Reductions):
         arguments = out, fresh, pending, _flat(batch), batch.slots, int(is_keys), batch.length, span
         self.elementwise("mamba2/mamba2_behind_pending", out.shape, *arguments, most=8, **sizes)
         return out
-
-
-def step_share(strips: int, in_group: int, multiprocessors: int) -> int:
-    """Strips for each block of a step: several, where that still leaves blocks enough to fill the GPU."""
-    enough = strips // (STEP_BLOCKS * multiprocessors)
-    return next((size for size in STEP_SHARES if size <= enough and in_group % size == 0), 1)
 
 
 def _tile_constants(shape: ScanShape) -> dict[str, Constant]:
