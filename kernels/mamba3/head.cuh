@@ -77,8 +77,6 @@ struct Head {
     // Makes the operands' keys and values from the pending tokens, whose step sizes are `dt`, and moves `phase` past them.
     // The warps take the tokens in turn, and each follows all of the angles.
     void make_operands(Phase& phase, const float* dt, Vector<float> b_bias) const {
-        NO_UNROLL for (int j = warp_id(); j < count; j += WARPS)
-            for (int at = NORMED_AT + 8 * lane_id(); at < PENDING_WIDTH; at += 8 * 32) prefetch(token(j) + at);
         NO_UNROLL for (int strip = 0; strip < HEAD_STRIPS; strip++) {
             auto x_of = [&](int j, int channel) { return __ldcg(token(j) + index * HEAD_DIM + channel); };
             operands().values[strip][own_band()].write(values(strip, 0, count, x_of));

@@ -58,7 +58,7 @@ mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<f
     __syncthreads();
     if (!has_operands) {
         repeat<TURNING>([&](int i) { phase.angle[i] = 0.f; });
-        if (count > 0) head.prefetch_z(), head.make_operands(phase, memory.dt, b_bias);
+        if (count > 0) head.make_operands(phase, memory.dt, b_bias);
         __syncthreads();
         read_tokens();
     }
