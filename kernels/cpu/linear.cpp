@@ -77,10 +77,10 @@ struct Linear : Product {
   void through_panels(Range among, Int begin, Int stop) const {
     Panel panels[PANELS];
     Int height = among.end - among.first > 8 * TILE ? 4 * PANELS : 4;
-    for (Int first = 0; first < inputs; first += SPAN) {
-      Int end = min(inputs, first + SPAN);
-      for (Int top = begin; top < stop; top += height) {
-        Int bottom = min(stop, top + height);
+    for (Int top = begin; top < stop; top += height) {
+      Int bottom = min(stop, top + height);
+      for (Int first = 0; first < inputs; first += SPAN) {
+        Int end = min(inputs, first + SPAN);
         for (Int output = top; output < bottom; output += 4) {
           Vec(*next)[4] = panels[(output - top) / 4];
           read(output, first, end, [&](Int, const Vec (&w)[4]) {

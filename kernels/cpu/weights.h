@@ -1,9 +1,10 @@
 // The forms of a weight matrix. Each reads four rows side by side, as f32: `read(rows, first, end, use)` calls
-// `use(column, vectors)` for ascending columns, and meanwhile prefetches rows that follow.
+// `use(column, vectors)` for ascending columns, and meanwhile prefetches later rows in the order in which they lie.
 #pragma once
 #include "kernel.h"
 
 constexpr Int SPAN = 768;  // the most columns in one `read`: four rows of them stay in the L1 cache, and whole groups fit
+constexpr Int AHEAD = 4096;  // bytes that are prefetched beyond the four rows
 
 template <class T>
 struct Dense {
@@ -12,11 +13,12 @@ struct Dense {
   static constexpr bool WHOLE_VECTORS = false;
 
   INLINE void read(const Int (&rows)[4], Int first, Int end, auto use) const {
+    const T* ahead = values[rows[0] + 4] + AHEAD / sizeof(T);
     for (Int k = first; k < end; k += LANES) {
       Vec w[4];
       UNROLL for (int r = 0; r < 4; r++) {
         w[r] = load(values[rows[r]] + k, end - k);
-        __builtin_prefetch(values[rows[r]] + k + 4 * values.stride);
+        if (r * LANES * sizeof(T) % 64 == 0) __builtin_prefetch(ahead + 4 * k + r * LANES);
       }
       use(k, w);
     }
@@ -48,7 +50,6 @@ struct Quantized {
   Int group_size;
 
   static constexpr bool WHOLE_VECTORS = true;
-  static constexpr Int AHEAD = 8192;  // bytes of codes that are prefetched
   // Of int4, the low nibbles hold a group's first half, and the high ones its second.
   static constexpr int PARTS = FORMAT == Format::INT4 ? 2 : 1;
 
@@ -64,11 +65,10 @@ struct Quantized {
     const u8* from[4];
     UNROLL for (int r = 0; r < 4; r++) from[r] = codes[rows[r]];
 
-    // Later rows are prefetched in the order in which they lie.
-    const u8* ahead = codes[rows[0]] + AHEAD;
-    __builtin_prefetch(scales[rows[0]] + AHEAD / BYTES);
-    __builtin_prefetch(scales[rows[0]] + AHEAD / BYTES + LINE);
-    __builtin_prefetch(zeros[rows[0]] + AHEAD / BYTES);
+    const u8* ahead = codes[rows[0] + 4] + AHEAD;
+    __builtin_prefetch(scales[rows[0] + 4] + AHEAD / BYTES);
+    __builtin_prefetch(scales[rows[0] + 4] + AHEAD / BYTES + LINE);
+    __builtin_prefetch(zeros[rows[0] + 4] + AHEAD / BYTES);
     for (Int group = u32(first) / SIZE; group < u32(end) / SIZE; group++) {
       float scale[4];
       u8 zero[4];
