@@ -1,4 +1,4 @@
-# A small Mamba-2 that learns to write Python, byte by byte, in under three minutes on two CPU cores.
+# A small Mamba-2 that learns to write Python, byte by byte, in about a minute on two CPU cores.
 # For your own text, add data.path=book.txt.
 model:
   d_model: 96

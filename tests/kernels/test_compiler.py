@@ -22,6 +22,8 @@ from mamba_rt.utils.resources import shipped
 pytest.importorskip("cuda.bindings.nvrtc")
 HOPPER, AMPERE = Target("sm_90a", 227 << 10), Target("sm_80", 99 << 10)
 SMALL_KERNEL = Kernel("layers/gate", (("T", np.dtype(np.float32)), ("VEC", 1)))
+# These have none of Hopper's instructions, but only run beside loss_wgmma or gemm_fp8.
+BESIDE_HOPPERS = {"loss/loss_finish", "loss/loss_references", "loss/scale_rows", "gemm/cast_fp8"}
 
 
 def kernels_used(target):
@@ -58,7 +60,7 @@ def test_every_kernel_compiles(target):
     root, kernels = shipped("kernels"), kernels_used(target)
     files = {path.relative_to(root).with_suffix("").as_posix() for path in root.rglob("*.cu")}
     portable = {path for path in files if "lib/hopper.cuh" not in _always_included(root, f"{path}.cu")}
-    assert {path for path, _ in kernels} == (files if target.hopper else portable)
+    assert {path for path, _ in kernels} == (files if target.hopper else portable - BESIDE_HOPPERS)
     chosen = {key: kernel for key, kernel in kernels.items() if target.hopper or not key[1]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         logs = pool.map(lambda kernel: compiler.compile_kernel(kernel, target)[1], chosen.values())
