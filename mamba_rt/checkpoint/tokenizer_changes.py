@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mamba_rt.checkpoint.hub import open_folder
 from mamba_rt.checkpoint.tokenizer import JsonTokenizer, Tokenizer
@@ -27,9 +28,14 @@ def with_tokens(tokenizer: Tokenizer, texts: Sequence[str]) -> Tokenizer:
     """Each text that is not yet one token gets the next id."""
     if not (new := [text for text in dict.fromkeys(texts) if len(tokenizer.encode(text)) != 1]):
         return tokenizer
-    added = [{"id": token, "content": text, **FLAGS} for token, text in enumerate(new, tokenizer.vocab_size)]
+    return JsonTokenizer(definition_with(tokenizer, new), tokenizer.files)
+
+
+def definition_with(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, Any]:
+    """Its tokenizer.json, with each text as a special token of the next id."""
+    added = [{"id": token, "content": text, **FLAGS} for token, text in enumerate(texts, tokenizer.vocab_size)]
     definition = tokenizer.definition()
-    return JsonTokenizer(definition | {"added_tokens": (definition.get("added_tokens") or []) + added}, tokenizer.files)
+    return definition | {"added_tokens": (definition.get("added_tokens") or []) + added}
 
 
 def with_chat_template(tokenizer: Tokenizer, name: str) -> Tokenizer:

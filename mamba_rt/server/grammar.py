@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mamba_rt.checkpoint.tokenizer import Tokenizer
+from mamba_rt.checkpoint.tokenizer_changes import definition_with
 from mamba_rt.server.tools import CLOSE, OPEN, Tools
 from mamba_rt.utils.errors import MambaError
 
@@ -50,11 +51,7 @@ class Vocabulary:
 
     @functools.cached_property
     def table(self) -> LLTokenizer:
-        definition = self.tokenizer.definition()
-        if self._spare in self._ends:
-            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-            spare = {"id": self._spare, "content": "<|spare|>", "special": True, **flags}
-            definition = definition | {"added_tokens": [*definition.get("added_tokens", []), spare]}
+        definition = definition_with(self.tokenizer, ["<|spare|>"] if self._spare in self._ends else [])
         try:
             return LLTokenizer(json.dumps(definition), max(self._size, self._spare + 1), self._ends)
         except ValueError as error:
