@@ -106,8 +106,8 @@ class TextData:
 
     def _cut(self, files: Listing, corpus: Corpus, fraction: float, notes: list[str]) -> tuple[Source, Source | None]:
         """All but the last `fraction` of a corpus, and that part."""
-        if self._stays_whole(files, corpus, notes):
-            index, length = self._usable(corpus, notes), self.config.train.seq_len
+        if (every := self._whole_examples(files, corpus, notes)) is not None:
+            index, length = self._usable(every, corpus, notes), self.config.train.seq_len
             held = max(1, round(len(index) * fraction)) if fraction else 0
             if held == len(index):
                 raise MambaError(f"{corpus.name} is too short: 'data.val_fraction' leaves no example to train on")
@@ -116,24 +116,26 @@ class TextData:
         held = max(2, round(corpus.length * fraction)) if fraction else 0
         return Split(corpus, 0, corpus.length - held), Split(corpus, corpus.length - held, held) if held else None
 
-    def _stays_whole(self, files: Listing, corpus: Corpus, notes: list[str]) -> bool:
+    def _whole_examples(self, files: Listing, corpus: Corpus, notes: list[str]) -> Index | None:
+        """None if the corpus is to be cut into windows."""
         packing, train = self.config.data.packing, self.config.train
         if packing != "auto" or self.reader.pairs:
-            return packing != "windows"
+            return None if packing == "windows" else Index.of(corpus, 2 if self.reader.pairs else 1)
         kinds = set(map(self._kind, files.files)) - {None}
         if kinds <= {str} or train.carry_state:
-            return False
+            return None
         if str in kinds:
             cause = "it also has plain text"
-        elif formats.Conversation not in kinds and _are_mostly_longer(corpus, train.seq_len):
-            cause = "most are longer than 'train.seq_len'"
         else:
-            return True
+            index = Index.of(corpus)
+            if formats.Conversation in kinds or 2 * (index.sizes > train.seq_len).sum() <= corpus.documents:
+                return index
+            cause = "most are longer than 'train.seq_len'"
         notes.append(f"the examples of {corpus.name} are cut into windows, since {cause}; see 'data.packing'")
-        return False
+        return None
 
-    def _usable(self, corpus: Corpus, notes: list[str]) -> Index:
-        index, length = Index.of(corpus, 2 if self.reader.pairs else 1), self.config.train.seq_len
+    def _usable(self, index: Index, corpus: Corpus, notes: list[str]) -> Index:
+        length = self.config.train.seq_len
         idle = (index.scored == 0).any(axis=1)
         long = ~idle & (index.sizes > length)
         if idle.all():
@@ -190,10 +192,6 @@ def _real(path: str) -> str:
 
 def _holds(folder: str, path: str) -> bool:
     return Path(_real(path)).is_relative_to(_real(folder))
-
-
-def _are_mostly_longer(corpus: Corpus, length: int) -> bool:
-    return 2 * int((Index.of(corpus).sizes > length).sum()) > corpus.documents
 
 
 def _nothing_to_learn(corpus: Corpus) -> MambaError:
