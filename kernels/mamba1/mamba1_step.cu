@@ -116,6 +116,9 @@ mamba1_step(Matrix<T> out, Matrix<float> final, Matrix<float> initial, Matrix<T>
     }
     States old[AHEAD];
     UNROLL for (int round = 0; round < AHEAD; round++) old[round].read(initial, sequences, round, channel, 4 * quad);
+    // Memory is idle while x_proj runs, so the other rounds' states come to L2 meanwhile.
+    UNROLL for (int i = 8 * AHEAD; i < 8 * ROUNDS; i++)
+        if (within<STATE>(4 * quad)) prefetch(initial[sequences.slot(i / 2)] + column(i % 2) * STATE + 4 * quad);
     wait_for_inputs();
 
     int position[ROUNDS];

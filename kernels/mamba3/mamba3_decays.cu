@@ -24,7 +24,8 @@ mamba3_decays(Vector<Steps> all_steps, Vector<Pair> sweeps, Matrix<T> inputs, Ma
     __syncthreads();
 
     int first = 0, end = SPAN;
-    UNROLL for (int j = 0; j < SPAN; j++) {
+    bool has_starts = steps.decays.document[CHUNK - 1] > 0;
+    for (int j = 0; has_starts && j < SPAN; j++) {
         if (starts[j] && j <= i) first = j;
         if (starts[j] && j > i) end = smaller(end, j);
     }

@@ -50,11 +50,12 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
     int first_own = i64(chunks) * part / parts, end = i64(chunks) * (part + 1) / parts;
     float through = first_tile == 0 ? skip[strip / HEAD_STRIPS] : 0.f;
     if (threadIdx.x == 0) memory.final_slot = slot_of(final_slots, sequence), memory.first_strip = strip;
+    int initial_slot = slot_of(initial_slots, sequence);
     wait_for_inputs();
 
     Tile state[SLICE] = {};
     UNROLL for (int n = 0; n < SLICE; n++)
-        if (initial) state[n] = load_carried<PACKED>(initial, slot_of(initial_slots, sequence), strip, first_tile + n);
+        if (initial) state[n] = load_carried<PACKED>(initial, initial_slot, strip, first_tile + n);
     pipeline<STAGES>(
         end,
         [&](int i, int s) {

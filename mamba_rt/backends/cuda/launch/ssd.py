@@ -35,7 +35,7 @@ class ChunkedScan:
         self.inputs, self.skip = (x, b, c), skip
         self.states = self._states() if self.batch.backward else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
-        share, initial, initial_slots = self._share(packed), state.initial, self.batch.slots
+        share, initial, initial_slots = self._share(), state.initial, self.batch.slots
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
         if parts > 1 and state.in_place:
             initial, initial_slots = self.ops.copied_rows(initial, initial_slots), None
@@ -64,15 +64,11 @@ class ChunkedScan:
     def _states(self) -> Tensor:
         return self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
 
-    def _share(self, packed: bool) -> int:
-        """Strips for each block of the forward walk, where three take about twice as long as one.
-
-        With a plain state, three would spill registers.
-        """
+    def _share(self) -> int:
+        """Strips for each block of the forward walk, where three take about twice as long as one."""
         device, strips = self.ops.device, self.batch.sequences * self.strips
         roomy = device.target.shared_limit > 160 << 10 and self.ops.dtype.itemsize == 2
-        most = (3 if packed else 2) if roomy else 1
-        sizes = [size for size in range(1, most + 1) if self.strips // self.shape.groups % size == 0]
+        sizes = [size for size in ((1, 2, 3) if roomy else (1,)) if self.strips // self.shape.groups % size == 0]
         return min(sizes, key=lambda size: ceil_div(strips // size, device.multiprocessors) * (1 + size))
 
     def _state_gradients(self, dy: Tensor, c: Tensor, d_state: Carry) -> Tensor:
