@@ -76,7 +76,7 @@ def compare(ours: CudaBackend, theirs: CudaBackend, product: str, m: int, k: int
         chosen = choose_tiling(*shape, True, splits, sms)
         options = [
             Tiling(*each, slices)
-            for each in (*HOPPER_SHAPES, (2, 4, 1), (2, 2, 2))
+            for each in (*HOPPER_SHAPES, (2, 2, 2), (1, 4, 1))
             for slices in (range(1, 17) if splits else [1])
         ]
         options.sort(key=lambda each: each.cycles(*shape, sms))

@@ -17,6 +17,7 @@ FAMILIES = {
     "mamba2": {"layers": "mamba2"},
     "mamba3": {"layers": "mamba3"},
     "mimo": {"layers": "mamba3", "mamba3": {"is_mimo": True}},
+    "attention": {"layers": "attention", "attention": {"num_heads": 12}},
     "hybrid": {  # at 130m, configs/hybrid.yaml
         "layers": ["mamba2"] * 4 + ["attention"] + ["mamba2"] * 3,
         "attention": {"num_heads": 12, "num_heads_kv": 4, "rotary_emb_dim": 32},

@@ -5,7 +5,7 @@
     python benchmarks/workloads.py decode:published:nemotron-nano-9b-v2:1:2048 decode:hybrid:130m:32:3800
 
 A decode row may also give the prompts' length.
-Any row may end in what to recompute (`:mixers`, `:layers`), a dtype or a GEMM mode.
+Any row may end in what to recompute (`:states`, `:mixers`, `:layers`), a dtype or a GEMM mode.
 """
 
 import argparse
@@ -112,7 +112,7 @@ def measure(row: str, profile: bool) -> None:
     gemm = next((each for each in rest if each.startswith("cublas")), "deterministic")
     began, ops = time.perf_counter(), open_backend("cuda", dtype, gemm=gemm)
     network = LanguageModel(ops, model_config(family, size), training=kind == "train")
-    sizes = [int(each) for each in rest if each.isdecimal()] + [each for each in rest if each in ("mixers", "layers")]
+    sizes = [int(each) for each in rest if each.isdecimal()] + [each for each in rest if each in get_args(Recompute)]
     taken, tokens, programs = {"train": train, "prefill": prefill, "decode": decode}[kind](network, *sizes)
     memory, wall = ops.memory.peak_bytes / 2**30, time.perf_counter() - began
     print(

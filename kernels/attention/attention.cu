@@ -3,7 +3,7 @@
 #include "attention/softmax.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 5 - DEPTH : 1)
-attention(Matrix<T> y, Vector<SoftmaxStats> all_stats, Matrix<T> q, Matrix<T> kv, Matrix<T> earlier, Matrix<int> positions,
+attention(Matrix<T> y, Vector<SoftmaxStats> all_stats, Qkv q, Qkv kv, Matrix<T> earlier, Matrix<int> positions,
           int length, int capacity, float scale) {
     wait_for_inputs();
     Queries own(q, positions, length, capacity);

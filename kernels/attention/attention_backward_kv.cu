@@ -4,7 +4,7 @@
 //
 // A block holds one head of a tile of kv, and walks every query of the group that sees them, so that the sums stay
 // in its registers. Here a row is a key and a column is a query. Carried tokens are left out without `d_earlier`.
-#include "attention/tiles.cuh"
+#include "attention/row.cuh"
 
 struct Stage {
     Shared q[DEPTH], dy[DEPTH];
@@ -24,12 +24,13 @@ struct SharedStorage {
 inline int count_readers(const Row& row, int first, int end) {
     int count = 0;
     for (int t = (first + lane_id()) * TILE; t < row.length; t += 32 * TILE) count += row.first_seen(t) < end;
-    return warp_reduce(count, [](int a, int b) { return a + b; });
+    count = warp_reduce(count, [](int a, int b) { return a + b; });
+    return shuffle(count, 0);  // so that the compiler knows it is the same in every lane
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 4 - DEPTH : 1)
-attention_backward_kv(Matrix<T> d_kv, Matrix<T> d_earlier, Vector<SoftmaxStats> all_stats, Matrix<T> dy, Matrix<T> q,
-                           Matrix<T> kv, Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
+attention_backward_kv(Matrix<T> d_kv, Matrix<T> d_earlier, Vector<SoftmaxStats> all_stats, Rows<T, DY_STRIDE> dy, Qkv q,
+                      Qkv kv, Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int before = d_earlier ? ceil_div(capacity, TILE) : 0, tiles = before + ceil_div(length, TILE);
     int tile = int(blockIdx.x % tiles) - before, head = blockIdx.x / tiles % KEY_HEADS, first = larger(tile, 0);
@@ -53,9 +54,13 @@ attention_backward_kv(Matrix<T> d_kv, Matrix<T> d_earlier, Vector<SoftmaxStats> 
         [&](int i, int s) {
             Stage& stage = memory.stages[s];
             const SoftmaxStats& stats = stage.stats;
-            Tile scores = {};
-            UNROLL for (int n = 0; n < DEPTH; n++)
-                add_abt(scores, KEPT ? load_left(memory.keys[n]) : load_left(keys[n]), stage.q[n]);
+            Tile scores = {}, d_weights = {};
+            auto start_with = [&](Tile& sums, Shared* kept, Head own, Shared* others) {
+                if constexpr (KEPT) start_abt<DEPTH>(sums, kept, others);
+                else UNROLL for (int n = 0; n < DEPTH; n++) start_abt(sums, load_left(own[n]), others[n]);
+            };
+            start_with(scores, memory.keys, keys, stage.q);
+            finish(scores);
             int query_tile = first + i / GROUP;
             if (query_tile == tile || tile * TILE < stats.first_seen[TILE - 1]) {
                 each([&](Place at) {
@@ -63,14 +68,14 @@ attention_backward_kv(Matrix<T> d_kv, Matrix<T> d_earlier, Vector<SoftmaxStats> 
                     if (key < stats.first_seen[at.col] || key > query_tile * TILE + at.col) scores[at] = -infinity();
                 });
             }
-            Left weights = make_left([&](Place at) { return fast_exp2(fmaf(scores[at], factor, -stats.log_total[at.col])); });
-            UNROLL for (int n = 0; n < DEPTH; n++) add_ab(dv[n], weights, stage.dy[n]);
-
-            Tile d_weights = {};
-            UNROLL for (int n = 0; n < DEPTH; n++)
-                add_abt(d_weights, KEPT ? load_left(memory.values[n]) : load_left(values[n]), stage.dy[n]);
-            Left d_scores = make_left([&](Place at) { return weights[at] * (d_weights[at] - stats.mean[at.col]); });
-            UNROLL for (int n = 0; n < DEPTH; n++) add_ab(dk[n], d_scores, stage.q[n]);
+            start_with(d_weights, memory.values, values, stage.dy);
+            each([&](Place at) { scores[at] = fast_exp2(fmaf(scores[at], factor, -stats.log_total[at.col])); });
+            Left weights = to_left(scores);
+            finish(d_weights);
+            UNROLL for (int n = 0; n < DEPTH; n++) start_ab(dv[n], weights, stage.dy[n]);
+            Left d_scores = make_left([&](Place at) { return scores[at] * (d_weights[at] - stats.mean[at.col]); });
+            UNROLL for (int n = 0; n < DEPTH; n++) start_ab(dk[n], d_scores, stage.q[n]);
+            finish(dv, dk);
         });
 
     UNROLL for (int n = 0; n < DEPTH; n++) {

@@ -6,7 +6,7 @@
 #include "attention/queries.cuh"
 
 extern "C" __global__ void __launch_bounds__(WARPGROUP, FAST ? 4 - DEPTH : 1)
-attention_backward_queries(Matrix<T> dq, Vector<SoftmaxStats> all_stats, Matrix<T> dy, Matrix<T> y, Matrix<T> q, Matrix<T> kv,
+attention_backward_queries(Matrix<T> dq, Vector<SoftmaxStats> all_stats, Matrix<T> dy, Matrix<T> y, Qkv q, Qkv kv,
                            Matrix<T> earlier, Matrix<int> positions, int length, int capacity, float scale) {
     wait_for_inputs();
     Queries own(q, positions, length, capacity);
@@ -29,11 +29,12 @@ attention_backward_queries(Matrix<T> dq, Vector<SoftmaxStats> all_stats, Matrix<
     Tile d_queries[DEPTH] = {};
     own.walk(kv, earlier, [&](Tile& scores, Stage& stage, int) {
         Tile d_weights = {};
-        UNROLL for (int n = 0; n < DEPTH; n++) add_abt(d_weights, d_out[n], stage.values[n]);
-        Left d_scores = make_left([&](Place at) {
-            return fast_exp2(fmaf(scores[at], factor, -log_total[at.which_row()])) * (d_weights[at] - mean[at.which_row()]);
-        });
-        UNROLL for (int n = 0; n < DEPTH; n++) add_ab(d_queries[n], d_scores, stage.keys[n]);
+        UNROLL for (int n = 0; n < DEPTH; n++) start_abt(d_weights, d_out[n], stage.values[n]);
+        each([&](Place at) { scores[at] = fast_exp2(fmaf(scores[at], factor, -log_total[at.which_row()])); });
+        finish(d_weights);
+        Left d_scores = make_left([&](Place at) { return scores[at] * (d_weights[at] - mean[at.which_row()]); });
+        UNROLL for (int n = 0; n < DEPTH; n++) start_ab(d_queries[n], d_scores, stage.keys[n]);
+        finish(d_queries);
     });
 
     UNROLL for (int n = 0; n < DEPTH; n++) {

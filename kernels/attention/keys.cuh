@@ -26,7 +26,8 @@ inline int walk_keys(const Left (&q)[DEPTH], int key_head, int first, int count,
         },
         [&](int i, int s) {
             Tile scores = {};
-            UNROLL for (int n = 0; n < DEPTH; n++) add_abt(scores, q[n], memory.stages[s].keys[n]);
+            UNROLL for (int n = 0; n < DEPTH; n++) start_abt(scores, q[n], memory.stages[s].keys[n]);
+            finish(scores);
             mask(scores, first + i);
             use(scores, memory.stages[s], i);
         });

@@ -1,6 +1,7 @@
 // In training, a block holds one head of a tile of queries, and walks the keys and values that they see.
 #pragma once
 #include "attention/keys.cuh"
+#include "attention/row.cuh"
 
 struct Queries {
     Row row;

@@ -25,8 +25,9 @@ struct PartialSoftmax {
         Left weights = to_left(scores);
         UNROLL for (int n = 0; n < DEPTH; n++) {
             each([&](Place at) { out[n][at] *= shrink[at.which_row()]; });
-            add_ab(out[n], weights, stage.values[n]);
+            start_ab(out[n], weights, stage.values[n]);
         }
+        finish(out);
     }
 
     float total(int r) const { return warp_sum<4>(totals.values[r]); }

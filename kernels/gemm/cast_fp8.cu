@@ -1,35 +1,32 @@
 // Casts a matrix to e4m3 for gemm_fp8.cu: as it is (STRAIGHT), transposed (TURNED), or both.
-// A block takes a tile of 128 x 128, and a thread a square of 8 x 8. Codes are padded with zeros to whole tiles along K.
+// A block takes a tile of 128 x 128, and a thread a square of 8 x 8.
 // Each result has a scale for each row of a tile, or one for the whole tile; its scales have a row for each tile along K.
-#include "lib/bytes.cuh"
-#include "lib/common.cuh"
+// The matrix is of T, or else the codes of an earlier cast by row, with their `x_scales`.
+#include "gemm/fp8_codes.cuh"
 
 enum { ABSENT, BY_ROW, BY_TILE };
-constexpr int SIDE = 128, SQUARES = SIDE / 8;
+constexpr int SIDE = FP8_BLOCK, SQUARES = SIDE / 8;
 
-// A power of two that brings the largest magnitude into [128, 256).
-struct Scale {
-    u32 exponent;
-
-    explicit Scale(float largest) : exponent(larger(__float_as_uint(largest) >> 23, 8) - 7) {}
-
-    float value() const { return __uint_as_float(exponent << 23); }
-    float inverse() const { return __uint_as_float(254 - exponent << 23); }
-};
-
-struct alignas(8) Codes {
-    u32 words[2];
-};
-
-template <class At> inline Codes encode(Scale scale, At at) {
-    auto pair = [&](int i) { return u32(pack_fp8<e4m3>(at(i) * scale.inverse(), at(i + 1) * scale.inverse())); };
-    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+// Only its first `rows` rows exist.
+template <class E>
+inline void read_square(Packed<T, 8> (&square)[8], Matrix<E> x, const float* scales, int top, int left, int rows) {
+    if constexpr (is_same<E, T>) {
+        UNROLL for (int i = 0; i < 8; i++) square[i] = load<8>(x[top + i] + left, i < rows);
+    } else {
+        Codes codes[8] = {};
+        float scale[8];
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (i < rows) codes[i] = *(const Codes*)(x[top + i] + left);
+            scale[i] = load<1>(scales + top + i, i < rows)[0];
+        }
+        UNROLL for (int i = 0; i < 8; i++) square[i] = decode(codes[i], scale[i]);
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(256)
-cast_fp8(Matrix<u8> straight, Matrix<float> straight_scales, Matrix<u8> turned, Matrix<float> turned_scales, Matrix<T> x,
-         int rows, int cols) {
-    __shared__ Packed<float, 8> parts[SQUARES][SQUARES];
+extern "C" __global__ void __launch_bounds__(256, 3)
+cast_fp8(Matrix<u8> straight, Matrix<float> straight_scales, Matrix<u8> turned, Matrix<float> turned_scales, Matrix<In> x,
+         Matrix<float> x_scales, int rows, int cols) {
+    __shared__ Packed<T, 8> parts[SQUARES][SQUARES];
     __shared__ float of_column[SIDE];
     __shared__ Codes staged[SIDE][SQUARES];
     int tile_row = blockIdx.x / ceil_div(cols, SIDE), tile_col = blockIdx.x % ceil_div(cols, SIDE);
@@ -38,11 +35,16 @@ cast_fp8(Matrix<u8> straight, Matrix<float> straight_scales, Matrix<u8> turned, 
     wait_for_inputs();
 
     Packed<T, 8> square[8];
-    UNROLL for (int i = 0; i < 8; i++) square[i] = load<8>(x[top + i] + left, top + i < rows && left < cols);
-    float in_row[8] = {}, in_column[8] = {}, in_tile = 0.f;
-    UNROLL for (int i = 0; i < 64; i++) {
-        float size = fabsf(square[i / 8][i % 8]);
-        in_row[i / 8] = fmaxf(in_row[i / 8], size), in_column[i % 8] = fmaxf(in_column[i % 8], size);
+    read_square(square, x, x_scales[tile_col], top, left, left < cols ? rows - top : 0);
+    Packed<T, 8> in_column = {};  // magnitudes compare as whole numbers, two at a time
+    float in_row[8], in_tile = 0.f;
+    UNROLL for (int i = 0; i < 8; i++) {
+        u32 largest = 0;
+        UNROLL for (int j = 0; j < 4; j++) {
+            u32 sizes = square[i].words[j] & 0x7fff7fff;
+            largest = __vmaxu2(largest, sizes), in_column.words[j] = __vmaxu2(in_column.words[j], sizes);
+        }
+        in_row[i] = fmaxf(unpack<T>(largest, 0), unpack<T>(largest, 1));
     }
     if constexpr (STRAIGHT == BY_TILE || TURNED == BY_TILE) {
         UNROLL for (int i = 0; i < 8; i++) in_tile = fmaxf(in_tile, in_row[i]);
@@ -51,7 +53,7 @@ cast_fp8(Matrix<u8> straight, Matrix<float> straight_scales, Matrix<u8> turned, 
 
     if constexpr (STRAIGHT != ABSENT) {
         UNROLL for (int i = 0; i < 8; i++) {
-            Scale scale(STRAIGHT == BY_TILE ? in_tile : warp_reduce<SQUARES>(in_row[i], [](float a, float b) { return fmaxf(a, b); }));
+            Scale scale = STRAIGHT == BY_TILE ? Scale(in_tile) : scale_of_lanes(in_row[i]);
             if (top + i >= rows) continue;
             *(Codes*)(straight[top + i] + left) = encode(scale, [&](int j) { return square[i][j]; });
             if (STRAIGHT == BY_ROW && across == 0) straight_scales[tile_col][top + i] = scale.value();
@@ -60,7 +62,7 @@ cast_fp8(Matrix<u8> straight, Matrix<float> straight_scales, Matrix<u8> turned, 
     }
 
     if constexpr (TURNED == BY_ROW) {
-        parts[down][across].set(in_column);
+        parts[down][across] = in_column;
         __syncthreads();
         if (int col = threadIdx.x; col < SIDE) {
             float largest = 0.f;

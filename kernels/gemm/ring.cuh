@@ -87,7 +87,9 @@ template <bool K_IN_ROW, int BLOCKS, class Map> inline void fetch(T* tile, const
     map.template load<BLOCKS>(tile, K_IN_ROW ? outer : inner, K_IN_ROW ? inner : outer, full);
 }
 
-template <class Map> inline void produce(Ring<Tiles>& ring, Job job, const Map& a, const Map& b) {
+// meanwhile(steps) follows each step's loads, with the number of steps still to come.
+template <class Map, class Meanwhile>
+inline void produce(Ring<Tiles>& ring, Job job, const Map& a, const Map& b, Meanwhile meanwhile) {
     for (int step = 0; step < job.steps; step++, ring.advance()) {
         Tiles& stage = ring.memory.stages[ring.index];
         Barrier& full = ring.memory.full[ring.index];
@@ -97,7 +99,24 @@ template <class Map> inline void produce(Ring<Tiles>& ring, Job job, const Map& 
         UNROLL for (int i = 0; i < ROW_TILES; i++) fetch<A_K_IN_ROW, 1>(stage.a[i], a, job.top + i * TILE, inner, full);
         UNROLL for (int j = 0; j < COL_TILES; j++)
             if (j % CLUSTER == blockIdx.x % CLUSTER) fetch<B_K_IN_ROW, CLUSTER>(stage.b[j], b, job.left + j * TILE, inner, full);
+        meanwhile(job.steps - 1 - step);
     }
+}
+
+template <class Map> inline void produce(Ring<Tiles>& ring, Job job, const Map& a, const Map& b) {
+    produce(ring, job, a, b, [](int) {});
+}
+
+// The same for a product that is added to `out`. The last steps each bring a little of that into L2, since
+// otherwise all blocks would wait for memory at once.
+template <bool ADDED>
+inline void produce_for(const TensorMap& out, Ring<Tiles>& ring, Job job, const TensorMap& a, const TensorMap& b) {
+    constexpr int ACROSS = COL_TILES * TILE / BOX_COLS;
+    produce(ring, job, a, b, [&](int steps) {
+        if (!ADDED || steps >= WARPS * ACROSS / 2) return;
+        UNROLL for (int box = 2 * steps; box < 2 * steps + 2; box++)
+            out.prefetch_box(job.top + box / ACROSS * 16, job.left + box % ACROSS * BOX_COLS);
+    });
 }
 
 // Has issue(stage) start the wgmmas of each of the next stages. Pin their sums before and after.
@@ -128,8 +147,16 @@ template <class Half> inline void multiply_halves(Sums& sums, Ring<Tiles>& ring,
     pin(sums);
 }
 
-// Adds `rows` x `cols` values from `from` to a warp's 16 rows.
-inline void add(Sums& sums, const float* from, i64 stride, int rows, int cols) {
+// Adds `rows` x `cols` values from `from` to a warp's 16 rows. PAIRED promises that its rows start on 8 bytes.
+template <bool PAIRED = false> inline void add(Sums& sums, const float* from, i64 stride, int rows, int cols) {
+    if (PAIRED && rows >= 16 && cols >= COL_TILES * TILE) {
+        from += lane_id() / 4 * stride + lane_id() % 4 * 2;
+        UNROLL for (int i = 0; i < 32 * COL_TILES; i += 2) {
+            auto pair = load<2>(from + i / 2 % 2 * 8 * stride + i / 4 * 8);
+            sums[i] += pair[0], sums[i + 1] += pair[1];
+        }
+        return;
+    }
     UNROLL for (int i = 0; i < 32 * COL_TILES; i++) {
         int row = lane_id() / 4 + i / 2 % 2 * 8, col = i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
         if (row < rows && col < cols) sums[i] += from[row * stride + col];

@@ -1,10 +1,10 @@
 // sum = residual + branch;  out = rms(sum) * weight, or LayerNorm with a bias if CENTER.
 // A block takes one row. The branch, and then the sum, may be absent.
-#include "layers/row.cuh"
+#include "layers/normed.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 add_norm(Matrix<T> out, Matrix<float> sum, Matrix<float> residual, Matrix<T> branch, Vector<float> weight, Vector<float> bias,
-         float eps) {
+         float eps, Matrix<u8> codes, Matrix<float> scales) {
     i64 row = blockIdx.x;
     Row gain = Row::from(weight.data), shift = Row::from(bias.data, CENTER);
     wait_for_inputs();
@@ -15,7 +15,7 @@ add_norm(Matrix<T> out, Matrix<float> sum, Matrix<float> residual, Matrix<T> bra
         x.to(sum[row]);
     }
     layer_norm<CENTER>(x, gain, shift, eps);
-    x.to(out[row]);
+    write_normed(x, out, codes, scales, row, 0);
 }
 
 LAUNCH(THREADS, 0)

@@ -1,17 +1,20 @@
 // d_sum = d_later + the norm's gradient, written in f32 for the residual and in T for the branch.
-// A block takes `share` rows, and leaves its part of the weight's and bias's gradients in `partials`.
+// The blocks take the rows in turn from the last, which are still in L2, and each leaves its part of the weight's and
+// bias's gradients in `partials`.
+// `out`, if present, gets add_norm's result again.
 #include "layers/row.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-add_norm_backward(Matrix<float> d_sum, Matrix<T> d_branch, Matrix<float> partials, Matrix<T> d_out, Matrix<float> d_later,
-                  Matrix<float> sum, Vector<float> weight, float eps, int rows, int share) {
-    Row gain = Row::from(weight.data), d_gain, d_shift;
+add_norm_backward(Matrix<T> out, Matrix<float> d_sum, Matrix<T> d_branch, Matrix<float> partials, Matrix<T> d_out,
+                  Matrix<float> d_later, Matrix<float> sum, Vector<float> weight, Vector<float> bias, float eps, int rows) {
+    Row gain = Row::from(weight.data), shift = Row::from(bias.data, CENTER), d_gain, d_shift;
     wait_for_inputs();
 
-    for (int row = blockIdx.x * share; row < smaller(rows, (blockIdx.x + 1) * share); row++) {
+    for (int row = rows - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
         Row x = Row::from(sum[row]), d = Row::from(d_out[row]), later = Row::from(d_later[row], bool(d_later));
         if constexpr (CENTER) center(x);
         float scale = normalize(x, eps);
+        if (out) Row::make([&](int i) { return fmaf(x[i], gain[i], shift[i]); }).to(out[row]);
         each([&](int i) {
             d_gain[i] = fmaf(d[i], x[i], d_gain[i]);
             d_shift[i] += d[i];

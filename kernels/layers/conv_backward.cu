@@ -3,7 +3,7 @@
 // `d_final` and `d_initial` are the state's gradients, two different tensors; either may be absent.
 #include "layers/conv.cuh"
 
-constexpr int AHEAD = 4;  // tokens in flight
+constexpr int AHEAD = 8;  // tokens in flight
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 conv_backward(Matrix<T> dx, Matrix<float> d_initial, Matrix<float> partials, Matrix<T> d_out, Matrix<float> d_final,

@@ -1,19 +1,24 @@
-// A block takes one group of `share` rows, and leaves its part of the weight's gradient in `partials`.
+// A block takes one group of channels, and rows in turn with the others as in add_norm_backward.
+// It leaves its part of the weight's gradient in `partials`.
+// `out`, if present, gets gated_norm's result again.
 #include "layers/row.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-gated_norm_backward(Matrix<T> dy, Matrix<T> dz, Matrix<float> partials, Matrix<T> d_out, Matrix<T> y, Matrix<T> z,
-                    Vector<float> weight, float eps, int groups, int rows, int share) {
-    int part = blockIdx.x / groups, first = blockIdx.x % groups * WIDTH;
+gated_norm_backward(Matrix<T> out, Matrix<T> dy, Matrix<T> dz, Matrix<float> partials, Matrix<T> d_out, Matrix<T> y,
+                    Matrix<T> z, Vector<float> weight, float eps, int groups, int rows) {
+    int part = blockIdx.x / groups, parts = gridDim.x / groups, first = blockIdx.x % groups * WIDTH;
     Row gain = Row::from(weight + first), d_gain;
     wait_for_inputs();
 
-    for (int row = part * share; row < smaller(rows, (part + 1) * share); row++) {
+    for (int row = rows - 1 - part; row >= 0; row -= parts) {
         Row value = Row::from(y[row] + first), gate = Row::from(z[row] + first), d = Row::from(d_out[row] + first);
-        if (row + 1 < rows) Row::expect(y[row + 1] + first), Row::expect(z[row + 1] + first), Row::expect(d_out[row + 1] + first);
+        if (int next = row - parts; next >= 0)
+            Row::expect(y[next] + first), Row::expect(z[next] + first), Row::expect(d_out[next] + first);
         Row unit, d_gate;
         each([&](int i) { unit[i] = GATE_FIRST ? value[i] * silu(gate[i]) : value[i]; });
         float scale = normalize(unit, eps);
+        Row result = Row::make([&](int i) { return unit[i] * (GATE_FIRST ? gain[i] : gain[i] * silu(gate[i])); });
+        if (out) result.to(out[row] + first);
         each([&](int i) {
             if constexpr (!GATE_FIRST) {
                 d_gate[i] = d[i] * unit[i] * gain[i] * silu_slope(gate[i]);

@@ -15,6 +15,13 @@ template <class Byte, bool BITS> inline void mma_bytes(i32* c, const u32* a, con
 #undef MMA
 }
 
+// One byte of a pair of e4m3 codes. From sm_89 on.
+inline float unpack_e4m3(u16 pair, int byte) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return unpack<f16>(halves, byte);
+}
+
 // Two floats rounded to fp8, `low` in the low byte. What is too large becomes the largest. From sm_89 on.
 template <class Fp8> inline u16 pack_fp8(float low, float high) {
     u16 pair;

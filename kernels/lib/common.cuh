@@ -110,7 +110,7 @@ inline float silu_slope(float x) {
 
 // Reductions run over a fixed tree and give the result to every thread that takes part.
 template <int LANES = 32, class V, class Combine> inline V warp_reduce(V value, Combine combine) {
-    UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) value = combine(value, shuffle(value, lane_id() ^ gap));
+    UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) value = combine(value, shuffle_xor(value, gap));
     return value;
 }
 

@@ -8,10 +8,13 @@ inline void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "
 
 // ---- wgmma ----
 
-// Describes step `k` (of 4) through consecutive tiles whose rows, or else columns, run along K.
+// Describes step `k`, of 4 to a tile, through consecutive tiles whose rows, or else columns, run along K.
 template <bool K_IN_ROW> inline u64 describe(const void* tile, int k) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = (1024ull / 16) << 32, NEXT_TILE = (8192ull / 16) << 16;
-    return SWIZZLE_128 | EIGHT_ROWS | NEXT_TILE | u64((shared_address(tile) & 0x3ffff) / 16 + k * (K_IN_ROW ? 2 : 128));
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = (1024ull / 16) << 32;
+    constexpr u32 TILE_STEP = 8192 / 16, NEXT_TILE = TILE_STEP << 16;
+    u32 start = (shared_address(tile) & 0x3ffff) / 16;
+    asm volatile("" : "+r"(start));  // or it would be kept from one product to the next, and spill
+    return SWIZZLE_128 | EIGHT_ROWS | start + (NEXT_TILE + k / 4 * TILE_STEP + k % 4 * (K_IN_ROW ? 2 : 128));
 }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -155,6 +158,11 @@ struct alignas(64) TensorMap {
     void prefetch_tiles(int row, int first_tile) const {
         asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];" ::"l"(this), "r"(0), "r"(row),
                      "r"(first_tile) : "memory");
+    }
+
+    void prefetch_box(int row, int col) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.tile [%0, {%1, %2}];" ::"l"(this), "r"(col), "r"(row)
+                     : "memory");
     }
 
     void store(const void* shared, int row, int col) const {

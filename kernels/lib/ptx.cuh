@@ -26,10 +26,27 @@ template <bool FENCE = false> inline void wait_for_inputs() {
 #endif
 }
 
+// threadIdx.x, read anew. What follows from it is then worked out again in each round of a loop, and holds no register.
+inline u32 thread_anew() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 // __syncthreads for four neighbouring warps.
 inline void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory"); }
 
+// Starts a cache line on its way to L2.
 inline void prefetch(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+// The same for a run of whole, aligned 16 bytes, by a warp.
+inline void prefetch_all(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+    for (int at = threadIdx.x % 32 * 128; at < bytes; at += 32 * 128) prefetch(static_cast<const char*>(start) + at);
+#endif
+}
 
 // Stores 16 bytes that nothing here will read soon, so they are the first to leave L2.
 inline void store_once(void* to, const u32* words) {
@@ -51,6 +68,17 @@ inline float fast_root(float x) {
     return x;
 }
 
+// Off by under 1e-6 between -pi and pi.
+inline float fast_sin(float x) {
+    asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+inline float fast_cos(float x) {
+    asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Two floats rounded to 16 bits each, `low` in the low half; and one half back as a float.
 template <class Half> inline u32 pack(float low, float high) {
     u32 word;
@@ -67,6 +95,7 @@ template <class Half> inline float unpack(u32 word, int half) {
 }
 
 template <class V> inline V shuffle(V value, int lane) { return __shfl_sync(~0u, value, lane); }
+template <class V> inline V shuffle_xor(V value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
 
 // Starts copying `bytes` (0 to 16) to shared memory, and zeros for the rest of the 16.
 inline void copy_async(void* shared, const void* global, int bytes = 16) {

@@ -7,6 +7,8 @@
 //
 // A product absorbs K in ascending order: with wgmma on sm_90a, mma.sync elsewhere, and one
 // fused multiply-add at a time when T is f32.
+//
+// Loads and stores work out their addresses from thread_anew(), since the scans have no registers to keep them in.
 #pragma once
 #include "lib/common.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -49,6 +51,7 @@ struct Place {
 // Through a shuffle, so that the compiler knows it is the same in every lane.
 inline int warpgroup_id() { return shuffle(warp_id(), 0) / 4; }
 inline int first_row() { return warp_id() % 4 * 16; }
+inline int first_row(u32 thread) { return thread % WARPGROUP / 32 * 16; }
 
 inline Place place(int index) {
     return {index, first_row() + lane_id() / 4 + index / 2 % 2 * 8, index / 4 * 8 + lane_id() % 4 * 2 + index % 2};
@@ -93,7 +96,8 @@ inline Left to_left(const Tile& tile) {
 // Starts loading a window, with zeros beyond its edges. THREADS neighbouring threads take part.
 template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
     constexpr int ACROSS = TILE / PER_COPY, DOWN = THREADS / ACROSS;
-    int top = threadIdx.x % THREADS / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    u32 thread = thread_anew();
+    int top = thread % THREADS / ACROSS, col = thread % ACROSS * PER_COPY;
     if (ALIGNED && from.rows >= TILE && from.cols >= TILE) {
         const T* source = from.at(top, col);
         UNROLL for (int step = 0; step < TILE; step += DOWN, source += DOWN * from.stride)
@@ -116,7 +120,7 @@ template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
 // The same for a whole structure.
 template <int THREADS, class Record> inline void load_async(Record& to, const Record* from) {
     static_assert(sizeof(Record) % 16 == 0 && sizeof(Record) <= 16 * THREADS);
-    int offset = threadIdx.x % THREADS * 16;
+    int offset = thread_anew() % THREADS * 16;
     if (offset < sizeof(Record)) copy_async((char*)&to + offset, (const char*)from + offset);
 }
 
@@ -164,9 +168,10 @@ template <bool TRANSPOSE = false> inline Left load_left(Shared& from) {
         return make_left([&](Place at) { return widen(TRANSPOSE ? *from.at(at.col, at.row) : *from.at(at.row, at.col)); });
     } else {
         Left left;
-        int line = lane_id() % 8, row = first_row() + lane_id() / 8 % 2 * 8;
+        u32 thread = thread_anew();
+        int line = thread % 8, row = first_row(thread) + thread / 8 % 2 * 8;
         UNROLL for (int k = 0; k < 4; k++) {
-            int col = 16 * k + lane_id() / 16 * 8;
+            int col = 16 * k + thread % 32 / 16 * 8;
             load_matrices<TRANSPOSE>(left.words + 4 * k, TRANSPOSE ? from.at(col + line, row) : from.at(row + line, col));
         }
         return left;
@@ -178,8 +183,9 @@ constexpr int PER_WORD = 4 / sizeof(T);
 inline void store(Shared& to, const Left& left) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (sizeof(T) == 2) {
-        int row = first_row() + lane_id() % 16;
-        UNROLL for (int k = 0; k < 4; k++) store_matrices(to.at(row, 16 * k + lane_id() / 16 * 8), left.words + 4 * k);
+        u32 thread = thread_anew();
+        int row = first_row(thread) + thread % 16;
+        UNROLL for (int k = 0; k < 4; k++) store_matrices(to.at(row, 16 * k + thread % 32 / 16 * 8), left.words + 4 * k);
         return;
     }
 #endif
@@ -206,8 +212,10 @@ inline void set_column(Left& left, int col, const T* from) {
 
 // ---- products ----
 
-// c += a b, or c += a b^T if TRANSPOSE. ROUND_TO_TF32 lets f32 use the tensor cores.
-template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multiply(Tile& c, const Left& a, Shared& b) {
+// Starts c += a b, or c += a b^T if TRANSPOSE. Until `finish`, only further products may touch c.
+// ROUND_TO_TF32 lets f32 use the tensor cores. The first ZEROS columns of a are promised to be zero.
+template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false, int ZEROS = 0>
+inline void start_product(Tile& c, const Left& a, Shared& b) {
     if constexpr (ROUND_TO_TF32) {
         // The instruction's places k and k + 4 take our columns 2k and 2k + 1, on both sides.
         UNROLL for (int k = 0; k < 8; k++) {
@@ -240,13 +248,11 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
         pin(c.values);
         wgmma_begin();
-        UNROLL for (int k = 0; k < 4; k++) wgmma<T, TRANSPOSE>(c.values, a.words + 4 * k, describe<TRANSPOSE>(&b, k));
+        UNROLL for (int k = ZEROS / 16; k < 4; k++) wgmma<T, TRANSPOSE>(c.values, a.words + 4 * k, describe<TRANSPOSE>(&b, k));
         wgmma_commit();
-        wgmma_wait<0>();
-        pin(c.values);
 #else
         int line = lane_id() % 8;
-        UNROLL for (int k = 0; k < 4; k++) {
+        UNROLL for (int k = ZEROS / 16; k < 4; k++) {
             UNROLL for (int n = 0; n < 4; n++) {
                 int inner = 16 * k + lane_id() / 8 % 2 * 8, col = 16 * n + lane_id() / 16 * 8;
                 u32 right[4];
@@ -260,26 +266,44 @@ template <bool TRANSPOSE = false, bool ROUND_TO_TF32 = false> inline void multip
 }
 
 // The same for the sum over COUNT pairs of tiles that both lie in shared memory.
-template <bool TRANSPOSE, int COUNT> inline void multiply(Tile& c, Shared* a, Shared* b) {
+template <bool TRANSPOSE, int COUNT> inline void start_product(Tile& c, Shared* a, Shared* b) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (sizeof(T) == 2) {
         pin(c.values);
         wgmma_begin();
         UNROLL for (int k = 0; k < 4 * COUNT; k++)
-            wgmma<T, true, TRANSPOSE>(c.values, describe<true>(a + k / 4, k % 4), describe<TRANSPOSE>(b + k / 4, k % 4));
+            wgmma<T, true, TRANSPOSE>(c.values, describe<true>(a, k), describe<TRANSPOSE>(b, k));
         wgmma_commit();
-        wgmma_wait<0>();
-        pin(c.values);
         return;
     }
 #endif
-    UNROLL for (int n = 0; n < COUNT; n++) multiply<TRANSPOSE>(c, load_left(a[n]), b[n]);
+    UNROLL for (int n = 0; n < COUNT; n++) start_product<TRANSPOSE>(c, load_left(a[n]), b[n]);
 }
 
-inline void add_ab(Tile& c, Shared& a, Shared& b) { multiply<false, 1>(c, &a, &b); }
-template <int COUNT = 1> inline void add_abt(Tile& c, Shared* a, Shared* b) { multiply<true, COUNT>(c, a, b); }
-inline void add_ab(Tile& c, const Left& a, Shared& b) { multiply<false>(c, a, b); }
-inline void add_abt(Tile& c, const Left& a, Shared& b) { multiply<true>(c, a, b); }
+// Waits for every product that has been started. They all add to these tiles.
+template <class... Sums> inline void finish(Sums&... sums) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if constexpr (sizeof(T) == 2) {
+        wgmma_wait<0>();
+        (pin(reinterpret_cast<float(&)[sizeof sums / sizeof(float)]>(sums)), ...);
+    }
+#endif
+}
+
+inline void start_ab(Tile& c, Shared& a, Shared& b) { start_product<false, 1>(c, &a, &b); }
+inline void start_ab(Tile& c, const Left& a, Shared& b) { start_product<false>(c, a, b); }
+template <int COUNT = 1> inline void start_abt(Tile& c, Shared* a, Shared* b) { start_product<true, COUNT>(c, a, b); }
+inline void start_abt(Tile& c, const Left& a, Shared& b) { start_product<true>(c, a, b); }
+
+// The same, and the wait.
+template <bool TRANSPOSE, bool ROUND_TO_TF32> inline void multiply(Tile& c, const Left& a, Shared& b) {
+    start_product<TRANSPOSE, ROUND_TO_TF32>(c, a, b), finish(c);
+}
+
+inline void add_ab(Tile& c, Shared& a, Shared& b) { start_ab(c, a, b), finish(c); }
+inline void add_ab(Tile& c, const Left& a, Shared& b) { start_ab(c, a, b), finish(c); }
+template <int COUNT = 1> inline void add_abt(Tile& c, Shared* a, Shared* b) { start_abt<COUNT>(c, a, b), finish(c); }
+inline void add_abt(Tile& c, const Left& a, Shared& b) { start_abt(c, a, b), finish(c); }
 
 // One column of a Tile. The four lanes that share two rows all hold both values.
 struct Column {
@@ -333,7 +357,7 @@ struct ColumnSums {
             bool upper = lane_id() & 2 * kept;
             UNROLL for (int i = 0; i < 8; i++) {
                 if (i >= kept) continue;
-                float given = shuffle(upper ? values[i] : values[i + kept], lane_id() ^ 2 * kept);
+                float given = shuffle_xor(upper ? values[i] : values[i + kept], 2 * kept);
                 values[i] = (upper ? values[i + kept] : values[i]) + given;
             }
         }
@@ -361,7 +385,8 @@ template <bool TRANSPOSE = false> inline Left read_left(Window<float> from) {
 // A whole tile, by a warpgroup, to a window that is whole and aligned.
 inline void copy_out(Window<T> to, Shared& from) {
     constexpr int ACROSS = TILE / PER_COPY;
-    int top = threadIdx.x % WARPGROUP / ACROSS, col = threadIdx.x % ACROSS * PER_COPY;
+    u32 thread = thread_anew();
+    int top = thread % WARPGROUP / ACROSS, col = thread % ACROSS * PER_COPY;
     UNROLL for (int step = 0; step < TILE; step += WARPGROUP / ACROSS)
         *(Packed<T, PER_COPY>*)to.at(top + step, col) = load<PER_COPY>(from.at(top, col) + step * TILE);
 }
@@ -372,26 +397,34 @@ template <class E> inline void add(Tile& tile, Window<E> from) {
     });
 }
 
-template <class E> inline void store(Window<E> to, const Tile& tile) {
+// A STREAMED tile is the first to leave L2, and goes there in whole lines. That takes more shuffles, and pays where L2 is busy.
+template <bool STREAMED = false, class E> inline void store(Window<E> to, const Tile& tile) {
     if constexpr (ALIGNED && sizeof(E) == 2) {
         if (to.cols >= TILE) {
-            // The four lanes of a row trade pairs until each holds 16 contiguous bytes.
-            int quarter = lane_id() % 4;
-            UNROLL for (int part = 0; part < 4; part++) {
-                Place first = place(part / 2 * 16 + part % 2 * 2);
-                Packed<E, 8> out;
-                UNROLL for (int i = 0; i < 4; i++)
-                    out.words[i] = pack<E>(tile.values[first.index + 4 * i], tile.values[first.index + 4 * i + 1]);
-                UNROLL for (int bit = 1; bit <= 2; bit++) {
-                    UNROLL for (int i = 0; i < 4; i++) {
+            // The lanes of a row, or of two, trade pairs until each holds 16 contiguous bytes twice.
+            constexpr int LANES = STREAMED ? 8 : 4;
+            u32 thread = thread_anew();
+            int own = thread % LANES, top = first_row(thread) + thread % 32 / LANES * (LANES / 4);
+            UNROLL for (int half = 0; half < 2; half++) {
+                const float* values = tile.values + 2 * half;
+                u32 words[8];
+                UNROLL for (int i = 0; i < 8; i++) words[i] = pack<E>(values[4 * i], values[4 * i + 1]);
+                UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+                    UNROLL for (int i = 0; i < 8; i++) {
                         if (i & bit) continue;
-                        u32 &low = out.words[i], &high = out.words[i + bit];
-                        u32 given = shuffle(quarter & bit ? low : high, lane_id() ^ bit);
-                        low = quarter & bit ? given : low;
-                        high = quarter & bit ? high : given;
+                        u32 &low = words[i], &high = words[i + bit];
+                        u32 given = shuffle_xor(own & bit ? low : high, bit);
+                        low = own & bit ? given : low;
+                        high = own & bit ? high : given;
                     }
                 }
-                if (first.row < to.rows) *(Packed<E, 8>*)to.at(first.row, part / 2 * 32 + quarter * 8) = out;
+                UNROLL for (int i = 0; i < 2; i++) {
+                    int row = top + 8 * half + (STREAMED ? i : 0);
+                    const u32* part = words + 4 * i;
+                    if (row >= to.rows) continue;
+                    if constexpr (STREAMED) store_once(to.at(row, 8 * own), part);
+                    else *(uint4*)to.at(row, 32 * i + 8 * own) = {part[0], part[1], part[2], part[3]};
+                }
             }
             return;
         }

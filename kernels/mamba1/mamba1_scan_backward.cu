@@ -6,6 +6,7 @@
 // The gradients of b and c are sums over channels: in a thread, across a warp by shuffles, across the block in shared
 // memory, and across strips through `key_partials`, which is (token, strip, slice, b or c, SLICE).
 // A segment leaves a row of `partials`: the gradients of a_log, dt_bias and skip.
+// `out`, if present, gets the forward pass's result again, as the rounded checkpoints give it.
 #include "mamba1/scan.cuh"
 
 using Own = Spot<STRIP>;
@@ -26,8 +27,8 @@ inline void twist(float (&values)[4]) {
 
 // The sum over the quarters of value twist() of a twisted quad.
 inline float sum_over_quarters(const float (&values)[4]) {
-    float even = values[0] + shuffle(values[2], lane_id() ^ 16), odd = values[1] + shuffle(values[3], lane_id() ^ 16);
-    return even + shuffle(odd, lane_id() ^ 8);
+    float even = values[0] + shuffle_xor(values[2], 16), odd = values[1] + shuffle_xor(values[3], 16);
+    return even + shuffle_xor(odd, 8);
 }
 
 // What a thread carries along for one slice of its two channels, twisted.
@@ -49,7 +50,7 @@ struct SharedStorage {
     alignas(16) float d_keys[WARPS][CHUNK][2 * SLICE];
 
     // What each thread sets aside for itself.
-    Quad<T> x[PASSES][THREADS];
+    Quad<T> x[PASSES][THREADS], z[PASSES][THREADS];
     Quad<float> dt[PASSES][THREADS], dt_slope[PASSES][THREADS], gate_slope[PASSES][THREADS];
     Quad<float> states[CHUNK / 4 - 1][2][THREADS], d_bias[THREADS], d_skip[THREADS];
 
@@ -122,7 +123,7 @@ inline void undo_chunk(SharedStorage& memory, int slice, float (&state)[2][4], C
             steps.of[k].advance(state[k], own.rates[k], memory.b(t));
         }
     }
-    NO_UNROLL for (int top = CHUNK - 4; top >= 0; top -= 4) {
+    _Pragma("unroll 2") for (int top = CHUNK - 4; top >= 0; top -= 4) {
         undo_four_steps(memory, top, slice, state, own);
         UNROLL for (int k = 0; k < 2; k++)
             if (top > 0) copy(state[k], memory.states[top / 4 - 1][k][threadIdx.x]);
@@ -130,11 +131,11 @@ inline void undo_chunk(SharedStorage& memory, int slice, float (&state)[2][4], C
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, sizeof(T) == 2 && ALIGNED && SLICES == 1 ? 3 : 2)
-mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<float> key_partials, Matrix<float> partials,
-                     Matrix<float> d_initial, Matrix<T> d_out, Matrix<float> d_final, Matrix<float> summaries,
-                     Matrix<T> checkpoints, Matrix<T> x, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> b, Matrix<T> c,
-                     Vector<float> skip, Vector<float> dt_bias, Matrix<float> a_log, Matrix<int> positions, int length,
-                     int span) {
+mamba1_scan_backward(Matrix<T> out, Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<float> key_partials,
+                     Matrix<float> partials, Matrix<float> d_initial, Matrix<T> d_out, Matrix<float> d_final,
+                     Matrix<float> summaries, Matrix<T> checkpoints, Matrix<T> x, Matrix<T> z, Matrix<T> raw_dt, Matrix<T> b,
+                     Matrix<T> c, Vector<float> skip, Vector<float> dt_bias, Matrix<float> a_log, Matrix<int> positions,
+                     int length, int span) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int strip = blockIdx.x % STRIPS, part = blockIdx.x / STRIPS, segments = ceil_div(length, span);
     int sequence = part / segments, segment = part % segments, first = segment * span;
@@ -200,7 +201,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
             });
             *reinterpret_cast<Steps<4>*>(memory.steps[Own::row(pass)] + Own::col()) = steps;
             store(memory.dy[Own::row(pass)] + Own::col(), dy);
-            memory.x[pass][threadIdx.x] = in.x;
+            memory.x[pass][threadIdx.x] = in.x, memory.z[pass][threadIdx.x] = in.z;
             memory.dt[pass][threadIdx.x].set(dt);
             memory.dt_slope[pass][threadIdx.x].set(dt_slope);
             memory.gate_slope[pass][threadIdx.x].set(gate_slope);
@@ -233,13 +234,14 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
         copy(d_bias, memory.d_bias[threadIdx.x]), copy(d_skip, memory.d_skip[threadIdx.x]);
         UNROLL for (int pass = 0; pass < PASSES; pass++) {
             int row = Own::row(pass);
-            Quad<T> input = memory.x[pass][threadIdx.x];
+            Quad<T> input = memory.x[pass][threadIdx.x], gate = memory.z[pass][threadIdx.x];
             Quad<float> dt = memory.dt[pass][threadIdx.x], dt_slope = memory.dt_slope[pass][threadIdx.x];
             Quad<float> gate_slope = memory.gate_slope[pass][threadIdx.x];
             Quad<float> dy = load<4>(memory.dy[row] + Own::col()), through = load<4>(memory.skip + Own::col());
             Quad<float> y = memory.y.quad(row), d_written = memory.d_written.quad(row), d_elapsed = memory.d_elapsed.quad(row);
-            float d_input[4], d_gate[4], d_biased[4];
+            float d_input[4], d_gate[4], d_biased[4], result[4];
             each_of_four([&](int i) {
+                result[i] = gated_output(y[i], through[i], input[i], gate[i]);
                 d_input[i] = fmaf(d_written[i], dt[i], dy[i] * through[i]);
                 d_gate[i] = fmaf(through[i], input[i], y[i]) * gate_slope[i];
                 d_biased[i] = fmaf(d_written[i], input[i], d_elapsed[i] * LN_2) * dt_slope[i];
@@ -247,6 +249,7 @@ mamba1_scan_backward(Matrix<T> dx, Matrix<T> dz, Matrix<T> d_raw_dt, Matrix<floa
                 d_skip[i] = fmaf(dy[i], input[i], d_skip[i]);
             });
             Token token(sequence, start + row, length);
+            if (out) token.write(out, col, result);
             token.write(dx, col, d_input);
             if (HAS_Z) token.write(dz, col, d_gate);
             token.write(d_raw_dt, col, d_biased);

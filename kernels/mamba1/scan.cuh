@@ -142,7 +142,7 @@ inline int channel_group() { return threadIdx.x / 8 * 2 + threadIdx.x % 2; }
 // The sums of `low` and of `high` over two lanes GAP apart. The lower lane gets the first, and the upper the second.
 template <int GAP> inline float trade(float low, float high) {
     bool upper = lane_id() & GAP;
-    return (upper ? high : low) + shuffle(upper ? low : high, lane_id() ^ GAP);
+    return (upper ? high : low) + shuffle_xor(upper ? low : high, GAP);
 }
 
 // Sums four tokens' values over the lanes of a slice, which lie GAP apart, in the order of warp_sum<4>. The lane with

@@ -114,7 +114,7 @@ mamba2_step(Matrix<T> y, Matrix<float> states, Matrix<float> all_pending, Matrix
             store(memory.keys, keys[n]);
             tiles_ready();
             next = load_carried<true>(states, slot, strip, n);
-            advance(next, written, memory.keys, decays);
+            start_advance(next, written, memory.keys, decays), finish(next);
         }
         store_carried<true>(states, slot, strip, n, next);
     }

@@ -6,12 +6,20 @@
 
 constexpr int WARPS = WARPGROUP / 32;
 
+// What later tokens of its chunk need of a token's Step.
+struct alignas(16) KeptStep {
+    float dt, lambda, log_decay, unused;
+
+    static KeptStep of(const Step& step) { return {step.dt, step.lambda, step.log_decay(), 0.f}; }
+};
+
 // The open chunk as the tiles that a step multiplies. A piece of a Key is one tile of the state's width.
 struct StepOperands {
     PackedLeft state[HEAD_STRIPS][PIECES][TILE_BANDS];  // the chunk's S, rounded
     PackedLeft keys[PIECES][TILE_BANDS];                // with the scan's rows
     PackedLeft values[HEAD_STRIPS][TILE_BANDS];         // with a column for each of those rows
     float angles[TURNING][32];                          // since the chunk's start
+    KeptStep steps[SPAN];
 };
 
 template <class E> inline Pair rounded(Pair pair) { return {widen(narrow<E>(pair.re)), widen(narrow<E>(pair.im))}; }
@@ -47,6 +55,11 @@ struct Head {
         return j < count ? Step(__ldcg(inputs + DT_AT), __ldcg(inputs + A_AT), __ldcg(inputs + TRAP_AT), dt_bias, a_floor) : Step();
     }
 
+    KeptStep read_step(int j) const {
+        uint4 bits = j < count ? __ldcg(reinterpret_cast<const uint4*>(operands().steps + j)) : uint4{};
+        return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), 0.f};
+    }
+
     Left read_state(int strip, int n) const { return operands().state[strip][n][own_band()].read(); }
     Left read_keys(int n, int tokens) const { return operands().keys[n][own_band()].first_rows(tokens * ROWS); }
     Left read_values(int strip) const { return operands().values[strip][own_band()].first_columns(count * ROWS); }
@@ -58,14 +71,17 @@ struct Head {
             repeat<PIECES>([&](int n) { operands().state[strip][n][own_band()].prefetch_columns(TILE); });
             operands().values[strip][own_band()].prefetch_columns(count * ROWS);
         });
-        if (int j = threadIdx.x / 2; j < count) prefetch(token(j) + (threadIdx.x % 2 ? TRAP_AT : DT_AT) - X_AT + index);
-        if (threadIdx.x < ANGLES) prefetch(last->turn + threadIdx.x), prefetch(operands().angles[0] + threadIdx.x);
+        if (warp_id() == 0) prefetch_all(operands().angles, sizeof operands().angles + count * sizeof(KeptStep));
+        if (threadIdx.x < ANGLES) prefetch(last->turn + threadIdx.x);
         if (count == 0 || count == SPAN - 1) prefetch_z();
     }
 
     void prefetch_z() const {
-        for (int i = threadIdx.x * 8; i < sizeof(Last) / 4; i += WARPGROUP * 8) prefetch(reinterpret_cast<const float*>(last) + i);
-        NO_UNROLL for (int i = threadIdx.x * 8; i < HEAD_DIM * STATE; i += WARPGROUP * 8) prefetch(z + i64(index) * HEAD_DIM * STATE + i);
+        auto each_line = [](const float* start, int count) {
+            NO_UNROLL for (int i = threadIdx.x * 32; i < count; i += WARPGROUP * 32) prefetch(start + i);
+        };
+        each_line(reinterpret_cast<const float*>(last), sizeof(Last) / sizeof(float));
+        each_line(z + i64(index) * HEAD_DIM * STATE, HEAD_DIM * STATE);
     }
 
     void write_key(int row, const Key& key) const {
@@ -74,9 +90,9 @@ struct Head {
 
     T& value(int row, int channel) const { return operands().values[channel / TILE][channel % TILE / BAND].at(channel % BAND, row); }
 
-    // Makes the operands' keys and values from the pending tokens, whose step sizes are `dt`, and moves `phase` past them.
+    // Makes the operands' keys and values from the pending tokens, which take `steps`, and moves `phase` past them.
     // The warps take the tokens in turn, and each follows all of the angles.
-    void make_operands(Phase& phase, const float* dt, Vector<float> b_bias) const {
+    void make_operands(Phase& phase, const KeptStep* steps, Vector<float> b_bias) const {
         NO_UNROLL for (int strip = 0; strip < HEAD_STRIPS; strip++) {
             auto x_of = [&](int j, int channel) { return __ldcg(token(j) + index * HEAD_DIM + channel); };
             operands().values[strip][own_band()].write(values(strip, 0, count, x_of));
@@ -101,7 +117,7 @@ struct Head {
                 Phase own = phase;
                 repeat<smaller(WARPS, SPAN) * TURNING>([&](int k) {
                     int j = turn * WARPS + k / TURNING, i = k % TURNING;
-                    phase.advance(i, rates[j][i], dt[first + j]);
+                    phase.advance(i, rates[j][i], steps[first + j].dt);
                     if (k / TURNING == warp_id()) own.angle[i] = phase.angle[i];
                 });
                 int j = first + turn * WARPS + warp_id();

@@ -5,7 +5,6 @@
 #pragma once
 #include "ssd/decays.cuh"
 
-constexpr int SECTOR = 32;  // bytes that a prefetch is sure to bring
 constexpr int SPAN = CHUNK / ROWS;  // tokens in a chunk
 constexpr int HEAD_STRIPS = ceil_div(HEAD_DIM, 64), STRIPS = HEADS * HEAD_STRIPS;  // a strip is 64 channels of one head
 
@@ -35,15 +34,7 @@ constexpr float TURN = 6.283185307179586f;  // in radians, which the gradients o
 inline float wrap(float turns) { return turns - rintf(turns); }
 inline float turn_rate(float angle) { return 0.5f * tanhf(angle); }
 
-// Taylor series for half the angle, squared.
-inline Pair rotation(float turns) {
-    float half = TURN / 2 * wrap(turns), square = half * half, sin = -1.f / 39916800, cos = 1.f / 479001600;
-    const float SIN[] = {1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6, 1.f};
-    const float COS[] = {-1.f / 3628800, 1.f / 40320, -1.f / 720, 1.f / 24, -0.5f};
-    UNROLL for (int i = 0; i < 5; i++) sin = fmaf(sin, square, SIN[i]), cos = fmaf(cos, square, COS[i]);
-    Pair root = {fmaf(cos, square, 1.f), sin * half};
-    return root * root;
-}
+inline Pair rotation(float wrapped) { return {fast_cos(TURN * wrapped), fast_sin(TURN * wrapped)}; }
 
 // The table of rotations has a row for each token: TURN_WIDTH values for each head, the cosine and sine of each pair.
 template <class E> struct Finer { using Type = f16; };
@@ -141,11 +132,11 @@ template <int LANES, int COUNT> inline float scatter_sums(float (&values)[COUNT]
         bool upper = lane_id() & kept;
         UNROLL for (int i = 0; i < COUNT / 2; i++) {
             if (i >= kept) continue;
-            float given = shuffle(upper ? values[i] : values[i + kept], lane_id() ^ kept);
+            float given = shuffle_xor(upper ? values[i] : values[i + kept], kept);
             values[i] = (upper ? values[i + kept] : values[i]) + given;
         }
     }
-    UNROLL for (int gap = COUNT; gap < LANES; gap *= 2) values[0] += shuffle(values[0], lane_id() ^ gap);
+    UNROLL for (int gap = COUNT; gap < LANES; gap *= 2) values[0] += shuffle_xor(values[0], gap);
     return values[0];
 }
 

@@ -16,7 +16,10 @@ mamba3_decays(Vector<Steps> all_steps, Vector<Pair> sweeps, Matrix<T> inputs, Ma
     int position = t < length ? positions[span.sequence][t] : -1;
     bool continued = t + 1 < length && positions[span.sequence][t + 1] > 0;
     Step step(position >= 0 ? inputs[span.first_token + i] : nullptr, head, dt_bias[head], a_floor);
-    Step next(continued ? inputs[span.first_token + i + 1] : nullptr, head, dt_bias[head], a_floor);
+    bool next_is_here = lane_id() < 32 - ROWS;  // in this warp, which is quicker to ask than memory
+    Step next(continued && !next_is_here ? inputs[span.first_token + i + 1] : nullptr, head, dt_bias[head], a_floor);
+    float next_dt = shuffle(step.dt, lane_id() + ROWS), next_lambda = shuffle(step.lambda, lane_id() + ROWS);
+    if (next_is_here) next.dt = next_dt, next.lambda = next_lambda;
     steps.own[threadIdx.x] = step.own(), steps.dt[threadIdx.x] = step.dt;
     if (leads) dts[i] = step.dt, starts[i] = position == 0;
     float weight = continued ? next.previous_weight(step.own()) : 0.f;

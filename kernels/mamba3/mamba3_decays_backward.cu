@@ -4,6 +4,20 @@
 
 constexpr int VEC = ANGLES % 4 ? 1 : 4;
 
+// The rates of this thread's token, times the angles' gradients at the chunk's end. Eight lanes read each token.
+inline float later_part(Matrix<float> rates, const Span& span, const float* d_angles) {
+    float sums[8] = {};
+    for (int m = lane_id() % 8 * VEC; m < ANGLES; m += 8 * VEC) {
+        auto d_angle = load<VEC>(d_angles + m);
+        repeat<8 / ROWS>([&](int i) {
+            int token = threadIdx.x / 8 * 8 / ROWS + i;
+            auto rate = load<VEC>(rates[span.first_token + token] + m, token < span.count);
+            repeat<VEC>([&](int j) { sums[i * ROWS] = fmaf(d_angle[j], rate[j], sums[i * ROWS]); });
+        });
+    }
+    return scatter_sums<8>(sums);
+}
+
 extern "C" __global__ void __launch_bounds__(CHUNK)
 mamba3_decays_backward(Matrix<T> d_inputs, Matrix<float> partials, Matrix<float> d_initial, Matrix<float> d_final,
                        Vector<DecayGradients> d_decays, Vector<float> d_owns, Vector<float> d_dts, Vector<float> later,
@@ -27,19 +41,14 @@ mamba3_decays_backward(Matrix<T> d_inputs, Matrix<float> partials, Matrix<float>
 
     int position = leads ? positions[t] : -1;
     TokenGradients d = read_gradients(steps.decays, d_decays + place * parts, parts, position == 0);
-    float d_raw_dt = 0.f, da = 0.f, d_trap = 0.f;
+    float later_dt = later_part(rates, span, later + place * ANGLES), d_raw_dt = 0.f, da = 0.f, d_trap = 0.f;
     if (position >= 0) {
         float d_own = over_ranks([&](int part, int r) { return d_owns[(place * parts + part) * CHUNK + row + r]; });
         if (t + 1 < length && positions[t + 1] > 0) d_own += d_weight(place, row);
         if (d_final && is_last(positions, t, length)) d_own += last_of(d_final, span.sequence, head)->own;
 
         float d_dt = d_dts[place * CHUNK + row];
-        if (steps.reaches_end(row)) {
-            _Pragma("unroll 8") for (int m = 0; m < ANGLES; m += VEC) {
-                auto rate = load<VEC>(rates[token] + m), d_angle = load<VEC>(later + (place * ANGLES + m));
-                repeat<VEC>([&](int j) { d_dt = fmaf(d_angle[j] * TURN, rate[j], d_dt); });
-            }
-        }
+        if (steps.reaches_end(row)) d_dt = fmaf(later_dt, TURN, d_dt);
 
         // The previous token's weight has a part of dt - own. That token may be in an earlier chunk, or pass.
         float d_previous = 0.f;

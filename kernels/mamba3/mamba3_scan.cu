@@ -4,26 +4,45 @@
 //
 // A token's weight needs the next token. So a chunk's last token enters S in a product of its own, which a later
 // pass can make instead, with the same bits. The first slice adds the skip term; later slices add to y.
-// `states`, if present, keeps each S for the backward pass. `initial_z` and `final_z` may be the same tensor.
+// `states`, if present, keeps each S for the backward pass. Without OUTPUTS that is all that it does.
+// `initial_z` and `final_z` may be the same tensor.
 // With PENDING, `final_z` stops at the settled tokens. mamba3_step.cu repeats this arithmetic bit for bit: keep the two in step.
 #include "mamba3/pending.cuh"
 #include "mamba3/walk.cuh"
 
 struct SharedStorage : Operands {
     Steps steps;
-    int slot, settled_chunks;  // wait here, as the walk has no register to spare
+    int slot, settled_chunks;  // these wait here, as the walk has no register to spare
+    float skip;
 };
 
-inline void add_last_token(Tile (&state)[SLICE], SharedStorage& memory, float weight) {
-    Left v = load_left<true>(memory.v);
+// `v` is transposed.
+inline void start_last_token(Tile (&state)[SLICE], const Left& v, Shared* k, float weight) {
     Left scaled = make_left([&](Place at) { return at.index >= 28 && at.col >= TILE - ROWS ? v[at] * weight : 0.f; });
-    UNROLL for (int n = 0; n < SLICE; n++) add_ab(state[n], scaled, memory.k[n]);
+    UNROLL for (int n = 0; n < SLICE; n++) start_product<false, false, TILE - ROWS>(state[n], scaled, k[n]);
+}
+
+inline Tile outputs(SharedStorage& memory) {
+    const Decays& decays = memory.steps.decays;
+    Tile scores = {}, out = {};
+    add_abt<SLICE>(scores, memory.q, memory.k);
+    Left mix = make_left([&](Place at) {
+        Meeting<true> meeting(memory.steps, at);
+        float own = memory.steps.own[at.row], share = meeting.between * decays.weight[at.col];
+        return scores[at] * (meeting.same_token ? own : share);
+    });
+    add_abt<SLICE>(out, memory.q, memory.state);
+    Left v = load_left(memory.v);
+    each([&](Place at) { out[at] = fmaf(out[at], decays.from_start[at.row], memory.skip * v[at]); });
+    add_ab(out, mix, memory.v);
+    return out;
 }
 
 // Lays out the token that an earlier pass ended with, as the end of a chunk.
 inline void recall(SharedStorage& memory, const Walk& walk, const Last& old, Vector<float> mimo_x) {
+    int column = walk.own_column();
     walk.make_values(memory.v, mimo_x, [&](int i, int j) {
-        return own_row(i) >= TILE - ROWS && own_column() + j < walk.width ? old.x[walk.offset + own_column() + j] : 0.f;
+        return walk.own_row(i) >= TILE - ROWS && column + j < walk.width ? old.x[walk.offset + column + j] : 0.f;
     });
     for (int i = threadIdx.x; i < SLICE * TILE * TILE / 2; i += WARPGROUP) {
         int pair = i % (TILE / 2), row = i / (TILE / 2) % TILE, n = i / (TILE * TILE / 2), r = row - (TILE - ROWS);
@@ -42,8 +61,8 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
     Walk walk(length, first_tile);
-    float through = walk.first_tile == 0 ? skip[walk.head] : 0.f;
     if (threadIdx.x == 0) memory.slot = slot_of(slots, walk.sequence);
+    if (threadIdx.x == 0) memory.skip = walk.first_tile == 0 ? skip[walk.head] : 0.f;
     wait_for_inputs();
 
     if (PENDING && threadIdx.x == 0) memory.settled_chunks = ceil_div(settled(positions[walk.sequence], length), SPAN);
@@ -57,41 +76,35 @@ mamba3_scan(Outputs y, Vector<T> states, Matrix<float> final_z, Matrix<float> in
         const Last& old = *last_of(initial, slot_of(slots, walk.sequence), walk.head);
         Step step(inputs[walk.first_token(0)], walk.head, dt_bias[walk.head], a_floor);
         recall(memory, walk, old, mimo_x);
-        add_last_token(state, memory, step.previous_weight(old.own));
+        start_last_token(state, load_left<true>(memory.v), memory.k, step.previous_weight(old.own));
+        finish(state);
     }
 
     for (int chunk = 0; chunk < walk.chunks; chunk++) {
         __syncthreads();  // everyone has left the previous chunk
-        UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], state[n]);
-        walk.prepare(memory, memory.steps, sources, chunk);
+        walk.prepare<OUTPUTS>(memory, memory.steps, sources, chunk, state);
         walk.foresee(sources, chunk + 1);
         if (states) repeat<SLICE>([&](int n) { copy_out(walk.saved(states, chunk, n), memory.state[n]); });
+        if constexpr (OUTPUTS) {
+            Tile out = outputs(memory);
+            if (walk.first_tile > 0) add(out, walk.channels(y, chunk));
+            store<true>(walk.channels(y, chunk), out);
+        }
 
-        Tile scores = {};
-        add_abt<SLICE>(scores, memory.q, memory.k);
-        Left mix = make_left([&](Place at) {
-            Meeting<true> meeting(memory.steps, at);
-            float own = memory.steps.own[at.row], share = meeting.between * decays.weight[at.col];
-            return scores[at] * (meeting.same_token ? own : share);
-        });
-        Tile out = {};
-        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, load_left(memory.q[n]), memory.state[n]);  // unrolled, it spills
-        Left v = load_left(memory.v);
-        each([&](Place at) { out[at] = fmaf(out[at], decays.from_start[at.row], through * v[at]); });
-        add_ab(out, mix, memory.v);
-        if (walk.first_tile > 0) add(out, walk.channels(y, chunk));
-        store(walk.channels(y, chunk), out);
-
-        v = load_left<true>(memory.v);
+        Left v = load_left<true>(memory.v);
         Left scaled = make_left([&](Place at) {
             return at.col < TILE - ROWS ? v[at] * (decays.weight[at.col] * decays.to_end[at.col]) : 0.f;
         });
         UNROLL for (int n = 0; n < SLICE; n++) {
             each([&](Place at) { state[n][at] *= decays.across(); });
-            add_ab(state[n], scaled, memory.k[n]);
+            start_ab(state[n], scaled, memory.k[n]);
         }
-        if (PENDING && chunk + 1 == memory.settled_chunks) keep();
-        add_last_token(state, memory, decays.weight[TILE - 1]);
+        if constexpr (PENDING) {
+            finish(state);
+            if (chunk + 1 == memory.settled_chunks) keep();
+        }
+        start_last_token(state, v, memory.k, decays.weight[TILE - 1]);
+        finish(state);
     }
     if (!PENDING && final_z) keep();
 }

@@ -18,9 +18,10 @@ struct SharedStorage : Operands {  // `state` holds dS and then S; with MIMO, `v
 // So flows leave by row, as `d_weight` times the weight, and arrive by column: `leaving` takes those, negated.
 inline Left within_chunk(SharedStorage& memory, RowSums& d_weight, float* d_owns, float* leaving) {
     Tile mix = {}, pairs = {};
-    NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(mix, memory.k + n, memory.q + n);
-    store(memory.g, mix);  // there are no registers for two whole tiles
-    add_abt(pairs, &memory.v, &memory.dy);
+    add_abt<SLICE>(mix, memory.k, memory.q);
+    start_abt(pairs, &memory.v, &memory.dy);
+    store(memory.g, mix);  // there are no registers for two whole tiles and the work on them
+    finish(pairs);
     __syncwarp();
     Left scores = load_left(memory.g);
 
@@ -46,7 +47,7 @@ inline Left within_chunk(SharedStorage& memory, RowSums& d_weight, float* d_owns
 // adds to its own row of `partials`, which has two for each sequence.
 inline void values_backward(Inputs dx, Matrix<float> partials, Shared& dv, const Sources& from, const Walk& walk, int chunk) {
     constexpr int HALF = SPAN / 2;
-    int half = threadIdx.x / TILE, col = threadIdx.x % TILE, tokens = walk.tokens(chunk) - half * HALF;
+    int half = walk.thread / TILE, col = walk.thread % TILE, tokens = walk.tokens(chunk) - half * HALF;
     int channel = walk.head * HEAD_DIM + walk.offset + col, first_weight = walk.of_rank(0, HEAD_DIM, walk.offset + col);
     if (col >= walk.width) return;
     i64 first = walk.first_token(chunk) + half * HALF;
@@ -80,7 +81,6 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
     const Decays& decays = memory.steps.decays;
     Sources sources = {inputs, normed, turns, steps, b_bias, c_bias, mimo_x};
     Walk walk(length, first_tile);
-    float through = walk.first_tile == 0 ? skip[walk.head] : 0.f;
     wait_for_inputs();
 
     Tile d_state[SLICE] = {};
@@ -91,17 +91,15 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
         DecayGradients& d_decays = all_d_decays[part];
         __syncthreads();  // everyone has left the previous chunk
         load_async<WARPGROUP>(memory.dy, walk.channels(dy, chunk));
-        UNROLL for (int n = 0; n < SLICE; n++) store(memory.state[n], d_state[n]);
-        walk.prepare(memory, memory.steps, sources, chunk);
+        walk.prepare(memory, memory.steps, sources, chunk, d_state);
         walk.foresee(sources, chunk - 1);
-        prefetch(walk.saved(states, chunk, 0).data + threadIdx.x * (SLICE * TILE * TILE / WARPGROUP));
-        if (chunk > 0 && threadIdx.x < TILE) prefetch(walk.channels(dy, chunk - 1).at(threadIdx.x, 0));
+        if (warp_id() == 0) prefetch_all(walk.saved(states, chunk, 0).data, SLICE * sizeof(Shared));
 
         RowSums d_weight, to_end, net;  // `net` is the flow that arrives from the state, less what leaves for later rows
         Left mix = within_chunk(memory, d_weight, d_owns + part * CHUNK, d_decays.leaving[warp_id()]);
 
         Tile out = {};
-        NO_UNROLL for (int n = 0; n < SLICE; n++) add_abt(out, memory.k + n, memory.state + n);
+        add_abt<SLICE>(out, memory.k, memory.state);
         Left v = load_left(memory.v);
         each([&](Place at) {
             float value = out[at] * decays.to_end[at.row];
@@ -117,8 +115,10 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
 
         v = load_left(memory.v);
         Left read = load_left(memory.dy);
-        float d_skip = 0.f;
+        float through = walk.first_tile == 0 ? skip[walk.head] : 0.f, d_skip = 0.f;
         each([&](Place at) { d_skip = fmaf(read[at], v[at], d_skip), out[at] = fmaf(through, read[at], out[at]); });
+        d_skip = walk.first_tile == 0 ? warp_sum(d_skip) : 0.f;
+        if (lane_id() == 0) d_decays.skip[warp_id()] = d_skip;
         if (!MIMO && walk.first_tile > 0) add(out, walk.channels(dx, chunk));
         if (MIMO) store(memory.v, out);
         else store(walk.channels(dx, chunk), out);
@@ -126,9 +126,10 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
         Left scaled = make_left([&](Place at) { return v[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
         NO_UNROLL for (int n = 0; n < SLICE; n++) {
             out = {};
-            add_ab(out, scaled, memory.state[n]);
-            add_ab(out, load_left(memory.g), memory.q[n]);
-            store(walk.keys(dk, walk.strip, chunk, n), out);
+            Left g = load_left(memory.g);
+            start_ab(out, scaled, memory.state[n]);
+            add_ab(out, g, memory.q[n]);
+            store<true>(walk.keys(dk, walk.strip, chunk, n), out);
         }
 
         __syncthreads();  // everyone is done with dS, and all of G and dv are there
@@ -143,7 +144,7 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
             Left q = load_left(memory.q[n]);
             each([&](Place at) { out[at] *= decays.from_start[at.row], net.add(at, out[at], q[at]); });
             add_ab(out, load_left<true>(memory.g), memory.k[n]);
-            store(walk.keys(dq, walk.strip, chunk, n), out);
+            store<true>(walk.keys(dq, walk.strip, chunk, n), out);
         }
         net.store(d_decays.arriving);
 
@@ -152,12 +153,13 @@ mamba3_scan_backward(KeyGradients dq, KeyGradients dk, Inputs dx, Matrix<float> 
             Left state = load_left(memory.state[n]);
             each([&](Place at) { d_state[n][at] *= decays.across(), across = fmaf(state[at], d_state[n][at], across); });
         }
-        across = warp_sum(across), d_skip = walk.first_tile == 0 ? warp_sum(d_skip) : 0.f;
-        if (lane_id() == 0) d_decays.across[warp_id()] = across, d_decays.skip[warp_id()] = d_skip;
+        across = warp_sum(across);
+        if (lane_id() == 0) d_decays.across[warp_id()] = across;
 
         read = load_left<true>(memory.dy);
         scaled = make_left([&](Place at) { return read[at] * decays.from_start[at.col]; });
-        UNROLL for (int n = 0; n < SLICE; n++) add_ab(d_state[n], scaled, memory.q[n]);
+        UNROLL for (int n = 0; n < SLICE; n++) start_ab(d_state[n], scaled, memory.q[n]);
+        finish(d_state);
 
         UNROLL for (int n = 0; n < SLICE; n++) {
             if (walk.first_key(n) >= 2 * ANGLES) continue;

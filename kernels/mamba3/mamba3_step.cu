@@ -1,7 +1,7 @@
 // One token of each sequence, as its rows of mamba3_scan.cu's products and then mamba3_gate.cu: the same sums in the same
 // order. The token joins the pending ones, and only a chunk's last token writes Z. A block takes one head.
 // A block's time is mostly latency, so it prefetches for the block that is `wave` later and will run after it.
-// Constants: also SLICE, and those of channels.cuh.
+// Constants: also SLICE, RESIDENT (blocks to an SM), and those of channels.cuh.
 #include "mamba3/channels.cuh"
 #include "mamba3/head.cuh"
 
@@ -11,19 +11,19 @@ constexpr int SLICES = PIECES / SLICE;
 struct SharedStorage {
     Shared spare;
     Decays decays;
-    float dt[SPAN], lambda[SPAN];
+    KeptStep steps[SPAN];  // of the pending tokens, and then zeros
     alignas(16) T k[RANK][PIECES * TILE], q[RANK][PIECES * TILE], mix[SLICES][RANK][CHUNK];
     alignas(16) T v[RANK][HEAD_STRIPS * TILE], y[RANK][HEAD_STRIPS * TILE];
 };
 
-extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE <= 128 && RANK == 1 ? 3 : 1)
+extern "C" __global__ void __launch_bounds__(WARPGROUP, sizeof(T) == 2 && STATE <= 128 && RANK == 1 ? RESIDENT : 1)
 mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<float> all_pending, Matrix<T> all_inputs,
             Vector<float> dt_bias, Vector<float> skip, Vector<float> b_gain, Vector<float> c_gain, Vector<float> b_bias,
             Vector<float> c_bias, Vector<float> mimo_x, Vector<float> mimo_z, Vector<float> mimo_o, Vector<float> gain,
             Matrix<int> positions, Vector<int> slots, float eps, float a_floor, int wave) {
     SharedStorage& memory = shared_memory<SharedStorage>();
     int sequence = blockIdx.x / HEADS, index = blockIdx.x % HEADS, slot = slot_of(slots, sequence);
-    int position = __ldcg(positions[sequence]), row = threadIdx.x % CHUNK, own_token = row / ROWS;
+    int position = __ldcg(positions[sequence]);
     float status = __ldcg(all_pending[slot] + STATUS_AT + index), in_operands = __ldcg(all_pending[slot] + COUNTS_AT + index);
     int next = smaller(int(blockIdx.x) + wave, int(gridDim.x) - 1), next_slot = slot_of(slots, next / HEADS);
     int next_count = pending_before(__ldcg(positions[next / HEADS]), SOME_PENDING);
@@ -45,20 +45,24 @@ mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<f
     });
     read_tokens();
     if (head.count == 0 || head.count == SPAN - 1) head.prefetch_z();
-    Step own_step = head.step(own_token, bias, a_floor);
+    KeptStep own_step = head.read_step(threadIdx.x);
     if (next == blockIdx.x + wave)
         Head{next % HEADS, next_count, all_z[next_slot], all_pending[next_slot], last_of(all_last, next_slot, next % HEADS)}.prefetch_step();
 
     bool in_step = head.count == pending_before(position, status);
-    if (!in_step) head.count = 0, own_step = {};
+    if (!in_step) head.count = 0;
     int count = head.count;
     bool starts_document = position == count, has_operands = count > 0 && in_operands == count;
     repeat<TURNING>([&](int i) { phase.base[i] = renormalize(starts_document ? Pair{} : phase.base[i]); });
-    if (threadIdx.x == own_token * ROWS) memory.dt[own_token] = own_step.dt, memory.lambda[own_token] = own_step.lambda;
+    if (threadIdx.x < SPAN) {
+        if (!has_operands) own_step = KeptStep::of(head.step(threadIdx.x, bias, a_floor));
+        if (!has_operands && threadIdx.x < count) head.operands().steps[threadIdx.x] = own_step;
+        memory.steps[threadIdx.x] = own_step;
+    }
     __syncthreads();
     if (!has_operands) {
         repeat<TURNING>([&](int i) { phase.angle[i] = 0.f; });
-        if (count > 0) head.make_operands(phase, memory.dt, b_bias);
+        if (count > 0) head.make_operands(phase, memory.steps, b_bias);
         __syncthreads();
         read_tokens();
     }
@@ -82,11 +86,14 @@ mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<f
             if (int channel = i * WARPGROUP + threadIdx.x; channel < HEAD_STRIPS * TILE) visit(x[i], channel);
         });
     };
+    T raw_x[sizeof(x) / 4];  // read with no branch, so that all of these loads go out together
+    const T* own_x = inputs + X_AT + index * HEAD_DIM;
+    repeat<sizeof(x) / 4>([&](int i) { raw_x[i] = own_x[smaller(i * WARPGROUP + threadIdx.x, HEAD_DIM - 1)]; });
     repeat<MADE>([&](int i) { raw[i] = Key::from_stored(inputs + B_AT + (vector(i) * GROUPS + group) * STATE); });
     repeat<TURNING>([&](int i) { own_rates[i] = turns(i) ? widen(inputs[ANGLE_AT + pair_of(i)]) : 0.f; });
-    each_x([&](float& value, int channel) { value = channel < HEAD_DIM ? widen(inputs[X_AT + index * HEAD_DIM + channel]) : 0.f; });
     Channels z = Channels::from(inputs + Z_AT + index * HEAD_DIM);
     float scalars[3] = {widen(inputs[DT_AT + index]), widen(inputs[A_AT + index]), widen(inputs[TRAP_AT + index])};
+    each_x([&](float& value, int channel) { value = channel < HEAD_DIM ? widen(raw_x[channel / WARPGROUP]) : 0.f; });
     if (position < 0) return Channels().to(result);
 
     Step step(scalars[0], scalars[1], scalars[2], bias, a_floor);
@@ -120,16 +127,25 @@ mamba3_step(Matrix<T> out, Matrix<float> all_z, Matrix<float> all_last, Matrix<f
         });
         if (channel < HEAD_DIM) kept[index * HEAD_DIM + channel] = value;
     });
-    if (threadIdx.x == 0) repeat<3>([&](int i) { kept[DT_AT - X_AT + i * HEADS + index] = scalars[i]; });
+    if (threadIdx.x == WARPGROUP - 1) {
+        repeat<3>([&](int i) { kept[DT_AT - X_AT + i * HEADS + index] = scalars[i]; });
+        head.operands().steps[count] = KeptStep::of(step);
+    }
 
     // A token's weight, and that of the token before the chunk, come from the token after it.
     auto weight_before = [&](int j, float earlier_own) {
-        return j == count ? step.previous_weight(earlier_own) : fmaf(1.f - memory.lambda[j], memory.dt[j], earlier_own);
+        if (j == count) return step.previous_weight(earlier_own);
+        return fmaf(1.f - memory.steps[j].lambda, memory.steps[j].dt, earlier_own);
     };
-    bool leads = row % ROWS == 0;
-    float log_decay = !leads ? 0.f : own_token == count ? step.log_decay() : own_step.log_decay();
-    float weight = own_token < count ? weight_before(own_token + 1, own_step.own()) : 0.f;
-    write_decays(memory.decays, log_decay, weight, row == 0 && starts_document);
+    if (warp_id() == WARPS - 2) {  // which has no key to make at rank 1
+        float log_decays[2], weights[2];
+        repeat<2>([&](int half) {
+            int row = 32 * half + lane_id(), j = row / ROWS;
+            log_decays[half] = row % ROWS ? 0.f : j == count ? step.log_decay() : memory.steps[j].log_decay;
+            weights[half] = j < count ? weight_before(j + 1, memory.steps[j].lambda * memory.steps[j].dt) : 0.f;
+        });
+        write_decays_by_warp(memory.decays, log_decays, weights, starts_document);
+    }
     __syncthreads();
 
     const Decays& decays = memory.decays;

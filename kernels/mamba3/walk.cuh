@@ -2,6 +2,7 @@
 // It makes each chunk's queries, keys and values in shared memory, so that they never exist anywhere else.
 // Needs ALIGNED, SLICE and INPUT_STRIDE.
 #pragma once
+#include "lib/rows.cuh"
 #include "lib/tile.cuh"
 #include "mamba3/mamba3.cuh"
 
@@ -13,10 +14,6 @@ constexpr int RESIDENT = sizeof(T) == 2 && ALIGNED && STATE == SLICE * TILE && H
 // In making a tile, a thread takes 16 bytes of every DOWN-th row. All of those rows have one rank.
 constexpr int DOWN = WARPGROUP * PER_COPY / TILE, OWN_ROWS = TILE / DOWN;
 static_assert(CHUNK == TILE && DOWN % ROWS == 0);
-
-inline int own_row(int i) { return threadIdx.x / (TILE / PER_COPY) + i * DOWN; }
-inline int own_column() { return threadIdx.x % (TILE / PER_COPY) * PER_COPY; }
-inline int own_rank() { return own_row(0) % ROWS; }
 
 // How the two rows of the scan that meet at a place of a tile are related. If READERS, a tile's row reads what its
 // column wrote; otherwise it is the other way round.
@@ -49,15 +46,6 @@ struct Operands {
     Shared state[SLICE];
 };
 
-// A matrix argument whose stride is known, so that the offsets of a thread's rows need no registers.
-template <class E, int STRIDE> struct Rows {
-    E* data;
-    i64 unused_stride;
-
-    E* operator[](i64 row) const { return data + row * STRIDE; }
-    Window<E> window(i64 row, int col, int rows, int cols) const { return {data + row * STRIDE + col, STRIDE, rows, cols}; }
-};
-
 using Inputs = Rows<T, INPUT_STRIDE>;
 using Normed = Rows<T, 2 * GROUPS * STATE>;
 using Turns = Rows<Turn, HEADS * TURN_WIDTH>;
@@ -75,8 +63,13 @@ struct Walk {
     int sequence = blockIdx.x / STRIPS, strip = blockIdx.x % STRIPS, head = strip / HEAD_STRIPS;
     int offset = strip % HEAD_STRIPS * TILE, width = HEAD_DIM % TILE ? HEAD_DIM - offset : TILE;  // within the head
     int length, chunks, first_tile;
+    u32 thread = threadIdx.x;  // read anew for each chunk
 
     Walk(int length, int first_tile) : length(length), chunks(ceil_div(length, SPAN)), first_tile(SLICES > 1 ? first_tile : 0) {}
+
+    int own_row(int i) const { return thread / (TILE / PER_COPY) + i * DOWN; }
+    int own_column() const { return thread % (TILE / PER_COPY) * PER_COPY; }
+    int own_rank() const { return own_row(0) % ROWS; }
 
     int first_key(int n) const { return (first_tile + n) * TILE; }
     int key_width(int n) const { return STATE % TILE ? STATE - first_key(n) : TILE; }
@@ -85,12 +78,12 @@ struct Walk {
     i64 number(int chunk) const { return i64(sequence) * chunks + chunk; }
 
     template <int STRIDE> Window<T> channels(Rows<T, STRIDE> y, int chunk) const {
-        return y.window(first_token(chunk) * ROWS, head * HEAD_DIM + offset, tokens(chunk) * ROWS, width);
+        return window<T>(y, first_token(chunk) * ROWS, head * HEAD_DIM + offset, tokens(chunk) * ROWS, width);
     }
 
     // Of a matrix with several keys side by side.
     template <int STRIDE> Window<T> keys(Rows<T, STRIDE> k, int which, int chunk, int n) const {
-        return k.window(first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
+        return window<T>(k, first_token(chunk) * ROWS, which * STATE + first_key(n), tokens(chunk) * ROWS, key_width(n));
     }
 
     Window<float> carried(float* state, int n) const {
@@ -107,19 +100,22 @@ struct Walk {
 
     // Brings what `prepare` reads, and no other head shares, closer.
     void foresee(const Sources& from, int chunk) const {
-        int i = threadIdx.x / 2;
+        int i = thread / 2;
         if (chunk < 0 || i >= smaller(SPAN, tokens(chunk))) return;
-        if (threadIdx.x % 2) prefetch(from.inputs[first_token(chunk) + i] + X_AT + head * HEAD_DIM + offset);
+        if (thread % 2) prefetch(from.inputs[first_token(chunk) + i] + X_AT + head * HEAD_DIM + offset);
         else prefetch(from.turns[first_token(chunk) + i] + head * TURN_WIDTH);
-        if (threadIdx.x * 128 < sizeof(Steps)) prefetch((const char*)steps_of(from, chunk) + threadIdx.x * 128);
+        if (thread * 128 < sizeof(Steps)) prefetch((const char*)steps_of(from, chunk) + thread * 128);
     }
 
     // Fills q, k, v and `steps`, and waits for them and for any loads that the caller has started.
-    void prepare(Operands& to, Steps& steps, const Sources& from, int chunk) const {
+    // It stores `state` while they are on their way.
+    template <bool QUERIES = true>
+    void prepare(Operands& to, Steps& steps, const Sources& from, int chunk, const Tile (&state)[SLICE]) {
+        thread = thread_anew();
         int group = head / (HEADS / GROUPS);
         repeat<SLICE>([&](int n) {
             load_async<WARPGROUP>(to.k[n], keys(from.normed, group, chunk, n));
-            load_async<WARPGROUP>(to.q[n], keys(from.normed, GROUPS + group, chunk, n));
+            if (QUERIES) load_async<WARPGROUP>(to.q[n], keys(from.normed, GROUPS + group, chunk, n));
         });
         load_async<WARPGROUP>(steps, steps_of(from, chunk));
         commit_copies();
@@ -135,12 +131,16 @@ struct Walk {
                 turns[n][i] = load<PER_COPY>(table + first_key(n), turning(n) && token < tokens(chunk));
             });
         });
+        Bias biases[2][SLICE];
+        repeat<SLICE>([&](int n) { biases[0][n] = bias(from.b_bias, n), biases[1][n] = bias(from.c_bias, n); });
+        repeat<SLICE>([&](int n) { store(to.state[n], state[n]); });
         make_values(to.v, from.mimo_x, [&](int i, int j) { return x[i][j]; });
         wait_copies<0>();  // a thread goes on with the very bytes that it has loaded
-        NO_UNROLL for (int query = 0; query < 2; query++) {
-            Shared* tiles = query ? to.q : to.k;
-            repeat<SLICE>([&](int n) { make_keys(tiles[n], query ? from.c_bias : from.b_bias, turns[n], n); });
-        }
+        repeat<SLICE * OWN_ROWS>([&](int both) {
+            int n = both / OWN_ROWS, i = both % OWN_ROWS;
+            make_key(to.k[n].at(own_row(i), own_column()), biases[0][n], turns[n][i], n);
+            if (QUERIES) make_key(to.q[n].at(own_row(i), own_column()), biases[1][n], turns[n][i], n);
+        });
         tiles_ready();
     }
 
@@ -156,27 +156,34 @@ struct Walk {
     }
 
 private:
+    static constexpr int HALF = PER_COPY / 2;
+
     const Steps* steps_of(const Sources& from, int chunk) const { return from.steps + (number(chunk) * HEADS + head); }
     bool turning(int n) const { return first_key(n) + TILE <= TURN_WIDTH || first_key(n) + own_column() < TURN_WIDTH; }
 
-    // Adds the head's bias to a tile of normed b or c, and rotates it.
-    void make_keys(Shared& tile, Vector<float> biases, const Packed<Turn, PER_COPY>* turns, int n) const {
-        constexpr int HALF = PER_COPY / 2;
+    // For a thread's columns of one tile. With MIMO, checkpoints store a pair's two columns apart.
+    struct Bias {
+        Packed<float, HALF> halves[2];
+
+        float operator[](int j) const { return MIMO ? halves[j % 2][j / 2] : halves[j / HALF][j % HALF]; }
+    };
+
+    Bias bias(Vector<float> biases, int n) const {
         int valid = own_rank() < RANK ? key_width(n) - own_column() : 0;
         const float* stored = biases + of_rank(own_rank(), STATE, own_column() / (1 + MIMO)) + first_key(n) / (1 + MIMO);
-        Packed<float, HALF> bias[2] = {load_some<HALF>(stored, MIMO ? valid / 2 : valid),
-                                       load_some<HALF>(stored + (MIMO ? STATE / 2 : HALF), MIMO ? valid / 2 : valid - HALF)};
-        repeat<OWN_ROWS>([&](int i) {
-            T* at = tile.at(own_row(i), own_column());
-            auto normed = load<PER_COPY>(at, own_rank() < RANK);
-            auto biased = [&](int j) { return normed[j] + (MIMO ? bias[j % 2][j / 2] : bias[j / HALF][j % HALF]); };
-            float values[PER_COPY];
-            repeat<HALF>([&](int j) {
-                Pair pair = {biased(2 * j), biased(2 * j + 1)};
-                if (turning(n)) pair = pair * Pair{turns[i][2 * j], turns[i][2 * j + 1]};
-                values[2 * j] = pair.re, values[2 * j + 1] = pair.im;
-            });
-            store(at, values);
+        return {load_some<HALF>(stored, MIMO ? valid / 2 : valid),
+                load_some<HALF>(stored + (MIMO ? STATE / 2 : HALF), MIMO ? valid / 2 : valid - HALF)};
+    }
+
+    // Adds the head's bias to 16 bytes of normed b or c, and rotates them.
+    void make_key(T* at, const Bias& bias, Packed<Turn, PER_COPY> turns, int n) const {
+        auto normed = load<PER_COPY>(at, own_rank() < RANK);
+        float values[PER_COPY];
+        repeat<HALF>([&](int j) {
+            Pair pair = {normed[2 * j] + bias[2 * j], normed[2 * j + 1] + bias[2 * j + 1]};
+            if (turning(n)) pair = pair * Pair{turns[2 * j], turns[2 * j + 1]};
+            values[2 * j] = pair.re, values[2 * j + 1] = pair.im;
         });
+        store(at, values);
     }
 };

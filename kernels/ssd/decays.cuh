@@ -77,6 +77,24 @@ inline void write_decays(Decays& out, float log_decay, float weight, bool starts
     out.document[t] = document;
 }
 
+// The same bits from one warp, with no barrier, for a chunk of one document. Lane l has the tokens l and 32 + l.
+inline void write_decays_by_warp(Decays& out, const float (&log_decays)[2], const float (&weights)[2], bool starts_document) {
+    float sums[2] = {starts_document && lane_id() == 0 ? 0.f : log_decays[0] * LOG2_E, log_decays[1] * LOG2_E};
+    UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+        UNROLL for (float& sum : sums)
+            if (float earlier = shuffle(sum, lane_id() - gap); lane_id() >= gap) sum += earlier;
+    }
+    sums[1] += shuffle(sums[0], 31);
+    float last_sum = shuffle(sums[1], 31);
+    UNROLL for (int half = 0; half < 2; half++) {
+        int t = 32 * half + lane_id();
+        out.log2_sum[t] = sums[half];
+        out.weight[t] = weights[half];
+        out.from_start[t] = starts_document ? 0.f : fast_exp2(sums[half]);
+        out.to_end[t] = fast_exp2(last_sum - sums[half]);
+    }
+}
+
 struct TokenGradients {
     float log_decay, weight;
     float skip;  // the whole chunk's

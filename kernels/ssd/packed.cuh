@@ -21,10 +21,7 @@ struct PackedLeft {
         return left;
     }
 
-    void prefetch_columns(int cols) const {
-        UNROLL for (int i = 0; i < QUADS; i++)
-            if (i * (TILE / QUADS) < cols) prefetch(&quads[i][lane_id()]);
-    }
+    void prefetch_columns(int cols) const { prefetch_all(this, ceil_div(cols, TILE / QUADS) * sizeof quads[0]); }
 
     // The tile's first `count` columns, or rows, and then zeros.
     Left first_columns(int count) const {

@@ -53,10 +53,10 @@ inline Left decays_to_end(const Left& inputs, const Decays& decays) {
     return make_left([&](Place at) { return inputs[at] * (decays.weight[at.col] * decays.to_end[at.col]); });
 }
 
-// Takes a tile of the state across a chunk.
-inline void advance(Tile& state, const Left& added, Shared& keys, const Decays& decays) {
+// Starts to take a tile of the state, or of its gradient, across a chunk.
+inline void start_advance(Tile& state, const Left& added, Shared& keys, const Decays& decays) {
     each([&](Place at) { state[at] *= decays.across(); });
-    add_ab(state, added, keys);
+    start_ab(state, added, keys);
 }
 
 // Where one chunk's data lie. `index` counts the chunks of the whole batch.

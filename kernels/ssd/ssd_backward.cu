@@ -38,6 +38,14 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
         });
     }
 
+    float across = 0.f;
+    UNROLL for (int n = 0; n < SLICE; n++) {
+        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
+        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
+    }
+    across = warp_sum(across) * decays.across();
+    if (lane_id() == 0) d_decays.across[warp_id() % 4] = across;
+
     Tile pairs = {};
     add_abt(pairs, &stage.dy, &stage.x);
     ColumnSums leaving;
@@ -52,30 +60,24 @@ inline void as_readers(Tile (&dc)[SLICE], Tile& d_scores, DecayGradients& d_deca
     leaving.store(d_decays.leaving[warp_id()]);
 }
 
-// Returns dx. `scores` is transposed here: a row is a writer.
-inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& scores, Shared* b, Stage& stage,
+// `scores` is transposed here: a row is a writer.
+inline void as_writers(Tile (&db)[SLICE], Tile& dx, DecayGradients& d_decays, const Tile& scores, Shared* b, Stage& stage,
                        const Decays& decays, float skip, bool first_slice) {
-    float across = 0.f;
-    UNROLL for (int n = 0; n < SLICE; n++) {
-        Left state = load_left(stage.state[n]), d_state = load_left(stage.d_state[n]);
-        each([&](Place at) { across = fmaf(state[at], d_state[at], across); });
-    }
-    across = warp_sum(across) * decays.across();
-    if (lane_id() == 0) d_decays.across[warp_id() % 4] = across;
-
     Left x = load_left(stage.x);
     Left scaled = make_left([&](Place at) { return x[at] * (decays.weight[at.row] * decays.to_end[at.row]); });
-    UNROLL for (int n = 0; n < SLICE; n++) add_ab(db[n], scaled, stage.d_state[n]);
+    UNROLL for (int n = 0; n < SLICE; n++) start_ab(db[n], scaled, stage.d_state[n]);
 
-    Tile dx = {};
-    add_abt<SLICE>(dx, b, stage.d_state);
+    dx = {};
+    start_abt<SLICE>(dx, b, stage.d_state);
+    Left mix = make_left([&](Place at) { return scores[at] * decays.between(at.col, at.row); });
+    finish(db, dx);
     RowSums to_end;
     each([&](Place at) {
         dx[at] *= decays.to_end[at.row];
         to_end.add(at, dx[at], x[at]);
     });
     to_end.store(d_decays.to_end);
-    add_ab(dx, make_left([&](Place at) { return scores[at] * decays.between(at.col, at.row); }), stage.dy);
+    add_ab(dx, mix, stage.dy);
 
     Left dy = load_left(stage.dy);
     x = load_left(stage.x);  // again: cheaper than holding it
@@ -89,7 +91,6 @@ inline Tile as_writers(Tile (&db)[SLICE], DecayGradients& d_decays, const Tile& 
     d_weight.store(d_decays.weight);
     d_skip = warp_sum(d_skip);
     if (lane_id() == 0) d_decays.skip[warp_id() % 4] = first_slice ? d_skip : 0.f;
-    return dx;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
@@ -104,7 +105,8 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
     Shared *own = readers ? memory.c : memory.b, *other = readers ? memory.b : memory.c;
     wait_for_inputs();
 
-    Tile scores = {}, d_scores = {}, d_own[SLICE] = {};
+    Tile scores = {}, d_own[SLICE] = {};
+    Tile d_rest = {};  // G for the readers, and a strip's dx for the writers
     UNROLL for (int n = 0; n < SLICE; n++) {
         load_async<THREADS>(memory.b[n], chunk.keys(b, group, first_tile + n));
         load_async<THREADS>(memory.c[n], chunk.keys(c, group, first_tile + n));
@@ -125,17 +127,17 @@ ssd_backward(Matrix<T> dx, Matrix<T> db, Matrix<T> dc, Vector<DecayGradients> al
             if (i == 0) add_abt<SLICE>(scores, own, other);
             int strip = first + i;
             DecayGradients& d_decays = all_d_decays[(i64(blockIdx.x) * GROUP_STRIPS + i) * SLICES + first_tile / SLICE];
-            if (readers) return as_readers(d_own, d_scores, d_decays, scores, memory.c, memory.stages[s], memory.decays[s]);
+            if (readers) return as_readers(d_own, d_rest, d_decays, scores, memory.c, memory.stages[s], memory.decays[s]);
             float through = first_slice ? skip[strip / HEAD_STRIPS] : 0.f;
-            Tile out = as_writers(d_own, d_decays, scores, memory.b, memory.stages[s], memory.decays[s], through, first_slice);
-            if (!first_slice) add(out, chunk.channels(dx, strip));
-            store(chunk.channels(dx, strip), out);
+            as_writers(d_own, d_rest, d_decays, scores, memory.b, memory.stages[s], memory.decays[s], through, first_slice);
+            if (!first_slice) add(d_rest, chunk.channels(dx, strip));
+            store(chunk.channels(dx, strip), d_rest);
         });
 
     // The readers hand G to the writers through a stage that is now free.
     Shared& handed = memory.stages[0].x;
     __syncthreads();
-    if (readers) store(handed, d_scores);
+    if (readers) store(handed, d_rest);
     __syncthreads();
     Left g = readers ? load_left(handed) : load_left<true>(handed);
     UNROLL for (int n = 0; n < SLICE; n++) {

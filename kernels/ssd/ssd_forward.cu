@@ -86,7 +86,8 @@ ssd_forward(Matrix<T> y, Vector<T> states, Matrix<float> final, Matrix<float> in
                 store(chunk.channels(y, strip), out);
             }
             Left written = decays_to_end(load_left<true>(stage.x[mine]), decays);
-            UNROLL for (int n = 0; n < SLICE; n++) advance(state[n], written, stage.b[n], decays);
+            UNROLL for (int n = 0; n < SLICE; n++) start_advance(state[n], written, stage.b[n], decays);
+            finish(state);
         });
     UNROLL for (int n = 0; n < SLICE; n++)
         if (final && end == chunks) store_carried<PACKED>(final, memory.final_slot, memory.first_strip + mine, first_tile + n, state[n]);

@@ -14,8 +14,9 @@ from mamba_rt.nn.config import ModelConfig
 from mamba_rt.nn.layers import Linear, times
 from mamba_rt.nn.parameters import Scope
 
-# What the backward pass runs again instead of keeping its results: nothing, all but the projections, or everything.
-Recompute = Literal["none", "mixers", "layers"]
+# What the backward pass makes again instead of keeping it, from the fastest to the leanest: nothing, the scans' states,
+# all but the projections, or everything.
+Recompute = Literal["none", "states", "mixers", "layers"]
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,13 @@ class ForwardContext:
 
     @property
     def keeps_all(self) -> bool:
-        """Whether the forward pass keeps everything that the backward pass needs."""
-        return self.batch.backward and self.recompute == "none"
+        """Whether the forward pass keeps the result of every op for the backward pass."""
+        return self.batch.backward and self.recompute in ("none", "states")
 
     @property
     def first_batch(self) -> Batch:
         """The batch for a forward pass that the backward pass may do again."""
-        return replace(self.batch, backward=self.keeps_all)
+        return replace(self.batch, backward=self.keeps_all, lean=self.recompute == "states")
 
 
 class Block(Protocol):

@@ -146,7 +146,7 @@ class Dragon:
             x = self.norm.forward(x, layer.branch)
             if ctx.batch.backward:
                 projections = Layer(layer.x, layer.a, layer.g, layer.decoded)
-                kept.append({"none": layer, "mixers": projections, "layers": Layer(layer.x)}[ctx.recompute])
+                kept.append({"mixers": projections, "layers": Layer(layer.x)}.get(ctx.recompute, layer))
         return x, kept
 
     def backward(self, kept: list[Any], d_out: Tensor, ctx: ForwardContext) -> Tensor:

@@ -45,7 +45,11 @@ int cuCtxSetCurrent(size_t context) { return contexts[depth] = context, 0; }
 int cuCtxPushCurrent(size_t context) { return contexts[++depth] = context, 0; }
 int cuCtxPopCurrent(size_t* context) { return *context = contexts[depth--], 0; }
 
-int cuStreamCreate(size_t* stream) { return *stream = 77, 0; }
+// Each GPU gets the streams 77 and 78.
+int cuStreamCreate(size_t* stream) {
+    static int count;
+    return *stream = 77 + count++ % 2, 0;
+}
 
 int cuMemGetInfo(size_t* available, size_t* total) { return *available = *total = 80ull << 30, 0; }
 int cuMemAlloc(void** address, size_t size) { return contexts[depth] ? posix_memalign(address, 256, size) : INVALID_CONTEXT; }

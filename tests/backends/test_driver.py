@@ -62,6 +62,23 @@ def test_launches_reach_their_streams_and_the_brief_ones_after_the_first_start_e
     ]
 
 
+def test_a_pair_of_launches_forks_and_joins_and_the_next_one_waits_for_both(hollow):
+    lines = hollow("""
+from dataclasses import replace
+
+ops = backends.open_backend("cuda", "f32", graphs=False)
+x = ops.zeros((4, 1024), np.float32)
+(first,) = ops.compile(lambda: ops.convert(x, x)).launches
+(second,) = ops.compile(lambda: ops.gate(x, x)).launches
+ops.compile(lambda: [ops.record(each) for each in (first, replace(second, aside=first), first, first)])()
+""").splitlines()
+    assert lines == [
+        "convert on 77",
+        *("mark 77", "hold 78", "convert on 77", "gate on 78", "mark 78", "hold 77"),
+        *("convert on 77", "convert on 77, early"),
+    ]
+
+
 def test_an_operator_runs_on_its_arrays_gpu_and_the_thread_keeps_its_context(hollow):
     lines = hollow("""
 class Foreign:

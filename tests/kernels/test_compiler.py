@@ -30,15 +30,22 @@ def kernels_used(target):
     """Each file with the first set of constants that it is launched with, and the first that is unaligned."""
     found = {}
 
+    def note(kernels):
+        for kernel in kernels:
+            found.setdefault((kernel.path, ("ALIGNED", False) in kernel.constants), kernel)
+
     class Recorder(CudaBackend):
         def reserve(self, advice):
             pass
 
+        def record(self, work):
+            """Also the launches that a program then drops, since nothing here reads their results."""
+            super().record(work)
+            note([work.kernel] if isinstance(work, Launch) else [])
+
         def compile(self, function):
             program = super().compile(function)
-            for launch in program.launches:
-                if isinstance(launch, Launch):
-                    found.setdefault((launch.kernel.path, ("ALIGNED", False) in launch.kernel.constants), launch.kernel)
+            note(program.kernels())
             return program
 
     device = Emulator()

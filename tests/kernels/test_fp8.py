@@ -1,5 +1,7 @@
 """Linear layers in fp8: the kernels beside NumPy's imitation, and what a model in fp8 keeps of the same bits."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -73,6 +75,22 @@ def test_a_run_repeats_and_a_rows_losses_are_its_own_scores(name):
     assert_same_bits(trained(name)[1], losses)
     together = LossProgram(net, (3, 40))(ids[:, :-1], ids[:, 1:])()
     assert_same_bits(-together[40:80], Model(net).score(ids[1:2])[0])
+
+
+@pytest.mark.parametrize(("width", "groups", "joins"), [(136, 1, True), (512, 2, True), (272, 2, False)])
+@pytest.mark.parametrize("name", ["hopper-fp8", "cuda-fp8"])
+def test_a_norm_casts_its_own_result_with_the_same_bits(name, width, groups, joins):
+    ops, random = backend(name, isolate=True), np.random.default_rng(0)
+    y, z, w = (tensor(ops, random.normal(size=(rows, width)), ops.dtype) for rows in (9, 9, 128))
+    gain, matrix = Parameter(tensor(ops, random.normal(size=width), ops.wide)), ops.fp8_matrix(w.shape)
+    ops.compile(lambda: ops.cast_fp8(matrix, w))()
+
+    def product(between):
+        return ops.fp8_linear(between(ops.gated_norm(y, z, gain, 1e-5, groups, True)), matrix, None)
+
+    joined, apart = (ops.compile(functools.partial(product, between)) for between in (lambda x: x, ops.copied))
+    assert ("cast_fp8" not in [launch.name for launch in joined.launches]) == joins
+    assert_same_bits(ops.read(joined()), ops.read(apart()))
 
 
 def test_an_older_gpu_is_refused():

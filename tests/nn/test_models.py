@@ -148,7 +148,8 @@ def test_packed_documents_never_meet(case, name):
 def test_the_same_bits_again_without_graphs_and_with_recomputation(case, name):
     inputs, _ = reference_pass(case)
     first = train_pass(network(case, name, dropout=0.1), *inputs, seed=3)
-    for recompute in ("mixers", "layers") if name.endswith("bf16") or name == "cpu-f32" else ("layers",):
+    every = name.endswith("bf16") or name == "cpu-f32"
+    for recompute in ("states", "mixers", "layers") if every else ("layers",):
         again = train_pass(network(case, name, graphs=False, dropout=0.1), *inputs, seed=3, recompute=recompute)
         assert_same_bits(again.losses, first.losses)
         for key, grad in first.grads.items():

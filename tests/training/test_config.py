@@ -139,7 +139,7 @@ def test_every_key_is_documented():
     assert [key for key in dotted(plain(config_of(CONFIG))) if f"`{key}`" not in page] == []
 
 
-@pytest.mark.parametrize(("batch", "recompute"), [(16, "none"), (80, "mixers"), (200, "layers")])
+@pytest.mark.parametrize(("batch", "recompute"), [(16, "none"), (80, "states"), (120, "mixers"), (200, "layers")])
 def test_auto_recomputes_only_what_it_must_to_fit_an_h100(batch, recompute, capsys):
     train(f"--dry-run device=cuda train.batch_size={batch}", "configs/130m.yaml")
     assert f"recompute: {recompute}\n" in capsys.readouterr().out

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(256) quantize_blocks(Vector<u8> cod
     if constexpr (BITS < 8) {
         auto pair = [&](int i) { return f64(fabsf(values[i])) + f64(fabsf(values[i + 1])); };
         f64 sum = (pair(0) + pair(2)) + (pair(4) + pair(6));
-        UNROLL for (int gap = 1; gap <= 2; gap++) sum += shuffle(sum, lane_id() ^ gap);
+        UNROLL for (int gap = 1; gap <= 2; gap++) sum += shuffle_xor(sum, gap);
         measure = float(sum / smaller(BLOCK, count - block * BLOCK));
     }
     if (left <= 0) return;

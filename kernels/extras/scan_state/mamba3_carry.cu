@@ -31,7 +31,7 @@ mamba3_carry(Carried out, Matrix<float> partials, Vector<float> s, Vector<float>
         key.to_state(last.key[r]);
     }
     for (int m = threadIdx.x; m < ANGLES; m += THREADS)
-        last.turn[m] = final.state ? final.last().turn[m] * Pair{0.f, in.theta(m)} : rotation(in.theta(m) / TURN);
+        last.turn[m] = final.state ? final.last().turn[m] * Pair{0.f, in.theta(m)} : rotation(wrap(in.theta(m) / TURN));
     d_own = block_sum<THREADS>(d_own);
     if (threadIdx.x == 0) last.own = d_own;
 }

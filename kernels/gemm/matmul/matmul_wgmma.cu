@@ -36,7 +36,7 @@ template <class In, class Use> inline void multiply(Ring<Tiles>& ring, int steps
         use(sums);
     } else {
         Sums sums = {};
-        if constexpr (is_fp8<In>) multiply_fp8<In>(sums, ring, steps, warpgroup, [](int) { return unscaled(); });
+        if constexpr (is_fp8<In>) multiply_fp8<In>(sums, ring, steps, warpgroup, unscaled);
         else multiply_halves<In>(sums, ring, steps, warpgroup);
         use(sums);
     }

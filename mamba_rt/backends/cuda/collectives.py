@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from mamba_rt.backends.cuda.device import LibraryCall
-from mamba_rt.backends.cuda.runtime import CudaRuntime
+from mamba_rt.backends.cuda.launch.gradients import WeightGradients
 from mamba_rt.backends.cuda.tensor import Tensor
 
 BUCKET = 8 << 20  # elements
@@ -23,10 +23,11 @@ class Transport(Protocol):
 
 
 class CudaCollectives:
-    def __init__(self, ops: CudaRuntime, transport: Transport) -> None:
+    def __init__(self, ops: WeightGradients, transport: Transport) -> None:
         self.ops, self.transport = ops, transport
 
     def all_reduce(self, vector: Tensor) -> None:
+        self.ops.finish_gradients()
         launches, size = self.ops.recording, BUCKET * vector.dtype.itemsize
         buckets = [vector[start : start + BUCKET] for start in range(0, vector.size, BUCKET)]
         # After so many launches. The first stays first, since it alone waits for all earlier work.

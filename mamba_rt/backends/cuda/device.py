@@ -30,16 +30,22 @@ class Launch:
     arguments: tuple[Argument, ...]
     writes: tuple[Tensor, ...] | None = None  # None: perhaps any of its tensors
     early_loads: tuple[Tensor, ...] = ()  # the matrices that it loads before the launches ahead of it have ended
+    leaves_room: bool = False  # whether it is long, and takes only some of the SMs
+    aside: "Launch | None" = None  # such a launch, which starts first and runs at the same time
 
     @property
     def name(self) -> str:
-        return self.kernel.name
+        return " + ".join(part.kernel.name for part in self.parts())
+
+    def parts(self) -> list["Launch"]:
+        return [self, self.aside] if self.aside else [self]
 
     def tensors(self) -> list[Tensor]:
-        return list(_tensors(self.arguments))
+        return [tensor for part in self.parts() for tensor in _tensors(part.arguments)]
 
     def written(self) -> Sequence[Tensor]:
-        return self.tensors() if self.writes is None else self.writes
+        own = _tensors(self.arguments) if self.writes is None else self.writes
+        return [*own, *(self.aside.written() if self.aside else ())]
 
 
 def _tensors(arguments: tuple[Argument, ...]) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""A real GPU, through the driver API: one context, one stream, loaded kernels and CUDA Graphs."""
+"""A real GPU, through the driver API: one context, its streams, loaded kernels and CUDA Graphs."""
 
 import functools
 import gc
@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,7 @@ class Gpu:
         with self:
             self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._staging = Staging(self._stream)
+            self._side_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
             self.stream, self._handed_over = int(self._stream), new_event()
         self._functions: dict[Kernel, _Function] = {}
 
@@ -153,8 +154,9 @@ class Gpu:
 
     def sequence(self, launches: Sequence[Work], graph: bool) -> Callable[[], None]:
         with self:
-            # The first kernel waits for all earlier work, which may have written the weights.
-            steps = [self._starter(launch, overlap=self._overlaps and i > 0) for i, launch in enumerate(launches)]
+            # The first kernel waits for all earlier work, which may have written the weights. So does one after a pair.
+            early = [False, *(self._overlaps and not (isinstance(each, Launch) and each.aside) for each in launches)]
+            steps = list(map(self._starter, launches, early))
             return functools.partial(self._do, *([self._capture(steps)] if graph else steps))
 
     def sequence_on(self, stream: int, launches: Sequence[Launch]) -> Callable[[], None]:
@@ -186,6 +188,11 @@ class Gpu:
         stream = stream or self.stream
         if isinstance(launch, LibraryCall):
             return launch.bind(stream)
+        if launch.aside:
+            side = self._side_stream
+            fork, join = (functools.partial(self.hold_back, *streams) for streams in ((side, stream), (stream, side)))
+            both = self._starter(launch.aside, False, stream), self._starter(replace(launch, aside=None), False, side)
+            return functools.partial(self._do, fork, *both, join)
         function, config = self._functions[launch.kernel], cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = function.threads, 1, 1

@@ -1,8 +1,13 @@
-"""Joins a single token's norm, GEMV and convolution into one launch, since each launch costs it a microsecond.
+"""Joins neighbouring launches, with the bits of the separate ones.
 
-The joined kernel writes everything that the separate ones do, with the same bits.
+A single token's norm, GEMV and convolution become one launch, since each costs it a microsecond. A norm takes on the
+cast to fp8 that follows it, which saves a pass over memory.
 """
 
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +16,9 @@ from mamba_rt.backends.cuda.compiler import Kernel
 from mamba_rt.backends.cuda.device import Launch, Work
 from mamba_rt.backends.cuda.sums import gather_sums
 from mamba_rt.backends.cuda.tensor import Tensor
+from mamba_rt.backends.interface.fp8 import BLOCK
 
+NORMS = "add_norm", "gated_norm"
 WIDEST = 8192  # of a token that a block can hold in registers
 JOINED = {
     "gemm_small_m_hopper": "gemm/gemv_fused",
@@ -19,8 +26,9 @@ JOINED = {
 }  # the fused kernel for each GEMV
 
 
-def fuse(launches: list[Work]) -> list[Work]:
-    launches = list(gather_sums(launches))
+def fuse(launches: list[Work], results: Sequence[Tensor] = ()) -> list[Work]:
+    """`results` are the temporaries that are read afterwards."""
+    launches = _with_casts_in_norms(list(gather_sums(launches)), results)
     fused: list[Work] = []
     index = 0
     while index < len(launches):
@@ -38,12 +46,40 @@ def fuse(launches: list[Work]) -> list[Work]:
     return fused
 
 
+def _with_casts_in_norms(launches: list[Work], results: Sequence[Tensor]) -> list[Work]:
+    uses = Counter(tensor.buffer for work in launches for tensor in work.tensors())
+    uses.update(tensor.buffer for tensor in results)
+    joined = launches[:1]
+    for norm, cast in itertools.pairwise(launches):
+        if not (isinstance(norm, Launch) and isinstance(cast, Launch) and _can_cast(norm, cast)):
+            joined.append(cast)
+            continue
+        codes, scales, x = cast.tensors()
+        out = None if x.buffer.temporary and uses[x.buffer] == 2 else x
+        joined[-1] = replace(
+            norm,
+            kernel=Kernel(norm.kernel.path, tuple((dict(norm.kernel.constants) | {"FP8": True}).items())),
+            arguments=(out, *norm.arguments[1:-2], codes, scales),
+            writes=(*norm.written(), codes, scales),
+        )
+    return joined
+
+
+def _can_cast(norm: Launch, cast: Launch) -> bool:
+    """Whether the cast only takes the norm's result row by row, and no block of it lies across two groups."""
+    if norm.name not in NORMS or cast.name != "cast_fp8" or len(cast.tensors()) != 3 or cast.arguments[0] is None:
+        return False
+    shape: dict[str, Any] = dict(norm.kernel.constants)
+    x, width = cast.tensors()[-1], shape["WIDTH"]
+    return x is norm.arguments[0] and shape["VEC"] == 8 and (width == x.shape[1] or width % BLOCK == 0)
+
+
 def _is_gemv(gemv: Launch) -> bool:
     return gemv.name == "gemm_small_m_hopper" and (shape := gemv.tensors()[1].shape)[0] == 1 and shape[1] <= WIDEST
 
 
 def _feeds(norm: Launch, gemv: Launch) -> bool:
-    if norm.name not in ("add_norm", "gated_norm") or norm.blocks != 1 or gemv.name not in JOINED:
+    if norm.name not in NORMS or norm.blocks != 1 or gemv.name not in JOINED:
         return False
     shape, x = dict(norm.kernel.constants), gemv.tensors()[1]
     return x is norm.arguments[0] and shape["VEC"] == 8 and x.shape[1] <= WIDEST
@@ -58,7 +94,7 @@ def _follows(gemv: Launch, conv: Launch) -> bool:
 
 def _joined(norm: Launch | None, gemv: Launch, conv: Launch | None) -> Launch:
     x = gemv.tensors()[1]
-    first: tuple[Any, ...] = norm.arguments if norm else (None, None, x, None, None, None, 0.0)
+    first: tuple[Any, ...] = norm.arguments[:-2] if norm else (None, None, x, None, None, None, 0.0)
     if gated := bool(norm and norm.name == "gated_norm"):
         normed, y, z, weight, eps, _ = first
         first = normed, None, y, z, weight, None, eps

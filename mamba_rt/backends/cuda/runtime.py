@@ -11,7 +11,6 @@ from numpy.typing import DTypeLike
 
 from mamba_rt.backends.cuda.compiler import Constant, Kernel
 from mamba_rt.backends.cuda.device import Argument, Device, Launch, Work
-from mamba_rt.backends.cuda.fusion import fuse
 from mamba_rt.backends.cuda.hazards import check_early_loads
 from mamba_rt.backends.cuda.memory import Allocator
 from mamba_rt.backends.cuda.program import Program
@@ -93,7 +92,7 @@ class CudaRuntime:
         finally:
             launches = self._recordings.pop()
         check_early_loads(launches)
-        return Program(self.memory, fuse(launches), result, self.graphs, self.isolate)
+        return Program(self.memory, launches, result, self.graphs, self.isolate)
 
     def prepare(self, programs: Sequence[Callable[[], object]]) -> None:
         self.device.load(kernel for program in programs for kernel in cast(Program, program).kernels())
@@ -112,10 +111,12 @@ class CudaRuntime:
         kernel = Kernel(path, tuple({"T": self.dtype, **constants}.items()))
         self.record(Launch(kernel, blocks, arguments))
 
-    def declare(self, writes: Sequence[Tensor], early_loads: Sequence[Tensor] = ()) -> None:
+    def declare(self, writes: Sequence[Tensor], early_loads: Sequence[Tensor] = (), leaves_room: bool = False) -> None:
         """Says of the last launch what it writes. Any launch that reads a weight matrix must: see hazards.py."""
         launch = cast(Launch, self.recording[-1])
-        self.recording[-1] = replace(launch, writes=tuple(writes), early_loads=tuple(early_loads))
+        self.recording[-1] = replace(
+            launch, writes=tuple(writes), early_loads=tuple(early_loads), leaves_room=leaves_room
+        )
 
     @property
     def recording(self) -> list[Work]:

@@ -2,7 +2,7 @@
 
 An operand is cut into blocks of 128 values along K, and each block's scale is the power of two that brings its largest
 magnitude into [128, 256). The left operand (x, dy or dy^T) has a scale for each row of a block. The right one (W, W^T
-or x^T) has one for each 128 rows. So a token's output depends on no other token.
+or x^T) has one for each 128 rows. So a token's output depends on no other token. x^T is cast from x's codes.
 """
 
 from typing import Any, Protocol, TypeAlias

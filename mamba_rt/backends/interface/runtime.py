@@ -75,6 +75,7 @@ class Batch:
     positions: Tensor
     mode: Mode
     backward: bool = False  # whether a backward pass follows
+    lean: bool = False  # whether that may make a chunked scan's states again, to save the memory
     slots: Tensor = None  # (sequences,) in int32: each sequence's row of the states. None: the sequence's own number
     page_table: Tensor = None  # (sequences, pages) in int32: where each PAGE tokens of a sequence lie in the KV cache
     aligned: bool = False  # a promise that saves work: every row starts at a multiple of PAGE

@@ -25,7 +25,7 @@ class Fp8(CpuRuntime):
         self, dy: Tensor, x: Tensor, matrix: np.ndarray, weight: Parameter, bias: Parameter | None
     ) -> Tensor:
         if weight.grad is not None:
-            weight.grad += _rounded(dy.T, 1) @ _rounded(x, BLOCK)
+            weight.grad += _rounded(dy.T, 1) @ _rounded(_rounded(x, 1), BLOCK)
         if bias:
             bias.grad += dy.sum(axis=0)
         return _rounded(dy, 1) @ matrix

@@ -164,7 +164,7 @@ class Emulator:
 
     def sequence(self, launches, graph):
         steps = []
-        for launch in launches:
+        for launch in [part for each in launches for part in each.parts()]:
             library = self.libraries[launch.kernel]
             threads, shared = (ctypes.c_int * 2).in_dll(library, "launch_shape")
             cluster = ctypes.c_int.in_dll(library, "cluster_blocks").value if hasattr(library, "cluster_blocks") else 1

@@ -41,7 +41,8 @@ class Attention(CudaRuntime):
         tiles = batch.sequences * shape.heads * ceil_div(batch.length, TILE)
         stats = self.empty((tiles * STATS_BYTES,), np.uint8) if batch.backward else None
         inputs = q, kv, earlier, batch.positions, batch.length, capacity, shape.scale
-        self.launch("attention/attention", tiles, y, stats, *inputs, **self._tile_constants(shape, qkv))
+        constants = self._tile_constants(shape, qkv) | _row_constants(qkv, earlier)
+        self.launch("attention/attention", tiles, y, stats, *inputs, **constants)
         if tokens := shape.capacity(cache.final):
             sizes = batch.sequences, batch.length, tokens
             self._each_carried("carry_write", shape, batch, tokens, [cache.final, cache.initial, kv], *sizes)
@@ -53,13 +54,13 @@ class Attention(CudaRuntime):
         dq, d_kv = split(d_qkv, shape.channels, shape.kv_width)
         d_earlier = self.empty(earlier.shape, self.dtype) if earlier and d_cache.initial else None
         room, tiles = d_earlier.shape[0] // batch.sequences if d_earlier else 0, ceil_div(batch.length, TILE)
-        constants = self._tile_constants(shape, qkv, dy)
+        constants = self._tile_constants(shape, qkv, dy) | _row_constants(qkv, earlier)
 
         blocks = batch.sequences * shape.heads * tiles
         self.launch("attention/attention_backward_queries", blocks, dq, stats, dy, y, *inputs, **constants)
         blocks = batch.sequences * shape.key_heads * (room // TILE + tiles)
         arguments = d_kv, d_earlier, stats, dy, *inputs
-        self.launch("attention/attention_backward_kv", blocks, *arguments, **constants)
+        self.launch("attention/attention_backward_kv", blocks, *arguments, **constants, DY_STRIDE=dy.stride)
         if tokens := shape.capacity(d_cache.initial or d_cache.final):
             tensors = [d_kv, d_cache.initial, d_cache.final, d_earlier]
             self._each_carried(
@@ -109,6 +110,10 @@ class Attention(CudaRuntime):
                 f"this GPU takes attention heads up to {widest} wide in {self.dtype}, not {shape.head_dim}"
             )
         return {**_sizes(shape), "ALIGNED": shape.head_dim % 8 == 0 and all(tensor.aligned() for tensor in tensors)}
+
+
+def _row_constants(qkv: Tensor, earlier: Tensor | None) -> dict[str, Constant]:
+    return {"QKV_STRIDE": qkv.stride, "CARRIED": bool(earlier)}
 
 
 def _sizes(shape: AttentionShape) -> dict[str, Constant]:

@@ -6,11 +6,11 @@ Only a weight's gradient is ever split along K: it sums over the batch anyway.
 import contextlib
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mamba_rt.backends.cuda import cublas
 from mamba_rt.backends.cuda.compiler import Constant
-from mamba_rt.backends.cuda.launch.reductions import Reductions
+from mamba_rt.backends.cuda.launch.gradients import WeightGradients
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, TensorMap
 from mamba_rt.backends.interface.runtime import Parameter
@@ -21,6 +21,7 @@ SMALL_M = 64
 # A one-token GEMV throttles its weight prefetch only if the matrix has fewer elements than this.
 # Larger ones gain nothing.
 EARLY_WEIGHTS = 32 << 20
+LONG_GEMM = 15 * 10**9  # multiplications, from which it pays to run another launch beside it
 SHORT_K = 256  # up to which a product's time goes to writing its results
 
 
@@ -32,6 +33,7 @@ class Tiling:
     cols: int
     cluster: int = 1
     slices: int = 1
+    multiprocessors: int | None = None  # if it leaves the others to a launch beside it
 
     def blocks(self, m: int, n: int) -> int:
         return round_up(ceil_div(m, self.rows * TILE), self.cluster) * ceil_div(n, self.cols * TILE) * self.slices
@@ -43,14 +45,16 @@ class Tiling:
     def job_cycles(self, k: int, slowness: int = 1) -> float:
         """An estimate for an H100, where a step is bound by the tensor cores or by loads from L2."""
         step = max(128 * self.rows * self.cols, 180 * self.rows + 160 * self.cols / self.cluster) + 30
+        step += 24 * (self.cols > 2 * self.cluster)  # so much from L2 costs power, and so speed
         return ceil_div(k, TILE * self.slices) * step * slowness + 500 + (400 + 50 * self.rows) * self.cols
 
     def cycles(self, m: int, n: int, k: int, at_a_time: int, slowness: int = 1) -> float:
         adding_slices = 4000 + self.slices * m * n / 300 if self.slices > 1 else 0
-        return ceil_div(self.blocks(m, n), at_a_time) * self.job_cycles(k, slowness) + adding_slices
+        gathering = 1500 if self.cluster > 1 else 0  # a cluster's blocks start and end together
+        return ceil_div(self.blocks(m, n), at_a_time) * self.job_cycles(k, slowness) + adding_slices + gathering
 
 
-HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 2, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)
+HOPPER_SHAPES = (2, 4, 2), (2, 3, 2), (2, 4, 1), (2, 3, 1), (2, 2, 1), (2, 1, 1), (1, 2, 1), (1, 1, 1)
 PORTABLE_SHAPES = (2, 2, 1), (1, 1, 1)
 
 
@@ -64,12 +68,31 @@ def choose_tiling(
     multiprocessors: int,
     shapes: tuple[tuple[int, int, int], ...] = (),
 ) -> Tiling:
-    steps = ceil_div(k, TILE)
-    slicings = {ceil_div(steps, ceil_div(steps, wanted)) for wanted in range(1, 65)} if may_split else {1}
+    slicings = {_slices(k, wanted) for wanted in range(1, 65)} if may_split else {1}
     shapes = shapes or (HOPPER_SHAPES if hopper else PORTABLE_SHAPES)
     options = (Tiling(*shape, slices) for shape in shapes for slices in sorted(slicings))
     pace = (multiprocessors, 1) if hopper else (2 * multiprocessors, 8)
     return min(options, key=lambda tiling: tiling.cycles(m, n, k, *pace))
+
+
+def roomy_tiling(m: int, n: int, k: int, multiprocessors: int) -> Tiling | None:
+    """For a weight's gradient: the largest tiles, on as few SMs as take no more rounds. None if that leaves too few.
+
+    Where there are few tiles, K is split until they fill two thirds of the SMs.
+    """
+    if m * n * k < LONG_GEMM or min(m, n) < 4 * TILE:
+        return None
+    tiling = Tiling(*HOPPER_SHAPES[0])
+    tiling = replace(tiling, slices=_slices(k, max(1, round(2 / 3 * multiprocessors / tiling.blocks(m, n)))))
+    jobs = tiling.blocks(m, n)
+    used = round_up(ceil_div(jobs, ceil_div(jobs, multiprocessors)), tiling.cluster)
+    return replace(tiling, multiprocessors=used) if used <= 0.85 * multiprocessors else None
+
+
+def _slices(k: int, wanted: int) -> int:
+    """Of equal length, without any that would be empty."""
+    steps = ceil_div(k, TILE)
+    return ceil_div(steps, ceil_div(steps, wanted))
 
 
 @dataclass(frozen=True)
@@ -105,7 +128,7 @@ def choose_small_m_tiling(m: int, n: int, k: int, multiprocessors: int) -> Small
     return SmallMTiling(tokens, cols, cluster, depth, min(tiles, fit) // depth)
 
 
-class Gemm(Reductions):
+class Gemm(WeightGradients):
     def linear(self, x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
         y = self.empty((x.shape[0], weight.value.shape[0]), self.wide if wide else self.dtype)
         self.gemm(y, x, weight.value, transpose_b=True, bias=value_of(bias))
@@ -114,12 +137,12 @@ class Gemm(Reductions):
     def linear_backward(
         self, dy: Tensor, x: Tensor, weight: Parameter, bias: Parameter | None = None, dx: Tensor | None = None
     ) -> Tensor:
-        if weight.grad:
-            self.gemm(weight.grad, dy, x, transpose_a=True, accumulate=True)
         if bias:
             self.add_rows(bias.grad, dy)
         dx = dx or self.empty(x.shape, self.dtype)
         self.gemm(dx, dy, weight.value)
+        if weight.grad:
+            self.put_off(functools.partial(self.gemm, weight.grad, dy, transpose_a=True, accumulate=True), x)
         return dx
 
     def gemm(
@@ -144,6 +167,8 @@ class Gemm(Reductions):
             (self._small_m_hopper if hopper and k % TILE == 0 else self._small_m)(out, a, b, bias)
             return self.declare(writes=[out], early_loads=[b])
 
+        if hopper and self.is_put_off:
+            tiling = tiling or roomy_tiling(m, n, k, self.device.multiprocessors)
         tiling = tiling or choose_tiling(m, n, k, hopper, accumulate, self.device.multiprocessors)
         constants: dict[str, Constant] = {
             "Out": out.dtype,
@@ -173,13 +198,14 @@ class Gemm(Reductions):
             partials = self.empty((tiling.slices * slice_rows * n,), self.wide)
             target = partials.reshape(tiling.slices * slice_rows, n)
         yield target, slice_rows
-        self.declare(writes=[target])
+        self.declare(writes=[target], leaves_room=bool(tiling.multiprocessors))
         if tiling.slices > 1:
             self.add_rows(out, partials.reshape(tiling.slices, slice_rows * n)[:, : m * n])
 
     def ring_shape(self, tiling: Tiling, m: int, n: int, k: int) -> tuple[int, dict[str, Constant]]:
         """The blocks of a persistent GEMM, and the sizes that kernels/gemm/ring.cuh needs."""
-        blocks = min(tiling.blocks(m, n), self.device.multiprocessors // tiling.cluster * tiling.cluster)
+        multiprocessors = tiling.multiprocessors or self.device.multiprocessors
+        blocks = min(tiling.blocks(m, n), multiprocessors // tiling.cluster * tiling.cluster)
         sizes = {"ROW_TILES": tiling.rows, "COL_TILES": tiling.cols, "CLUSTER": tiling.cluster}
         return blocks, {**sizes, "BOXES": tiling.boxes(k)}
 

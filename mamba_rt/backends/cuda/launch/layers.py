@@ -8,6 +8,7 @@ from mamba_rt.backends.interface.runtime import Batch, Carry, Parameter
 from mamba_rt.utils.sizes import ceil_div
 
 CONV_THREADS = 128
+CONV_FORWARD, CONV_BACKWARD = (4, 64), (2, 128)  # the most channels and tokens for each thread
 
 
 def row_shape(width: int, *tensors: Tensor | None) -> dict[str, int]:
@@ -41,7 +42,9 @@ class Layers(Gemm):
         out, total = self.empty(residual.shape, self.dtype), self.empty(residual.shape, self.wide) if branch else None
         arguments = out, total, residual, branch, weight.value, value_of(bias), eps
         shape = row_shape(width, residual, branch)
-        self.launch("layers/add_norm", rows, *arguments, **shape, CENTER=bool(bias))
+        self.launch("layers/add_norm", rows, *arguments, None, None, **shape, CENTER=bool(bias), FP8=False)
+        self.declare(writes=[out, total or out])
+        self.can_remake(out, total or residual)
         return out, total or residual
 
     def add_norm_backward(
@@ -53,12 +56,13 @@ class Layers(Gemm):
         bias: Parameter | None,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        (rows, width), (parts, share) = total.shape, self.row_shares(total.shape[0])
+        (rows, width), (parts, _) = total.shape, self.row_shares(total.shape[0])
         d_residual, d_branch = self.empty(total.shape, self.wide), self.empty(total.shape, self.dtype)
         partials = self.empty((parts, 2 * width), self.wide)
-        arguments = d_residual, d_branch, partials, d_out, d_total, total, weight.value, eps, rows, share
+        arguments = d_residual, d_branch, partials, d_out, d_total, total, weight.value, value_of(bias), eps
         shape = row_shape(width, d_out, d_total, total)
-        self.launch("layers/add_norm_backward", parts, *arguments, **shape, CENTER=bool(bias))
+        with self.remaking(total) as out:
+            self.launch("layers/add_norm_backward", parts, out, *arguments, rows, **shape, CENTER=bool(bias))
         self.add_gradients(partials, weight, bias)
         return d_residual, d_branch
 
@@ -66,7 +70,7 @@ class Layers(Gemm):
         self, x: Tensor, weight: Parameter, bias: Parameter | None, batch: Batch, state: Carry, silu: bool = True
     ) -> Tensor:
         out = self.empty(x.shape, self.dtype)
-        blocks, _, constants = self._conv_shape(weight, batch, silu, x, state.initial, state.final)
+        blocks, _, constants = self._conv_shape(weight, batch, silu, CONV_FORWARD, x, state.initial, state.final)
         arguments = out, state.final, state.initial, x, weight.value, value_of(bias), batch.positions, batch.slots
         if batch.mode == "decode":
             self.launch("layers/conv_step", blocks, *arguments, batch.sequences, x.shape[1], **constants)
@@ -87,7 +91,7 @@ class Layers(Gemm):
         silu: bool = True,
     ) -> None:
         tensors = dx, d_out, x, state.initial, d_state.initial, d_state.final
-        blocks, spans, constants = self._conv_shape(weight, batch, silu, *tensors)
+        blocks, spans, constants = self._conv_shape(weight, batch, silu, CONV_BACKWARD, *tensors)
         partials = self.empty((spans, weight.value.size + x.shape[1]), self.wide)
         gradients = dx, d_state.initial, partials, d_out, d_state.final
         inputs = state.initial, x, weight.value, value_of(bias), batch.positions, *batch.positions.shape, x.shape[1]
@@ -116,7 +120,10 @@ class Layers(Gemm):
     def gated_norm(self, y: Tensor, z: Tensor, weight: Parameter, eps: float, groups: int, gate_first: bool) -> Tensor:
         out, width = self.empty(y.shape, self.dtype), y.shape[1] // groups
         constants = {**row_shape(width, y, z), "GATE_FIRST": gate_first}
-        self.launch("layers/gated_norm", y.shape[0] * groups, out, y, z, weight.value, eps, groups, **constants)
+        arguments = out, y, z, weight.value, eps, groups, None, None
+        self.launch("layers/gated_norm", y.shape[0] * groups, *arguments, **constants, FP8=False)
+        self.declare(writes=[out])
+        self.can_remake(out, y)
         return out
 
     def gated_norm_backward(
@@ -131,11 +138,12 @@ class Layers(Gemm):
         groups: int,
         gate_first: bool,
     ) -> None:
-        rows, width, (parts, share) = y.shape[0], y.shape[1] // groups, self.row_shares(y.shape[0])
+        rows, width, (parts, _) = y.shape[0], y.shape[1] // groups, self.row_shares(y.shape[0])
         partials = self.empty((parts, y.shape[1]), self.wide)
-        arguments = dy, dz, partials, d_out, y, z, weight.value, eps, groups, rows, share
+        arguments = dy, dz, partials, d_out, y, z, weight.value, eps, groups, rows
         constants = {**row_shape(width, dy, dz, d_out, y, z), "GATE_FIRST": gate_first}
-        self.launch("layers/gated_norm_backward", parts * groups, *arguments, **constants)
+        with self.remaking(y) as out:
+            self.launch("layers/gated_norm_backward", parts * groups, out, *arguments, **constants)
         self.add_gradients(partials, weight)
 
     def dropout(self, x: Tensor, rate: float, seed: Tensor, site: int) -> Tensor:
@@ -148,11 +156,11 @@ class Layers(Gemm):
         return ceil_div(rows, share), share
 
     def _conv_shape(
-        self, weight: Parameter, batch: Batch, silu: bool, *tensors: Tensor | None
+        self, weight: Parameter, batch: Batch, silu: bool, most: tuple[int, int], *tensors: Tensor | None
     ) -> tuple[int, int, dict[str, Constant]]:
         """Blocks, the spans of tokens that threads slide along, and the constants."""
         width, taps = weight.value.shape
-        vector, span = vector_width(4, width, *tensors), 64 if batch.sequences * batch.length >= 8192 else 8
+        vector, span = vector_width(most[0], width, *tensors), most[1] if batch.sequences * batch.length >= 8192 else 8
         spans = batch.sequences * ceil_div(batch.length, span)
         constants: dict[str, Constant] = {"VEC": vector, "TAPS": taps, "SPAN": span, "SILU": silu}
         return ceil_div(spans * width // vector, CONV_THREADS), spans, constants

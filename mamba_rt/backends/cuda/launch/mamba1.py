@@ -38,6 +38,7 @@ class Mamba1(Layers):
             return out, None
 
         out, checkpoints = self.bare_scan(scan.bare, BareInputs(x, z, self.linear(r, scan.dt_proj), b, c), batch, state)
+        self.can_remake(out, z)
         return out, (x, z, projected, selected, checkpoints)
 
     def mamba1_scan_backward(
@@ -46,9 +47,10 @@ class Mamba1(Layers):
         x, z, projected, selected, checkpoints = saved
         d_selected, d_raw_dt = self.empty(selected.shape, self.dtype), self.empty(x.shape, self.dtype)
         (r, b, c), (dr, d_keys) = split(selected, *scan.widths), split(d_selected, scan.rank, 2 * scan.state)
-        inputs = BareInputs(x, z, self.linear(r, scan.dt_proj), b, c)  # raw_dt is cheaper to make again than to keep
         d = BareGradients(dx, dz, d_raw_dt, d_keys)
-        self.bare_scan_backward(d, d_out, scan.bare, inputs, checkpoints, batch, d_state)
+        with self.remaking(z) as out:
+            inputs = BareInputs(x, z, self.linear(r, scan.dt_proj), b, c)  # raw_dt is cheaper to make again than keep
+            self.bare_scan_backward(d, d_out, scan.bare, inputs, checkpoints, batch, d_state, out)
 
         if scan.rank % 8:  # Hopper's GEMM stores whole 16 bytes, which would run on into d_keys
             self.convert(dr, self.linear_backward(d_raw_dt, r, scan.dt_proj))
@@ -81,8 +83,9 @@ class Mamba1(Layers):
 
     def bare_scan_backward(
         self, d: BareGradients, d_out: Tensor, scan: BareScan, inputs: BareInputs, saved: Any, batch: Batch,
-        d_state: Carry,
+        d_state: Carry, out: Tensor | None = None,
     ) -> None:  # fmt: skip
+        """Also fills `out` with the forward pass's result."""
         x, z, raw_dt, _, c = inputs
         tokens, strips, slices = x.shape[0], ceil_div(scan.channels, STRIP), ceil_div(scan.state, SLICE)
         constants = _constants(scan, z, *d, d_out, *inputs, d_state.initial, d_state.final)
@@ -102,7 +105,7 @@ class Mamba1(Layers):
         key_partials = self.empty((tokens, strips * slices * 2 * SLICE), self.wide)
         outputs = d.x, d.z, d.raw_dt, key_partials, partials, d_state.initial
         given = d_out, d_state.final, summaries, saved, *inputs, scan.skip.value, *rest
-        self.launch("mamba1/mamba1_scan_backward", partials.shape[0] * strips, *outputs, *given, **constants)
+        self.launch("mamba1/mamba1_scan_backward", partials.shape[0] * strips, out, *outputs, *given, **constants)
         self.add_gradients(partials, scan.a_log, scan.dt_bias, scan.skip)
         blocks = ceil_div(tokens * slices * 2 * SLICE // 4, 128)
         self.launch("mamba1/mamba1_add_keys", blocks, d.keys, key_partials, tokens, **constants)

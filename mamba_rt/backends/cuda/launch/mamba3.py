@@ -7,7 +7,7 @@ import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
-from mamba_rt.backends.cuda.launch.reductions import Reductions
+from mamba_rt.backends.cuda.launch.gradients import WeightGradients
 from mamba_rt.backends.cuda.launch.ssd import CHUNK, DECAY_GRADIENTS_BYTES, DECAYS_BYTES, TILE
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
@@ -15,14 +15,13 @@ from mamba_rt.backends.interface.mamba3 import Mamba3Scan
 from mamba_rt.backends.interface.runtime import Batch, Carry
 from mamba_rt.utils.sizes import ceil_div, power_of_two, round_up
 
-STEP_BLOCKS = 3  # of mamba3_step that an SM holds
 STEPS_BYTES = DECAYS_BYTES + 3 * 4 * CHUNK  # the structure of kernels/mamba3/mamba3.cuh
 GATE_HELD = 16  # channels for each lane of the gate. It orders the norm's sums, so the step takes the same
 JOB_THREADS = 128  # in a block of the kernels that use channels.cuh
 TEAM_BYTES = 48 << 10  # of shared memory for the sums over a team of heads
 
 
-class Mamba3(Reductions):
+class Mamba3(WeightGradients):
     def mamba3_scan(
         self, scan: Mamba3Scan, inputs: Tensor, batch: Batch, state: Carry, pending: Tensor | None = None
     ) -> tuple[Tensor, Any]:
@@ -56,7 +55,7 @@ class Mamba3(Reductions):
         shape = scan.shape
         strips, pieces = ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
         tiles = (strips * pieces + pieces + strips) * TILE**2 * self.dtype.itemsize // 4
-        return round_up(shape.heads, 32) + shape.heads * (tiles + round_up(shape.angles, 32))
+        return round_up(shape.heads, 32) + shape.heads * (tiles + round_up(shape.angles, 32) + 4 * shape.span)
 
     def _behind_mamba3_pending(
         self, scan: Mamba3Scan, inputs: Tensor | None, pending: Tensor, batch: Batch
@@ -75,7 +74,9 @@ class Mamba3(Reductions):
         out = self.empty((batch.sequences, shape.channels), self.dtype)
         weights = [each.value for each in (scan.dt_bias, scan.skip, scan.b_gain, scan.c_gain, scan.b_bias, scan.c_bias)]
         arguments = out, z, last, pending, kernels.inputs, *weights, value_of(scan.mimo_x), *kernels.gate_weights
-        constants = {**kernels.channels(GATE_HELD), "SLICE": kernels.slice, "ALIGNED": False}
+        # A fourth block hides more latency, but each then has fewer registers and is slower by itself.
+        resident = 4 if batch.sequences * shape.heads > 3 * self.device.multiprocessors else 3
+        constants = {**kernels.channels(GATE_HELD), "SLICE": kernels.slice, "ALIGNED": False, "RESIDENT": resident}
         kernels.launch(
             "step",
             batch.sequences * shape.heads,
@@ -84,7 +85,7 @@ class Mamba3(Reductions):
             batch.slots,
             scan.eps,
             scan.a_floor,
-            STEP_BLOCKS * self.device.multiprocessors,
+            resident * self.device.multiprocessors,
             **constants,
         )
         return out
@@ -94,7 +95,7 @@ class Mamba3(Reductions):
 class Kernels:
     """Launches the kernels of kernels/mamba3 for one layer's inputs."""
 
-    ops: Reductions
+    ops: WeightGradients
     scan: Mamba3Scan
     inputs: Tensor
 
@@ -150,11 +151,8 @@ class ChunkedPass:
         self.rates = self._floats(self.tokens, shape.angles)
         self.steps = ops.empty((self.places * STEPS_BYTES,), np.uint8)
         self.phases = self._floats(self.places * shape.angles * 2)
-        self.turns = self._dense(self.tokens, shape.heads * round_up(2 * shape.angles, 8))
         self.y = self._dense(self.rows, shape.channels)
-        self.states = (
-            ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), ops.dtype) if batch.backward else None
-        )
+        self.states = self._empty_states() if batch.backward and not batch.lean else None
 
     def forward(self, state: Carry, last: Carry, pending: Tensor | None) -> Tensor:
         scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
@@ -176,11 +174,11 @@ class ChunkedPass:
             slots,
             PENDING=bool(pending),
         )
-        launch("turns", self.places, self.turns, self.phases, self.rates, self.steps, self.batch.length)
+        self._make_turns()
 
         self.initial = last.initial
-        states = state.final, state.initial, last.initial
-        self._walk("scan", self.y, self.states, *states, *self._sources(), *stepping, slots, PENDING=bool(pending))
+        self.initial_z = state.initial
+        self._scan(self.y, state.final, PENDING=bool(pending))
         sources = self.inputs, self.normed, self.turns, self.steps, scan.b_bias.value, *self.where
         launch("last", heads, last.final, last.initial, *sources, slots, PENDING=bool(pending))
         if pending:
@@ -190,6 +188,7 @@ class ChunkedPass:
         self.kernels.launch_jobs(
             "gate", self._share(8192 // scan.shape.scan.rank), out, *self._gate_inputs(), held=GATE_HELD
         )
+        self.ops.can_remake(out, self.y)
         return out
 
     def backward(self, d_out: Tensor, d_state: Carry, d_last: Carry) -> Tensor:
@@ -202,6 +201,10 @@ class ChunkedPass:
         d_inputs = ops.empty(self.inputs.shape, ops.dtype)
         assert d_inputs.stride == self.inputs.stride
         dy = self._gate_backward(d_inputs, d_out)
+        self._make_turns()  # which is quick, and they are as large as y
+        if not self.states:
+            self.states = self._empty_states()
+            self._scan(None, None, PENDING=False)
 
         dx, mimo_x = d_inputs[:, shape.channels : 2 * shape.channels], self.scan.mimo_x
         partials = self._floats(2 * self.batch.sequences, mimo_x.value.size) if mimo_x else None
@@ -220,6 +223,20 @@ class ChunkedPass:
         self._decays_backward(d_inputs, d_last, d_decays, d_owns, d_dts, later)
         return d_inputs
 
+    def _scan(self, y: Tensor | None, final_z: Tensor | None, **constants: Constant) -> None:
+        states = self.states, final_z, self.initial_z, self.initial
+        stepping = self.scan.dt_bias.value, *self.where, self.scan.a_floor, self.batch.slots
+        self._walk("scan", y, *states, *self._sources(), *stepping, **constants, OUTPUTS=bool(y))
+
+    def _empty_states(self) -> Tensor:
+        return self.ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), self.ops.dtype)
+
+    def _make_turns(self) -> None:
+        shape = self.scan.shape
+        self.turns = self._dense(self.tokens, shape.heads * round_up(2 * shape.angles, 8))
+        arguments = self.turns, self.phases, self.rates, self.steps, self.batch.length
+        self.kernels.launch("turns", self.places, *arguments, RATES_STRIDE=self.rates.stride)
+
     def _walk(self, name: str, *arguments: Argument, **more: Constant) -> None:
         """One launch for each slice of the state's width."""
         aligned = self.scan.shape.head_dim % 8 == self.scan.shape.state % 8 == 0 and self.inputs.aligned()
@@ -232,7 +249,8 @@ class ChunkedPass:
         weights = [each for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain) if each]
         width = sum(each.value.size for each in weights)
         partials = self._floats(ceil_div(self.tokens, share), width) if weights else None
-        self.kernels.launch_jobs("gate_backward", share, dy, d_inputs, partials, d_out, *self._gate_inputs())
+        with self.ops.remaking(self.y) as out:
+            self.kernels.launch_jobs("gate_backward", share, out, dy, d_inputs, partials, d_out, *self._gate_inputs())
         if partials:
             self.ops.add_gradients(partials, *weights)
         return dy
@@ -255,7 +273,8 @@ class ChunkedPass:
         partials = self._floats(walks, 2 * scan.b_bias.value.size)
         gradients = team_sums, d_dts, torques, partials, d_last.final, dq, dk
         sources = self.normed, self.turns, self.rates, self.steps, scan.b_bias.value, scan.c_bias.value, *self.where
-        launch("keys_backward", walks * heads // self.team, *gradients, *sources, self.chunks, TEAM=self.team)
+        constants = {"TEAM": self.team, "CARRIED": bool(d_last.final)}
+        launch("keys_backward", walks * heads // self.team, *gradients, *sources, self.chunks, **constants)
         self.ops.add_gradients(partials, scan.b_bias, scan.c_bias)
         walk = later, d_last.initial, d_last.final, torques, state_torques, self.phases, self.steps, *self.where
         launch("phases_backward", self.batch.sequences * heads, *walk)

@@ -32,8 +32,9 @@ class ChunkedScan:
         self.decays = ops.empty((self.chunks * shape.heads * DECAYS_BYTES,), np.uint8)
 
     def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Carry, packed: bool = False) -> Tensor:
-        self.inputs, self.skip = (x, b, c), skip
-        self.states = self._states() if self.batch.backward else None
+        self.inputs, self.skip, self.initial = (x, b, c), skip, state.initial
+        keeps_states = self.batch.backward and not self.batch.lean
+        self.states = self._empty_states() if keeps_states else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
         share, initial, initial_slots = self._share(), state.initial, self.batch.slots
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
@@ -48,9 +49,11 @@ class ChunkedScan:
 
     def backward(self, dx: Tensor, db: Tensor, dc: Tensor, dy: Tensor, d_state: Carry) -> Tensor:
         """Fills dx, db and dc, and returns the decays' gradients."""
-        d_states = self._state_gradients(dy, self.inputs[2], d_state)
+        x, b, c = self.inputs
+        states = self.states or self._walk(x, b, self.initial, None, gradient=False)
+        d_states = self._walk(dy, c, d_state.final, d_state.initial, gradient=True)
         d_decays = self.ops.empty((self.chunks * self.shape.heads * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
-        arguments = dx, db, dc, d_decays, dy, *self.inputs, self.states, d_states, self.decays, self.skip
+        arguments = dx, db, dc, d_decays, dy, x, b, c, states, d_states, self.decays, self.skip
         blocks, constants = self.chunks * self.shape.groups, self.constants(dx, db, dc, dy, *self.inputs)
         for tile in range(0, self.tiles, self.slice):
             self.ops.launch("ssd/ssd_backward", blocks, *arguments, self.length, tile, **constants)
@@ -61,7 +64,7 @@ class ChunkedScan:
         aligned = all(tensor.aligned() for tensor in tensors) and shape.head_dim % 8 == shape.state % 8 == 0
         return {"ALIGNED": aligned, **scan_sizes(shape), "SLICE": self.slice}
 
-    def _states(self) -> Tensor:
+    def _empty_states(self) -> Tensor:
         return self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
 
     def _share(self) -> int:
@@ -71,9 +74,12 @@ class ChunkedScan:
         sizes = [size for size in ((1, 2, 3) if roomy else (1,)) if self.strips // self.shape.groups % size == 0]
         return min(sizes, key=lambda size: ceil_div(strips // size, device.multiprocessors) * (1 + size))
 
-    def _state_gradients(self, dy: Tensor, c: Tensor, d_state: Carry) -> Tensor:
-        d_states, blocks = self._states(), self.batch.sequences * self.strips * self.tiles
-        stages = 4 if blocks <= 3 * self.ops.device.multiprocessors and self.ops.dtype.itemsize == 2 else 2
-        arguments = d_states, d_state.initial, d_state.final, dy, c, self.decays, self.length
-        self.ops.launch("ssd/ssd_state_gradients", blocks, *arguments, **self.constants(dy, c), STAGES=stages)
-        return d_states
+    def _walk(self, values: Tensor, keys: Tensor, first: Tensor | None, last: Tensor | None, gradient: bool) -> Tensor:
+        """The state at each chunk's start, or its gradient at each one's end."""
+        states, tiles = self._empty_states(), self.batch.sequences * self.strips * self.tiles
+        are_few = tiles <= 3 * self.ops.device.multiprocessors and self.ops.dtype.itemsize == 2
+        own, stages = (1, 4) if are_few else (self.slice, 2)
+        arguments = states, last, first, values, keys, self.decays, self.length
+        constants = {**self.constants(values, keys), "STAGES": stages, "GRADIENT": gradient, "SLICE": own}
+        self.ops.launch("ssd/ssd_states", tiles // own, *arguments, **constants)
+        return states

@@ -37,3 +37,4 @@ template <class Fp8> [[gnu::noinline]] u32 nearest_fp8(float x) {
 }
 
 template <class Fp8> inline u16 pack_fp8(float low, float high) { return nearest_fp8<Fp8>(low) | nearest_fp8<Fp8>(high) << 8; }
+inline float unpack_e4m3(u16 pair, int byte) { return fp8_value<e4m3>(pair >> 8 * byte & 255); }

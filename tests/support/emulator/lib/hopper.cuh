@@ -3,8 +3,10 @@
 #include "lib/ptx.cuh"
 
 template <bool K_IN_ROW> inline u64 describe(const void* tile, int k) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = (1024ull / 16) << 32, NEXT_TILE = (8192ull / 16) << 16;
-    return SWIZZLE_128 | EIGHT_ROWS | NEXT_TILE | u64(shared_address(tile) / 16 + k * (K_IN_ROW ? 2 : 128));
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = (1024ull / 16) << 32;
+    constexpr u32 TILE_STEP = 8192 / 16, NEXT_TILE = TILE_STEP << 16;
+    u32 start = shared_address(tile) / 16;
+    return SWIZZLE_128 | EIGHT_ROWS | start + (NEXT_TILE + k / 4 * TILE_STEP + k % 4 * (K_IN_ROW ? 2 : 128));
 }
 
 template <int PENDING> inline void wgmma_wait() { machine::finish_wgmma(PENDING); }
@@ -48,6 +50,7 @@ struct alignas(8) Barrier : machine::BarrierState {
 
 struct alignas(64) TensorMap : machine::Geometry {
     void prefetch() const {}
+    void prefetch_box(int, int) const {}
     void prefetch_tiles(int, int) const {}
 
     template <int BLOCKS = 1> void load(void* shared, int row, int col, Barrier& landed) const {

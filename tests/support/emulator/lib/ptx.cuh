@@ -35,6 +35,7 @@ inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
+inline u32 __vmaxu2(u32 a, u32 b) { return (u16(a) > u16(b) ? u16(a) : u16(b)) | (a > b ? a : b) >> 16 << 16; }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline u32 __ballot_sync(u32, bool vote) {
     const Parcel* votes = exchange(&vote, 1);
@@ -49,10 +50,16 @@ template <class Layout> inline Layout& shared_memory() { return *reinterpret_cas
 template <bool FENCE = false> inline void wait_for_inputs() { has_waited = true; }
 template <class V> inline V __ldcg(const V* from) { return *from; }
 template <class V> inline V __ldg(const V* from) { return *from; }
+inline u32 thread_anew() { return threadIdx.x; }
 inline void prefetch(const void*) {}
+inline void prefetch_all(const void* start, int bytes) {
+    if ((u64(start) | bytes) % 16) machine::fail("a misaligned bulk prefetch");
+}
 inline void store_once(void* to, const u32* words) { *(uint4*)to = {words[0], words[1], words[2], words[3]}; }
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float fast_root(float x) { return sqrtf(x); }
+inline float fast_sin(float x) { return sinf(x); }
+inline float fast_cos(float x) { return cosf(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
 
 template <class Half> inline u32 round_to(float x) {
@@ -71,6 +78,8 @@ template <class Half> inline float unpack(u32 word, int half) {
 template <class V> inline V shuffle(V value, int lane) {
     return *reinterpret_cast<const V*>(exchange(&value, sizeof value)[lane & 31]);
 }
+
+template <class V> inline V shuffle_xor(V value, int bits) { return shuffle(value, threadIdx.x ^ bits); }
 
 template <int PENDING> inline void wait_copies() { finish_copies(PENDING); }
 template <bool TRANSPOSE> inline void load_matrices(u32* out, const void* row) { emulate_ldmatrix(out, row, TRANSPOSE); }

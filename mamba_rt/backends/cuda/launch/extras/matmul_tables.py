@@ -27,7 +27,7 @@ ACTIVATIONS = None, *typing.get_args(Activation)  # in the order of activations.
 TABLE_SIZES = 1, 8, 64  # a kernel's parameters hold 32 KB
 PROBLEM_BYTES, OPERANDS_BYTES, MAPS_BYTES = 88, 48, 384
 QUAD = 4
-SHORT_SHAPES: tuple[tuple[int, ...], ...] = (2, 2, 2), *HOPPER_SHAPES[3:]  # whose boxes hold two jobs' results
+SHORT_SHAPES: tuple[tuple[int, ...], ...] = (2, 2, 2), *HOPPER_SHAPES[-3:]  # whose boxes hold two jobs' results
 
 
 class Problem(NamedTuple):
