@@ -30,11 +30,12 @@ class Attention:
         heads, key_heads, head_dim = own.sizes(d_model)
         shape = AttentionShape(heads, key_heads, head_dim, float(own.softmax_scale or head_dim**-0.5))
         self.ops, self.shape = ops, shape
-        width, pairs = shape.channels + shape.kv_width, own.rotary_emb_dim // 2
+        qkv = shape.channels, key_heads * head_dim, key_heads * head_dim
+        width, pairs = sum(qkv), own.rotary_emb_dim // 2
 
         self.conv = Conv(ops, scope.within("conv1d"), width, own.d_conv, bias=True, silu=False) if own.d_conv else None
         self.rotary = Rotary(heads + key_heads, head_dim, rotary_frequencies(own)) if pairs else None
-        self.projections = Projections(width, shape.channels, own.qkv_proj_bias, own.out_proj_bias)
+        self.projections = Projections(qkv, shape.channels, own.qkv_proj_bias, own.out_proj_bias)
         self.overwrites = bool(self.rotary and not self.conv)
 
     def cache_spec(self) -> CacheSpec:

@@ -56,8 +56,8 @@ class Block(Protocol):
 class Projections(NamedTuple):
     """The linear layers on either side of a mixer."""
 
-    into: int  # the width that the mixer takes
-    out_of: int  # and gives
+    into: tuple[int, ...]  # the widths of what the mixer takes, side by side
+    out_of: int  # and the width that it gives
     in_bias: bool = False
     out_bias: bool = False
     names: tuple[str, str] = "in_proj", "out_proj"
@@ -96,7 +96,8 @@ class Projected:
         if own.multipliers is not None and (own.multipliers != 1).any():
             self.multipliers = ops.constant(own.multipliers.astype(ops.wide))
         first, last = map(scope.within, own.names)
-        self.in_proj = Linear(ops, first, config.d_model, own.into, own.in_bias, projection=True)
+        self.in_proj = Linear(ops, first, config.d_model, sum(own.into), own.in_bias, projection=True)
+        self.in_proj.entry.parts = own.into
         self.out_proj = Linear(ops, last, own.out_of, config.d_model, own.out_bias, config.branches, projection=True)
 
     def cache_spec(self) -> CacheSpec:

@@ -44,7 +44,7 @@ class Mamba1:
             eps=own.mixer_rms_eps,
             gains=tuple(scope.declare(name, (width,), Role.VECTOR, init.constant(1)) for name, width in gains.items()),
         )
-        self.projections = Projections(2 * channels, channels, own.bias, own.bias)
+        self.projections = Projections((channels, channels), channels, own.bias, own.bias)
 
     def cache_spec(self) -> CacheSpec:
         return {"conv": PerSequence(self.conv.state_size), "ssm": PerSequence(self.scan.channels * self.scan.state)}

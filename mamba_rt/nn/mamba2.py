@@ -40,8 +40,9 @@ class Mamba2:
         )
         gain = scope.declare("norm.weight", (channels,), Role.VECTOR, init.constant(1)) if own.rmsnorm else None
         self.norm = (gain, config.norm_eps, own.norm_groups or own.ngroups, not own.norm_before_gate) if gain else None
-        multipliers = np.repeat(own.projection_multipliers, [channels, *self.xbc_widths, shape.heads])
-        self.projections = Projections(sum(self.widths), channels, own.bias, own.bias, multipliers=multipliers)
+        parts = channels, *self.xbc_widths, shape.heads
+        multipliers = np.repeat(own.projection_multipliers, parts)
+        self.projections = Projections(parts, channels, own.bias, own.bias, multipliers=multipliers)
 
     def cache_spec(self) -> CacheSpec:
         packing = None

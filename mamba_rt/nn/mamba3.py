@@ -46,7 +46,7 @@ class Mamba3:
             mimo_z=mimo("mimo_z", 1),
             mimo_o=mimo("mimo_o", 1 / rank),
         )
-        self.projections = Projections(sum(shape.input_widths), channels)
+        self.projections = Projections(shape.input_widths, channels)
 
     def cache_spec(self) -> CacheSpec:
         shape, spare = self.scan.shape, self.ops.mamba3_spare_width(self.scan)

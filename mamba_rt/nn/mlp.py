@@ -18,8 +18,8 @@ class Mlp:
         self, ops: Backend, width: int, activation: Activation, bias: bool = False, gate_multiplier: float = 1
     ) -> None:
         self.ops, self.width, self.gated = ops, width, activation == "swiglu"
-        multipliers = np.repeat([1, gate_multiplier] if self.gated else [1], width)
-        self.projections = Projections(len(multipliers), width, bias, bias, ("fc1", "fc2"), multipliers)
+        parts, multipliers = ((width, width), [1, gate_multiplier]) if self.gated else ((width,), [1])
+        self.projections = Projections(parts, width, bias, bias, ("fc1", "fc2"), np.repeat(multipliers, width))
 
     def cache_spec(self) -> CacheSpec:
         return {}

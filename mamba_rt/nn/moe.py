@@ -40,13 +40,14 @@ class Moe:
             own.experts, own.top_k, sigmoid, own.normalize, own.scale, own.groups, own.top_groups, bias
         )
 
-        def experts(name: str, inputs: int, outputs: int, branches: int = 1) -> Linear:
-            layer = Linear(ops, scope.within(name), inputs, own.experts * outputs, False, branches, projection=True)
-            layer.entry.experts = own.experts
+        def experts(name: str, inputs: int, outputs: tuple[int, ...], branches: int = 1) -> Linear:
+            parts = outputs * own.experts
+            layer = Linear(ops, scope.within(name), inputs, sum(parts), False, branches, projection=True)
+            layer.entry.experts, layer.entry.parts = own.experts, parts
             return layer
 
         self.fc1 = experts("experts.fc1", d_model, self.mlp.projections.into)
-        self.fc2 = experts("experts.fc2", self.mlp.width, d_model, config.branches)
+        self.fc2 = experts("experts.fc2", self.mlp.width, (d_model,), config.branches)
         self.shared = None
         if own.shared_width:
             self.shared = Projected(ops, config, scope.within("shared"), Mlp(ops, own.shared_width, own.activation))

@@ -68,6 +68,7 @@ class Entry:
     frozen: bool = False  # then it lies apart from the flat buffers, with no master
     projection: bool = False  # whether it is one of the blocks' matrices, which may take another format
     experts: int = 0  # if it holds the matrices of so many
+    parts: tuple[int, ...] = ()  # the rows of each matrix, if it is several, such as those for q, k and v
     format: WeightFormat = field(default_factory=WeightFormat)
 
     def view(self, flat: Tensor, start: int = 0) -> Tensor:

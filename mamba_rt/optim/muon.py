@@ -1,5 +1,6 @@
 """Muon, for the blocks' matrices: momentum whose singular values are all brought near 1."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,15 @@ ADAMW_RMS = 0.2  # of a typical AdamW update
 def update_scale(shape: tuple[int, int]) -> float:
     """Gives an orthogonal update the size of AdamW's, so that one learning rate and weight decay serve both."""
     return ADAMW_RMS * math.sqrt(max(shape))
+
+
+def runs(heights: Iterable[int]) -> Iterator[tuple[slice, int]]:
+    """Of matrices that lie one above the other: the rows and the count of each run of equal ones."""
+    first = 0
+    for height, equal in itertools.groupby(heights):
+        count = len(list(equal))
+        yield slice(first, first + count * height), count
+        first += count * height
 
 
 def groups(matrices: Iterable[Matrices]) -> Iterator[list[Matrices]]:

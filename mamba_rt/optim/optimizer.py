@@ -1,6 +1,7 @@
 """AdamW, and perhaps Muon, over the flat parameter buffers, with clipping and loss scaling."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -81,7 +82,8 @@ class Optimizer:
                 copy = copies[role][_moved(span, matrices)] if role in copies else None
                 buffers = flat.master[span], copy, flat.grads[span], moments[:, _moved(span, shard.start)]
                 self.ops.adamw(*buffers, self.status, self._learning_rate, config.betas, config.eps, decay)
-        for group in muon.groups(map(self._matrices, self._hidden_in(self._own[Role.MATRIX][0]))):
+        hidden = self._hidden_in(self._own[Role.MATRIX][0])
+        for group in muon.groups(part for entry in hidden for part in self._matrices(entry)):
             scale = muon.update_scale(group[0].shape)
             self.ops.muon(group, self.status, self._learning_rate, config.momentum, scale, config.weight_decay)
         if self.collectives:
@@ -112,11 +114,13 @@ class Optimizer:
         starts, stops = [shard.start, *(hole.stop for hole in holes)], [*(hole.start for hole in holes), shard.stop]
         return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
-    def _matrices(self, entry: Entry) -> Matrices:
+    def _matrices(self, entry: Entry) -> Iterator[Matrices]:
         """Muon's momentum takes the place of AdamW's first moment."""
         (shard, moments), (master, *copy) = self._own[Role.MATRIX], self.parameters.homes(entry)
         momentum = entry.view(moments[0], shard.start)
-        return Matrices(master, copy[0] if copy else None, entry.parameter.grad, momentum, entry.experts or 1)
+        for rows, count in muon.runs(entry.parts or entry.shape[:1]):
+            narrow = copy[0][rows] if copy else None
+            yield Matrices(master[rows], narrow, entry.parameter.grad[rows], momentum[rows], count)
 
 
 def _span(entry: Entry) -> slice:

@@ -1,5 +1,7 @@
 """Muon's step, beside the NumPy backend's and PyTorch's."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -57,13 +59,18 @@ def test_only_the_blocks_matrices_leave_adamw():
 def test_a_step_is_pytorchs():
     torch = pytest.importorskip("torch")
     moved, before, gradients = stepped("mamba2", "cpu-f32")
-    keys = [key for key in moved if key.endswith("_proj.weight")]
-    weights = [torch.nn.Parameter(torch.tensor(before[key])) for key in keys]
+    config = network("mamba2", "cpu-f32").config
+    channels, keys = config.mamba2.channels(config.d_model), config.mamba2.ngroups * config.mamba2.d_state
+    z_x_b_c_dt = np.cumsum([0, channels, channels, keys, keys, channels // config.mamba2.headdim])
+    parts = [(key, slice(None)) for key in moved if key.endswith("out_proj.weight")]
+    parts += [(key, slice(*ends)) for key in moved if key.endswith("in_proj.weight") for ends in pairwise(z_x_b_c_dt)]
+    weights = [torch.nn.Parameter(torch.tensor(before[key][rows])) for key, rows in parts]
     peer = torch.optim.Muon(weights, RATE, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
     for step in range(2):
-        for key, weight in zip(keys, weights, strict=True):
-            weight.grad = torch.tensor(gradients[key][step])
+        for (key, rows), weight in zip(parts, weights, strict=True):
+            weight.grad = torch.tensor(gradients[key][step][rows])
         peer.step()
-    assert len(keys) == 4
-    for key, weight in zip(keys, weights, strict=True):
-        assert distance(moved[key], weight.detach().numpy() - before[key]) < 0.04, key  # it iterates in bf16
+    assert len(parts) == 12
+    for (key, rows), weight in zip(parts, weights, strict=True):
+        expected = weight.detach().numpy() - before[key][rows]
+        assert distance(moved[key][rows], expected) < 0.04, key  # it iterates in bf16
