@@ -47,5 +47,7 @@ def seconds(ops: Backend, work: Callable[[], object], window: float = 0.2, round
         return (time.perf_counter() - began) / calls
 
     run(1)
-    calls = max(1, round(window / run(1)))
-    return statistics.median(run(calls) for _ in range(rounds))
+    once = run(1)
+    if once > 2 * window:  # A long call is steady, and needs fewer rounds.
+        return min(once, run(1))
+    return statistics.median(run(max(1, round(window / once))) for _ in range(rounds))
