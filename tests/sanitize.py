@@ -16,6 +16,7 @@ from pathlib import Path
 from mamba_rt.backends import why_no_gpu
 
 TOOLS = "memcheck", "racecheck"
+LIMIT = "5m"  # for one run, so that one which stalls is named
 BOTH_PASSES = "token_loop or pass_matches"
 
 
@@ -46,7 +47,8 @@ SUBJECTS = {
 def is_clean(tool, subject):
     path, chosen = SUBJECTS[subject]
     # The backend checks the result of every call to the driver itself.
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command = ["timeout", "--verbose", "--kill-after=5", LIMIT, "compute-sanitizer", "--tool", tool]
+    command += ["--error-exitcode", "1", "--report-api-errors", "no"]
     command += [sys.executable, "-m", "pytest", "-q", Path(__file__).parent / path, "-k", chosen]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     summary = " ".join(done.stdout.splitlines()[-2:])
