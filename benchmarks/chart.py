@@ -12,7 +12,7 @@ def ratios() -> dict[str, float]:
     """Ours over the peer's tokens/s, for each row that has both."""
     lines = itertools.dropwhile(lambda line: line[:1] != "|", (DOCS / "performance.md").read_text().splitlines())
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in itertools.takewhile(bool, lines)][2:]
-    figures = {f"{row[0]}, {row[1]}": [cell.replace(",", "") for cell in row[2:4]] for row in rows}
+    figures = {f"{row[0]}, {row[1]}".replace("`", ""): [cell.replace(",", "") for cell in row[2:4]] for row in rows}
     return {name: int(ours) / int(peer) for name, (ours, peer) in figures.items() if peer.isdecimal()}
 
 

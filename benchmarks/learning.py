@@ -1,6 +1,6 @@
-"""Validation loss against seconds of training, for short runs. Each prints a line of JSON, which chart.py draws.
+"""Validation loss against seconds of training, for short runs. Each prints a line of JSON.
 
-    python benchmarks/learning.py "corpus/**/*.py" "130m optim.lr=1e-3" "130m-muon train.steps=1200"
+    python benchmarks/learning.py "corpus/**/*.py" "130m optim.lr=1e-3" "130m optim.method=muon train.steps=1200"
 
 A run is a config and the keys to change. The seconds leave out start-up and validation.
 """

@@ -1,6 +1,6 @@
 # Induction heads in two layers of Mamba-1. The first run writes the example's data, induction.jsonl.
 dtype: f32
-seed: 1  # some seeds never leave chance
+seed: 3  # some seeds never leave chance
 
 model:
   d_model: 64
