@@ -17,7 +17,6 @@ FAMILIES = {
     "mamba2": {"layers": "mamba2"},
     "mamba3": {"layers": "mamba3"},
     "mimo": {"layers": "mamba3", "mamba3": {"is_mimo": True}},
-    "attention": {"layers": "attention", "attention": {"num_heads": 12}},
     "hybrid": {  # at 130m, configs/hybrid.yaml
         "layers": ["mamba2"] * 4 + ["attention"] + ["mamba2"] * 3,
         "attention": {"num_heads": 12, "num_heads_kv": 4, "rotary_emb_dim": 32},
@@ -35,7 +34,10 @@ def model_config(family: str, size: str) -> ModelConfig:
 
 
 def seconds(ops: Backend, work: Callable[[], object], window: float = 0.2, rounds: int = 3) -> float:
-    """The wall time of one call: the median of `rounds` warm runs, each of calls that fill about `window` seconds."""
+    """The wall time of one call: the median of `rounds` warm runs, each of calls that fill about `window` seconds.
+
+    A call that takes over two windows is steady, so its time is the better of two.
+    """
     marker = ops.zeros((1,), np.int32)
 
     def run(calls: int) -> float:
@@ -48,6 +50,6 @@ def seconds(ops: Backend, work: Callable[[], object], window: float = 0.2, round
 
     run(1)
     once = run(1)
-    if once > 2 * window:  # A long call is steady, and needs fewer rounds.
+    if once > 2 * window:
         return min(once, run(1))
     return statistics.median(run(max(1, round(window / once))) for _ in range(rounds))

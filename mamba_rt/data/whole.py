@@ -12,6 +12,7 @@ from mamba_rt.data import packing
 from mamba_rt.data.batches import DataBatch
 from mamba_rt.data.corpus import Corpus
 from mamba_rt.data.token_files import FIRST, FLAG_BITS, UNSCORED
+from mamba_rt.utils.sizes import round_up
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,11 @@ class Index:
     def __getitem__(self, chosen: np.ndarray | slice) -> "Index":
         return Index(self.starts[chosen], self.lengths[chosen], self.scored[chosen])
 
-    @property
+    @functools.cached_property
     def sizes(self) -> np.ndarray:
         """The room that each example takes in a row. A document's last token is only a target."""
         inputs = self.lengths - 1
-        return _to_edge(inputs[:, :-1]).sum(axis=1) + inputs[:, -1]
+        return round_up(inputs[:, :-1], PAGE).sum(axis=1) + inputs[:, -1]
 
 
 class WholeExamples:
@@ -55,7 +56,7 @@ class WholeExamples:
     def __init__(self, corpus: Corpus, index: Index, row_length: int) -> None:
         self.corpus, self.index, self.row_length = corpus, index, row_length
         # Sizes that fit into the same gaps are made equal, so that shuffling decides which examples share a row.
-        self._sizes = np.minimum(_to_edge(index.sizes), index.sizes + (row_length - index.sizes) % PAGE)
+        self._sizes = np.minimum(round_up(index.sizes, PAGE), index.sizes + (row_length - index.sizes) % PAGE)
         self._rows = packing.pack(self._sizes.tolist(), row_length)
         self._epoch = functools.lru_cache(2)(self._shuffled_rows)
         self.length, self.digest = len(self._rows) * row_length, corpus.digest
@@ -87,7 +88,3 @@ class WholeExamples:
         (inputs, nexts, positions), _ = packing.lay_out(sequences, (count, self.row_length))
         tokens = (inputs >> FLAG_BITS).astype(np.min_scalar_type(self.corpus.vocab_size - 1))
         return DataBatch(tokens, np.where((nexts < 0) | (nexts & UNSCORED != 0), -1, nexts >> FLAG_BITS), positions)
-
-
-def _to_edge(lengths: np.ndarray) -> np.ndarray:
-    return lengths + -lengths % PAGE

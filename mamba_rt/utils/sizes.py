@@ -1,11 +1,17 @@
 """Rounding sizes."""
 
+from typing import TypeVar
 
-def ceil_div(a: int, b: int) -> int:
+import numpy as np
+
+Sizes = TypeVar("Sizes", int, np.ndarray)
+
+
+def ceil_div(a: Sizes, b: int) -> Sizes:
     return -(-a // b)
 
 
-def round_up(value: int, multiple: int) -> int:
+def round_up(value: Sizes, multiple: int) -> Sizes:
     return ceil_div(value, multiple) * multiple
 
 
