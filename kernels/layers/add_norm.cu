@@ -14,8 +14,7 @@ add_norm(Matrix<T> out, Matrix<float> sum, Matrix<float> residual, Matrix<T> bra
         each([&](int i) { x[i] += added[i]; });
         x.to(sum[row]);
     }
-    layer_norm<CENTER>(x, gain, shift, eps);
-    write_normed(x, out, codes, scales, row, 0);
+    write_normed(layer_norm<CENTER>(x, gain, shift, eps).result, out, codes, scales, row, 0);
 }
 
 LAUNCH(THREADS, 0)

@@ -12,15 +12,14 @@ add_norm_backward(Matrix<T> out, Matrix<float> d_sum, Matrix<T> d_branch, Matrix
 
     for (int row = rows - 1 - blockIdx.x; row >= 0; row -= gridDim.x) {
         Row x = Row::from(sum[row]), d = Row::from(d_out[row]), later = Row::from(d_later[row], bool(d_later));
-        if constexpr (CENTER) center(x);
-        float scale = normalize(x, eps);
-        if (out) Row::make([&](int i) { return fmaf(x[i], gain[i], shift[i]); }).to(out[row]);
+        Norm norm = layer_norm<CENTER>(x, gain, shift, eps);
+        if (out) norm.result.to(out[row]);
         each([&](int i) {
-            d_gain[i] = fmaf(d[i], x[i], d_gain[i]);
+            d_gain[i] = fmaf(d[i], norm.unit[i], d_gain[i]);
             d_shift[i] += d[i];
             d[i] *= gain[i];
         });
-        normalize_backward(d, x, scale);
+        norm.backward(d);
         if constexpr (CENTER) center(d);
         each([&](int i) { d[i] += later[i]; });
         d.to(d_sum[row]);

@@ -10,8 +10,7 @@ gated_norm(Matrix<T> out, Matrix<T> y, Matrix<T> z, Vector<float> weight, float 
     wait_for_inputs();
 
     Row x = Row::from(y[row] + first), gate = Row::from(z[row] + first);
-    gated_rms_norm<GATE_FIRST>(x, gate, gain, eps);
-    write_normed(x, out, codes, scales, row, first);
+    write_normed(gated_rms_norm<GATE_FIRST>(x, gate, gain, eps).result, out, codes, scales, row, first);
 }
 
 LAUNCH(THREADS, 0)

@@ -14,20 +14,18 @@ gated_norm_backward(Matrix<T> out, Matrix<T> dy, Matrix<T> dz, Matrix<float> par
         Row value = Row::from(y[row] + first), gate = Row::from(z[row] + first), d = Row::from(d_out[row] + first);
         if (int next = row - parts; next >= 0)
             Row::expect(y[next] + first), Row::expect(z[next] + first), Row::expect(d_out[next] + first);
-        Row unit, d_gate;
-        each([&](int i) { unit[i] = GATE_FIRST ? value[i] * silu(gate[i]) : value[i]; });
-        float scale = normalize(unit, eps);
-        Row result = Row::make([&](int i) { return unit[i] * (GATE_FIRST ? gain[i] : gain[i] * silu(gate[i])); });
-        if (out) result.to(out[row] + first);
+        Norm norm = gated_rms_norm<GATE_FIRST>(value, gate, gain, eps);
+        if (out) norm.result.to(out[row] + first);
+        Row d_gate;
         each([&](int i) {
             if constexpr (!GATE_FIRST) {
-                d_gate[i] = d[i] * unit[i] * gain[i] * silu_slope(gate[i]);
+                d_gate[i] = d[i] * norm.unit[i] * gain[i] * silu_slope(gate[i]);
                 d[i] *= silu(gate[i]);
             }
-            d_gain[i] = fmaf(d[i], unit[i], d_gain[i]);
+            d_gain[i] = fmaf(d[i], norm.unit[i], d_gain[i]);
             d[i] *= gain[i];
         });
-        normalize_backward(d, unit, scale);
+        norm.backward(d);
         if constexpr (GATE_FIRST) {
             each([&](int i) {
                 d_gate[i] = d[i] * value[i] * silu_slope(gate[i]);

@@ -16,11 +16,11 @@ struct NormBefore {
         Row x = Row::from(main.data), second = Row::from(other.data, bool(other));
         if constexpr (!NORMED) return x;
         if constexpr (GATED) {
-            gated_rms_norm<GATE_FIRST>(x, second, gain, eps);
+            x = gated_rms_norm<GATE_FIRST>(x, second, gain, eps).result;
         } else {
             if (other) each([&](int i) { x[i] += second[i]; });
             if (other && blockIdx.x == 0) x.to(total.data);
-            layer_norm<CENTER>(x, gain, shift, eps);
+            x = layer_norm<CENTER>(x, gain, shift, eps).result;
         }
         if (blockIdx.x == 0) x.to(normed.data);
         return x;

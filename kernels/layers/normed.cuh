@@ -7,7 +7,7 @@
 static_assert(!FP8 || VEC == 8);
 
 // The row starts at column `first`.
-inline void write_normed(Row& x, Matrix<T> out, Matrix<u8> codes, Matrix<float> scales, i64 row, int first) {
+inline void write_normed(Row x, Matrix<T> out, Matrix<u8> codes, Matrix<float> scales, i64 row, int first) {
     if (!FP8 || out) x.to(out[row] + first);
     UNROLL for (int piece = 0; FP8 && piece < PIECES; piece++) {
         Packed<T, VEC> rounded;

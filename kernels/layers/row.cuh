@@ -73,28 +73,33 @@ inline void center(Row& x) {
     each([&](int i) { x[i] = Row::inside(i) ? x[i] - mean : 0.f; });
 }
 
-// Divides x by its root mean square, and returns the factor.
-inline float normalize(Row& x, float eps) {
-    float scale = rsqrtf(mean_product(x, x) + eps);
-    each([&](int i) { x[i] *= scale; });
-    return scale;
-}
+// A norm's result, and what its gradient needs. Both passes make it, and so does gemv_fusion.cuh.
+struct Norm {
+    Row unit;     // the input over its root mean square
+    float scale;  // what it was multiplied by
+    Row result;
 
-// The two norms, on their own and ahead of a product in gemv_fusion.cuh.
-template <bool CENTERED> inline void layer_norm(Row& x, Row& gain, Row& shift, float eps) {
+    Norm(Row x, float eps) : scale(rsqrtf(mean_product(x, x) + eps)) {
+        each([&](int i) { unit[i] = x[i] * scale; });
+    }
+
+    // Turns the gradient of `unit` into that of the input.
+    void backward(Row& d) {
+        float along = mean_product(d, unit);
+        each([&](int i) { d[i] = fmaf(-along, unit[i], d[i]) * scale; });
+    }
+};
+
+template <bool CENTERED> inline Norm layer_norm(Row x, Row& gain, Row& shift, float eps) {
     if constexpr (CENTERED) center(x);
-    normalize(x, eps);
-    each([&](int i) { x[i] = fmaf(x[i], gain[i], shift[i]); });
+    Norm norm(x, eps);
+    each([&](int i) { norm.result[i] = fmaf(norm.unit[i], gain[i], shift[i]); });
+    return norm;
 }
 
-template <bool GATED_FIRST> inline void gated_rms_norm(Row& x, Row& gate, Row& gain, float eps) {
+template <bool GATED_FIRST> inline Norm gated_rms_norm(Row x, Row& gate, Row& gain, float eps) {
     if constexpr (GATED_FIRST) each([&](int i) { x[i] *= silu(gate[i]); });
-    normalize(x, eps);
-    each([&](int i) { x[i] *= GATED_FIRST ? gain[i] : gain[i] * silu(gate[i]); });
-}
-
-// Turns the gradient of normalize's result `unit` into that of its input.
-inline void normalize_backward(Row& d, Row& unit, float scale) {
-    float along = mean_product(d, unit);
-    each([&](int i) { d[i] = fmaf(-along, unit[i], d[i]) * scale; });
+    Norm norm(x, eps);
+    each([&](int i) { norm.result[i] = norm.unit[i] * (GATED_FIRST ? gain[i] : gain[i] * silu(gate[i])); });
+    return norm;
 }

@@ -20,6 +20,14 @@ struct alignas(16) Decays {
     }
 
     float across() const { return from_start[CHUNK - 1]; }
+
+    // `last_sum` is the last token's `sum`. The state reaches only the first document, and only the last leaves any.
+    void set(int t, float its_weight, float sum, float last_sum, bool in_first_document, bool in_last_document) {
+        log2_sum[t] = sum;
+        weight[t] = its_weight;
+        from_start[t] = in_first_document ? fast_exp2(sum) : 0.f;
+        to_end[t] = in_last_document ? fast_exp2(last_sum - sum) : 0.f;
+    }
 };
 
 // One strip's and slice's part of the gradients. The "flow" of a path is its value times its gradient.
@@ -70,10 +78,7 @@ inline void write_decays(Decays& out, float log_decay, float weight, bool starts
     __syncthreads();
 
     if (threadIdx.x >= CHUNK) return;
-    out.log2_sum[t] = sum;
-    out.weight[t] = weight;
-    out.from_start[t] = document == 0 ? fast_exp2(sum) : 0.f;
-    out.to_end[t] = document == documents ? fast_exp2(last_sum - sum) : 0.f;
+    out.set(t, weight, sum, last_sum, document == 0, document == documents);
     out.document[t] = document;
 }
 
@@ -86,13 +91,8 @@ inline void write_decays_by_warp(Decays& out, const float (&log_decays)[2], cons
     }
     sums[1] += shuffle(sums[0], 31);
     float last_sum = shuffle(sums[1], 31);
-    UNROLL for (int half = 0; half < 2; half++) {
-        int t = 32 * half + lane_id();
-        out.log2_sum[t] = sums[half];
-        out.weight[t] = weights[half];
-        out.from_start[t] = starts_document ? 0.f : fast_exp2(sums[half]);
-        out.to_end[t] = fast_exp2(last_sum - sums[half]);
-    }
+    UNROLL for (int half = 0; half < 2; half++)
+        out.set(32 * half + lane_id(), weights[half], sums[half], last_sum, !starts_document, true);
 }
 
 struct TokenGradients {

@@ -7,9 +7,7 @@ norm_heads(Matrix<T> out, Matrix<In> x, Matrix<T> plus, Vector<float> weight, Ve
     Row gain = Row::from(weight.data), shift = Row::from(bias.data, CENTER);
     wait_for_inputs();
 
-    Row total = head.sum(x, plus);
-    layer_norm<CENTER>(total, gain, shift, eps);
-    total.to(head.of(out));
+    layer_norm<CENTER>(head.sum(x, plus), gain, shift, eps).result.to(head.of(out));
 }
 
 LAUNCH(THREADS, 0)

@@ -9,11 +9,11 @@ norm_heads_backward(Matrix<In> dx, Matrix<float> partials, Matrix<T> d_out, Matr
     wait_for_inputs();
 
     for (Head head{int(blockIdx.x) * share, heads}; head.number < smaller(count, (blockIdx.x + 1) * share); head.number++) {
-        Row unit = head.sum(x, plus), d = Row::from(head.of(d_out));
-        if constexpr (CENTER) center(unit);
-        float scale = normalize(unit, eps);
-        each([&](int i) { d_gain[i] = fmaf(d[i], unit[i], d_gain[i]), d_shift[i] += d[i], d[i] *= gain[i]; });
-        normalize_backward(d, unit, scale);
+        Row total = head.sum(x, plus), d = Row::from(head.of(d_out));
+        if constexpr (CENTER) center(total);
+        Norm norm(total, eps);
+        each([&](int i) { d_gain[i] = fmaf(d[i], norm.unit[i], d_gain[i]), d_shift[i] += d[i], d[i] *= gain[i]; });
+        norm.backward(d);
         if constexpr (CENTER) center(d);
         d.to(head.of(dx));
     }

@@ -59,10 +59,15 @@ def _with_casts_in_norms(launches: list[Work], results: Sequence[Tensor]) -> lis
         joined[-1] = replace(
             norm,
             kernel=Kernel(norm.kernel.path, tuple((dict(norm.kernel.constants) | {"FP8": True}).items())),
-            arguments=(out, *norm.arguments[1:-2], codes, scales),
+            arguments=(out, *_without_fp8(norm)[1:], codes, scales),
             writes=(*norm.written(), codes, scales),
         )
     return joined
+
+
+def _without_fp8(norm: Launch) -> tuple[Any, ...]:
+    *arguments, _codes, _scales = norm.arguments
+    return tuple(arguments)
 
 
 def _can_cast(norm: Launch, cast: Launch) -> bool:
@@ -94,7 +99,7 @@ def _follows(gemv: Launch, conv: Launch) -> bool:
 
 def _joined(norm: Launch | None, gemv: Launch, conv: Launch | None) -> Launch:
     x = gemv.tensors()[1]
-    first: tuple[Any, ...] = norm.arguments[:-2] if norm else (None, None, x, None, None, None, 0.0)
+    first: tuple[Any, ...] = _without_fp8(norm) if norm else (None, None, x, None, None, None, 0.0)
     if gated := bool(norm and norm.name == "gated_norm"):
         normed, y, z, weight, eps, _ = first
         first = normed, None, y, z, weight, None, eps

@@ -64,7 +64,7 @@ class Fp8(Gemm):
         if dy_turned:
             by_row, x_turned = self._by_row(x), _operand(self.empty, x.shape[1], tokens, Scaling.BY_TILE)
             self._cast(by_row.codes[:, : x.shape[1]], None, x_turned, by_row.scales)
-            self.put_off(lambda _: self._multiply(weight.grad, dy_turned, x_turned, accumulate=True), x_turned.codes)
+            self.put_off(functools.partial(self._multiply, weight.grad, dy_turned, accumulate=True), x_turned)
         return dx
 
     def _by_row(self, x: Tensor) -> Operand:

@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from mamba_rt.backends.cuda.device import Launch, Work
@@ -26,11 +27,13 @@ MOST_WAITING = 2  # since each holds on to its operands
 PARTNERS = dict.fromkeys(["add_norm_backward", "gated_norm_backward", "gate_backward", "mamba3_gate_backward"], 1)
 PARTNERS["conv_backward"] = MOST_WAITING
 
+Input = TypeVar("Input")
+
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
-    x: Tensor  # the projection's input
-    add: Callable[[Tensor], None]  # records it, given that
+    x: Any  # the projection's input, in the form that the product takes
+    add: Callable[[Any], None]  # records it, given that
     launches: list[Work]
 
     @property
@@ -46,7 +49,7 @@ class WeightGradients(Reductions):
     _waiting: list[Gradient] | None = None  # none of them depends on another. None in an operator, which has one stream
     is_put_off = False  # of what is being recorded
 
-    def put_off(self, add: Callable[[Tensor], None], x: Tensor) -> None:
+    def put_off(self, add: Callable[[Input], None], x: Input) -> None:
         """Records add(x), now or later."""
         if self._waiting is None:
             return add(x)

@@ -34,7 +34,7 @@ class Mamba2(Reductions):
         chunks = ChunkedScan(self, scan.shape, batch, span)
         steps = raw_dt, scan.dt_bias.value, scan.a_log.value, batch.positions, batch.length, *scan.dt_limit
         arguments = chunks.decays, *steps, earlier, batch.slots, span, int(pending is not None)
-        self.launch("mamba2/mamba2_decays", chunks.chunks * scan.shape.heads, *arguments, **sizes)
+        self.launch("mamba2/mamba2_decays", chunks.places, *arguments, **sizes)
         y = chunks.forward(x, b, c, scan.skip.value, state, packed=pending is not None)
         if pending:
             tokens = x, b, chunks.decays, batch.positions, batch.slots, batch.length, span
@@ -53,7 +53,7 @@ class Mamba2(Reductions):
         d_decays = chunks.backward(d_inputs.x, d_inputs.b, d_inputs.c, dy, d_state)
         partials = self.empty((chunks.chunks, 3 * heads), self.wide)
         arguments = d_inputs.raw_dt, partials, d_decays, chunks.decays, *steps, heads, chunks.parts
-        self.launch("mamba2/mamba2_decays_backward", chunks.chunks * heads, *arguments)
+        self.launch("mamba2/mamba2_decays_backward", chunks.places, *arguments)
         self.add_gradients(partials, scan.dt_bias, scan.a_log, scan.skip)
 
     def mamba2_flush(self, target: Tensor, scan: Mamba2Scan, state: Tensor, pending: Tensor, positions: Tensor) -> None:

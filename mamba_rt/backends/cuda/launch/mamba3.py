@@ -8,7 +8,7 @@ import numpy as np
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.gradients import WeightGradients
-from mamba_rt.backends.cuda.launch.ssd import CHUNK, DECAY_GRADIENTS_BYTES, DECAYS_BYTES, TILE
+from mamba_rt.backends.cuda.launch.ssd import CHUNK, DECAYS_BYTES, TILE, Chunks, slice_tiles
 from mamba_rt.backends.cuda.runtime import value_of
 from mamba_rt.backends.cuda.tensor import Tensor, vector_width
 from mamba_rt.backends.interface.mamba3 import Mamba3Scan
@@ -76,7 +76,7 @@ class Mamba3(WeightGradients):
         arguments = out, z, last, pending, kernels.inputs, *weights, value_of(scan.mimo_x), *kernels.gate_weights
         # A fourth block hides more latency, but each then has fewer registers and is slower by itself.
         resident = 4 if batch.sequences * shape.heads > 3 * self.device.multiprocessors else 3
-        constants = {**kernels.channels(GATE_HELD), "SLICE": kernels.slice, "ALIGNED": False, "RESIDENT": resident}
+        constants = {"SLICE": slice_tiles(self, shape.scan), "ALIGNED": False, "RESIDENT": resident}
         kernels.launch(
             "step",
             batch.sequences * shape.heads,
@@ -86,6 +86,7 @@ class Mamba3(WeightGradients):
             scan.eps,
             scan.a_floor,
             resident * self.device.multiprocessors,
+            **kernels.channels(GATE_HELD),
             **constants,
         )
         return out
@@ -120,28 +121,20 @@ class Kernels:
         return {"VEC": vector, "LANES": lanes, "NORM": bool(self.scan.gain)}
 
     @property
-    def slice(self) -> int:
-        """The tiles of the state's width that one walk covers."""
-        return 2 if self.ops.dtype.itemsize == 2 and ceil_div(self.scan.shape.state, TILE) % 2 == 0 else 1
-
-    @property
     def gate_weights(self) -> list[Tensor | None]:
         return [value_of(each) for each in (self.scan.mimo_z, self.scan.mimo_o, self.scan.gain)]
 
 
-class ChunkedPass:
+class ChunkedPass(Chunks[WeightGradients]):
     """One pass through the chunked scan. The kernels' headers describe the tensors."""
 
     def __init__(self, kernels: Kernels, batch: Batch) -> None:
-        self.kernels, self.ops, self.scan, self.inputs = kernels, kernels.ops, kernels.scan, kernels.inputs
-        self.batch, self.where, self.tokens = batch, (batch.positions, batch.length), kernels.inputs.shape[0]
-        ops, shape = self.ops, self.scan.shape
+        ops, shape = kernels.ops, kernels.scan.shape
+        super().__init__(ops, shape.scan, batch, batch.length * shape.scan.rank)
+        self.kernels, self.scan, self.inputs = kernels, kernels.scan, kernels.inputs
+        self.where, self.tokens = (batch.positions, batch.length), kernels.inputs.shape[0]
+        self.stepping = self.scan.dt_bias.value, *self.where, self.scan.a_floor  # what a token's step size needs
         self.rows, self.norm_jobs = self.tokens * shape.scan.rank, 2 * shape.rank * shape.groups + 1
-        self.chunks = batch.sequences * ceil_div(batch.length * shape.scan.rank, CHUNK)
-        self.places = self.chunks * shape.heads
-        self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
-        self.slice = kernels.slice
-        self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's scalar gradients
 
         self.team_sums = 2 * shape.rank * shape.state + shape.angles
         most = max(1, min(8, TEAM_BYTES // (4 * self.team_sums)))
@@ -152,7 +145,7 @@ class ChunkedPass:
         self.steps = ops.empty((self.places * STEPS_BYTES,), np.uint8)
         self.phases = self._floats(self.places * shape.angles * 2)
         self.y = self._dense(self.rows, shape.channels)
-        self.states = self._empty_states() if batch.backward and not batch.lean else None
+        self.states = self._empty_states() if self.keeps_states else None
 
     def forward(self, state: Carry, last: Carry, pending: Tensor | None) -> Tensor:
         scan, launch, heads = self.scan, self.kernels.launch, self.batch.sequences * self.scan.shape.heads
@@ -160,8 +153,8 @@ class ChunkedPass:
         norms = self.normed, self.rates, self.inputs, scan.b_gain.value, scan.c_gain.value, scan.eps, self.tokens
         launch("norms", ceil_div(self.tokens * self.norm_jobs, 8), *norms)
 
-        sweeps, stepping = self._floats(self.phases.size), (scan.dt_bias.value, *self.where, scan.a_floor)
-        launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *stepping)
+        sweeps = self._floats(self.phases.size)
+        launch("decays", self.places, self.steps, sweeps, self.inputs, self.rates, *self.stepping)
         launch(
             "phases",
             heads,
@@ -209,7 +202,7 @@ class ChunkedPass:
         dx, mimo_x = d_inputs[:, shape.channels : 2 * shape.channels], self.scan.mimo_x
         partials = self._floats(2 * self.batch.sequences, mimo_x.value.size) if mimo_x else None
         dq, dk = (self._dense(self.rows, self.strips * shape.state) for _ in range(2))
-        d_decays = ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
+        d_decays = self._empty_decay_gradients()
         d_owns = self._floats(self.places * self.parts * CHUNK)
         state_torques = self._floats(self.chunks * self.strips * 4 * round_up(2 * shape.angles, TILE))
         gradients = dq, dk, dx, partials, d_decays, d_owns, state_torques, d_state.initial, d_state.final, dy
@@ -225,11 +218,8 @@ class ChunkedPass:
 
     def _scan(self, y: Tensor | None, final_z: Tensor | None, **constants: Constant) -> None:
         states = self.states, final_z, self.initial_z, self.initial
-        stepping = self.scan.dt_bias.value, *self.where, self.scan.a_floor, self.batch.slots
-        self._walk("scan", y, *states, *self._sources(), *stepping, **constants, OUTPUTS=bool(y))
-
-    def _empty_states(self) -> Tensor:
-        return self.ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), self.ops.dtype)
+        sources = *self._sources(), *self.stepping, self.batch.slots
+        self._walk("scan", y, *states, *sources, **constants, OUTPUTS=bool(y))
 
     def _make_turns(self) -> None:
         shape = self.scan.shape
@@ -259,7 +249,7 @@ class ChunkedPass:
         scan, sequences = self.scan, self.batch.sequences
         by_sequence = self._floats(sequences, scan.mimo_x.value.size) if scan.mimo_x and d_last.initial else None
         gradients = d_inputs, by_sequence, d_last.initial, d_last.final, d_state.initial
-        sources = self.initial, self.inputs, value_of(scan.mimo_x), scan.dt_bias.value, *self.where, scan.a_floor
+        sources = self.initial, self.inputs, value_of(scan.mimo_x), *self.stepping
         self.kernels.launch("last_backward", sequences * scan.shape.heads, *gradients, *sources)
         if by_sequence:
             self.ops.add_gradients(by_sequence, scan.mimo_x)
@@ -292,7 +282,7 @@ class ChunkedPass:
     def _decays_backward(self, d_inputs: Tensor, d_last: Carry, *d_scalars: Tensor) -> None:
         scan, partials = self.scan, self._floats(self.chunks, 2 * self.scan.shape.heads)
         gradients = d_inputs, partials, d_last.initial, d_last.final, *d_scalars
-        sources = self.steps, self.inputs, self.rates, scan.dt_bias.value, *self.where, scan.a_floor
+        sources = self.steps, self.inputs, self.rates, *self.stepping
         self.kernels.launch("decays_backward", self.places, *gradients, *sources, self.parts)
         self.ops.add_gradients(partials, scan.dt_bias, scan.skip)
 

@@ -1,10 +1,13 @@
 """Launches for the chunked scan of kernels/ssd. A family brings its own kernels for the decays."""
 
+from typing import Generic, TypeVar
+
 import numpy as np
 
 from mamba_rt.backends.cuda.compiler import Constant
 from mamba_rt.backends.cuda.device import Argument
 from mamba_rt.backends.cuda.launch.copies import Copies
+from mamba_rt.backends.cuda.runtime import CudaRuntime
 from mamba_rt.backends.cuda.tensor import Tensor
 from mamba_rt.backends.interface.mamba2 import ScanShape
 from mamba_rt.backends.interface.runtime import Batch, Carry
@@ -14,27 +17,48 @@ CHUNK = TILE = 64
 SHORTEST_PART = 2 * CHUNK  # of a forward walk that blocks share
 DECAYS_BYTES, DECAY_GRADIENTS_BYTES = 1280, 1824  # the structures of kernels/ssd/decays.cuh
 
+Ops = TypeVar("Ops", bound=CudaRuntime)
+
 
 def scan_sizes(shape: ScanShape) -> dict[str, Constant]:
     return {"HEADS": shape.heads, "HEAD_DIM": shape.head_dim, "GROUPS": shape.groups, "STATE": shape.state}
 
 
-class ChunkedScan:
+def slice_tiles(ops: CudaRuntime, shape: ScanShape) -> int:
+    """The tiles of the state's width that one walk covers."""
+    return 2 if ops.dtype.itemsize == 2 and ceil_div(shape.state, TILE) % 2 == 0 else 1
+
+
+class Chunks(Generic[Ops]):
+    """How a scan is cut up: its rows into chunks, its heads into strips, and the state's width into tiles."""
+
+    def __init__(self, ops: Ops, shape: ScanShape, batch: Batch, length: int) -> None:
+        """`length` is the rows of each sequence."""
+        self.ops, self.batch, self.chunks = ops, batch, batch.sequences * ceil_div(length, CHUNK)
+        self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
+        self.slice = slice_tiles(ops, shape)
+        self.places = self.chunks * shape.heads
+        self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's decay gradients
+        self.keeps_states = batch.backward and not batch.lean
+
+    def _empty_states(self) -> Tensor:
+        return self.ops.empty((self.chunks * self.strips * self.tiles * TILE**2,), self.ops.dtype)
+
+    def _empty_decay_gradients(self) -> Tensor:
+        return self.ops.empty((self.places * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
+
+
+class ChunkedScan(Chunks[Copies]):
     """One pass. The caller fills `decays` before `forward`."""
 
     def __init__(self, ops: Copies, shape: ScanShape, batch: Batch, length: int | None = None) -> None:
-        """`length` is the rows of each sequence, where that is not the batch's."""
-        self.ops, self.shape, self.batch, self.length = ops, shape, batch, length or batch.length
-        self.chunks = batch.sequences * ceil_div(self.length, CHUNK)
-        self.strips, self.tiles = shape.heads * ceil_div(shape.head_dim, TILE), ceil_div(shape.state, TILE)
-        self.slice = 2 if ops.dtype.itemsize == 2 and self.tiles % 2 == 0 else 1
-        self.parts = self.strips // shape.heads * self.tiles // self.slice  # of each head's decay gradients
-        self.decays = ops.empty((self.chunks * shape.heads * DECAYS_BYTES,), np.uint8)
+        self.shape, self.length = shape, length or batch.length
+        super().__init__(ops, shape, batch, self.length)
+        self.decays = ops.empty((self.places * DECAYS_BYTES,), np.uint8)
 
     def forward(self, x: Tensor, b: Tensor, c: Tensor, skip: Tensor, state: Carry, packed: bool = False) -> Tensor:
         self.inputs, self.skip, self.initial = (x, b, c), skip, state.initial
-        keeps_states = self.batch.backward and not self.batch.lean
-        self.states = self._empty_states() if keeps_states else None
+        self.states = self._empty_states() if self.keeps_states else None
         y, strips = self.ops.empty(x.shape, self.ops.dtype), self.batch.sequences * self.strips
         share, initial, initial_slots = self._share(), state.initial, self.batch.slots
         parts = max(1, min(self.ops.device.multiprocessors // strips, self.length // SHORTEST_PART))
@@ -52,7 +76,7 @@ class ChunkedScan:
         x, b, c = self.inputs
         states = self.states or self._walk(x, b, self.initial, None, gradient=False)
         d_states = self._walk(dy, c, d_state.final, d_state.initial, gradient=True)
-        d_decays = self.ops.empty((self.chunks * self.shape.heads * self.parts * DECAY_GRADIENTS_BYTES,), np.uint8)
+        d_decays = self._empty_decay_gradients()
         arguments = dx, db, dc, d_decays, dy, x, b, c, states, d_states, self.decays, self.skip
         blocks, constants = self.chunks * self.shape.groups, self.constants(dx, db, dc, dy, *self.inputs)
         for tile in range(0, self.tiles, self.slice):
@@ -63,9 +87,6 @@ class ChunkedScan:
         shape = self.shape
         aligned = all(tensor.aligned() for tensor in tensors) and shape.head_dim % 8 == shape.state % 8 == 0
         return {"ALIGNED": aligned, **scan_sizes(shape), "SLICE": self.slice}
-
-    def _empty_states(self) -> Tensor:
-        return self.ops.empty((self.chunks * self.strips * self.tiles * TILE * TILE,), self.ops.dtype)
 
     def _share(self) -> int:
         """Strips for each block of the forward walk, where three take about twice as long as one."""
