@@ -1,6 +1,6 @@
 """Validation loss against seconds of training, for short runs. Each prints a line of JSON.
 
-    python benchmarks/learning.py "corpus/**/*.py" "130m optim.lr=1e-3" "130m optim.method=muon train.steps=1200"
+    python benchmarks/learning.py "corpus/**/*.py" "130m optim.lr=1e-3" "130m optim.method=muon train.steps=350"
 
 A run is a config and the keys to change. The seconds leave out start-up and validation.
 """
@@ -17,8 +17,7 @@ from mamba_rt.training.loop import steps_after
 from mamba_rt.training.recipe import Recipe
 from mamba_rt.training.step import TrainStep
 
-SHORT = "train.steps=2000 train.batch_size=8 train.seq_len=1024 train.accumulate=1"
-SHORT += " train.eval_tokens=131072 optim.warmup_steps=100"
+SHORT = "train.steps=500 train.accumulate=1 train.eval_tokens=131072 optim.warmup_steps=50"
 VALIDATIONS = 10
 
 
