@@ -7,8 +7,6 @@
 //
 // A product absorbs K in ascending order: with wgmma on sm_90a, mma.sync elsewhere, and one
 // fused multiply-add at a time when T is f32.
-//
-// Loads and stores work out their addresses from thread_anew(), since the scans have no registers to keep them in.
 #pragma once
 #include "lib/common.cuh"
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -53,6 +51,14 @@ inline int warpgroup_id() { return shuffle(warp_id(), 0) / 4; }
 inline int first_row() { return warp_id() % 4 * 16; }
 inline int first_row(u32 thread) { return thread % WARPGROUP / 32 * 16; }
 
+// Loads and stores work out their addresses anew each time, since most scans have no registers to keep them in.
+// A kernel that has them is faster if it defines KEEP_ADDRESSES before it includes this file.
+#ifdef KEEP_ADDRESSES
+inline u32 thread_for_address() { return threadIdx.x; }
+#else
+inline u32 thread_for_address() { return thread_anew(); }
+#endif
+
 inline Place place(int index) {
     return {index, first_row() + lane_id() / 4 + index / 2 % 2 * 8, index / 4 * 8 + lane_id() % 4 * 2 + index % 2};
 }
@@ -96,7 +102,7 @@ inline Left to_left(const Tile& tile) {
 // Starts loading a window, with zeros beyond its edges. THREADS neighbouring threads take part.
 template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
     constexpr int ACROSS = TILE / PER_COPY, DOWN = THREADS / ACROSS;
-    u32 thread = thread_anew();
+    u32 thread = thread_for_address();
     int top = thread % THREADS / ACROSS, col = thread % ACROSS * PER_COPY;
     if (ALIGNED && from.rows >= TILE && from.cols >= TILE) {
         const T* source = from.at(top, col);
@@ -120,7 +126,7 @@ template <int THREADS> inline void load_async(Shared& to, Window<T> from) {
 // The same for a whole structure.
 template <int THREADS, class Record> inline void load_async(Record& to, const Record* from) {
     static_assert(sizeof(Record) % 16 == 0 && sizeof(Record) <= 16 * THREADS);
-    int offset = thread_anew() % THREADS * 16;
+    int offset = thread_for_address() % THREADS * 16;
     if (offset < sizeof(Record)) copy_async((char*)&to + offset, (const char*)from + offset);
 }
 
@@ -168,7 +174,7 @@ template <bool TRANSPOSE = false> inline Left load_left(Shared& from) {
         return make_left([&](Place at) { return widen(TRANSPOSE ? *from.at(at.col, at.row) : *from.at(at.row, at.col)); });
     } else {
         Left left;
-        u32 thread = thread_anew();
+        u32 thread = thread_for_address();
         int line = thread % 8, row = first_row(thread) + thread / 8 % 2 * 8;
         UNROLL for (int k = 0; k < 4; k++) {
             int col = 16 * k + thread % 32 / 16 * 8;
@@ -183,7 +189,7 @@ constexpr int PER_WORD = 4 / sizeof(T);
 inline void store(Shared& to, const Left& left) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     if constexpr (sizeof(T) == 2) {
-        u32 thread = thread_anew();
+        u32 thread = thread_for_address();
         int row = first_row(thread) + thread % 16;
         UNROLL for (int k = 0; k < 4; k++) store_matrices(to.at(row, 16 * k + thread % 32 / 16 * 8), left.words + 4 * k);
         return;
@@ -385,7 +391,7 @@ template <bool TRANSPOSE = false> inline Left read_left(Window<float> from) {
 // A whole tile, by a warpgroup, to a window that is whole and aligned.
 inline void copy_out(Window<T> to, Shared& from) {
     constexpr int ACROSS = TILE / PER_COPY;
-    u32 thread = thread_anew();
+    u32 thread = thread_for_address();
     int top = thread % WARPGROUP / ACROSS, col = thread % ACROSS * PER_COPY;
     UNROLL for (int step = 0; step < TILE; step += WARPGROUP / ACROSS)
         *(Packed<T, PER_COPY>*)to.at(top + step, col) = load<PER_COPY>(from.at(top, col) + step * TILE);
@@ -403,7 +409,7 @@ template <bool STREAMED = false, class E> inline void store(Window<E> to, const 
         if (to.cols >= TILE) {
             // The lanes of a row, or of two, trade pairs until each holds 16 contiguous bytes twice.
             constexpr int LANES = STREAMED ? 8 : 4;
-            u32 thread = thread_anew();
+            u32 thread = thread_for_address();
             int own = thread % LANES, top = first_row(thread) + thread % 32 / LANES * (LANES / 4);
             UNROLL for (int half = 0; half < 2; half++) {
                 const float* values = tile.values + 2 * half;

@@ -3,6 +3,7 @@
 // A block is one warpgroup. It owns a tile of tokens, which are the rows of its Tiles, and walks all the others, which
 // are the columns. Every operand streams through shared memory, 64 features at a time, so heads may have any width.
 #pragma once
+#define KEEP_ADDRESSES
 #include "lib/tile.cuh"
 
 constexpr float EPSILON = 1e-6f;

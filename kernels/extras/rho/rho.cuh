@@ -13,6 +13,7 @@
 // So rho_walk (on the right) and rho_read (on the left) serve both directions.
 // Constants: T, ALIGNED, HEADS, ROWS, WIDTH, BY_ROW. `value_step` is the columns from one head's v to the next's.
 #pragma once
+#define KEEP_ADDRESSES
 #include "lib/positions.cuh"
 #include "lib/tile.cuh"
 #include "extras/rho/decay.cuh"
