@@ -3,3 +3,5 @@ extends: 130m.yaml
 model:
   layers: [mamba2, mamba2, mamba2, mamba2, attention, mamba2, mamba2, mamba2]
   attention: {num_heads: 12, num_heads_kv: 4, rotary_emb_dim: 32}
+optim:
+  lr: 1.5e-3
