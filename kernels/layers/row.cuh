@@ -27,12 +27,6 @@ struct Row {
         return out;
     }
 
-    template <class Value> static Row make(Value value) {
-        Row out;
-        each([&](int i) { out[i] = value(i); });
-        return out;
-    }
-
     // Starts a row on its way to L2.
     template <class E> static void expect(const E* row) {
         UNROLL for (int piece = 0; piece < PIECES; piece++)

@@ -52,7 +52,7 @@ inline int first_row() { return warp_id() % 4 * 16; }
 inline int first_row(u32 thread) { return thread % WARPGROUP / 32 * 16; }
 
 // Loads and stores work out their addresses anew each time, since most scans have no registers to keep them in.
-// A kernel that has them is faster if it defines KEEP_ADDRESSES before it includes this file.
+// A kernel that has them may be faster if it defines KEEP_ADDRESSES before it includes this file.
 #ifdef KEEP_ADDRESSES
 inline u32 thread_for_address() { return threadIdx.x; }
 #else
